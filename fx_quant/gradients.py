@@ -1,0 +1,123 @@
+"""Gradients of the custom ops.
+
+Autograd would cast a gradient on an FP8 edge to unscaled FP8, which flushes small ones to zero. So FP8
+outputs are not differentiable, and gradients take a 16- or 32-bit edge beside them: `scaled_mm` is told
+the `x` and `weight` that its operands stand for, and each fused op also returns its unquantized result.
+The forward pass never reads those edges, so they are only stored if the backward pass needs them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.autograd import Function
+
+from fx_quant import numerics, torch_compat
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def register(library: torch.library.Library, op: OpOverload, function: type[Function]) -> None:
+    defaults = [argument.default_value for argument in op._schema.arguments]
+
+    def differentiate(*args: Any) -> Any:
+        # The dispatcher drops trailing arguments that equal their defaults.
+        args = (*args, *defaults[len(args) :])
+        if torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
+            return function.apply(op, *args)
+        return torch_compat.call_below_autograd(op, *args)
+
+    library.impl(op, differentiate, "Autograd")
+
+
+class Quantize(Function):
+    @staticmethod
+    def forward(ctx: Any, op: OpOverload, *args: Any) -> tuple[Tensor, ...]:
+        return _call_row_op(ctx, op, *args)
+
+
+class ScaledMM(Function):
+    """Straight-through: the gradients are those of the unquantized linear."""
+
+    @staticmethod
+    def forward(ctx: Any, op: OpOverload, *args: Any) -> Tensor:
+        *operands, x, weight = args
+        if (x is None) != (weight is None):
+            raise ValueError("scaled_mm needs both x and weight to compute gradients, or neither.")
+        if any(operand.requires_grad for operand in operands[:4]):
+            raise ValueError("No gradient flows along FP8 data or scales: pass x and weight to scaled_mm.")
+        needs_x, needs_weight = ctx.needs_input_grad[-2:]
+        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
+        return torch_compat.call_below_autograd(op, *operands)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Gradients:
+        (grad,) = grads
+        x, weight = ctx.saved_tensors
+        rows = grad.reshape(-1, grad.shape[-1])
+        with torch.autocast(grad.device.type, enabled=False):
+            d_x = None if weight is None else grad @ weight.to(grad.dtype)
+            d_weight = None if x is None else rows.T @ x.reshape(-1, x.shape[-1]).to(grad.dtype)
+            d_bias = rows.sum(0) if ctx.needs_input_grad[5] else None
+        return None, None, None, None, None, d_bias, None, None, d_x, d_weight
+
+
+class Norm(Function):
+    @staticmethod
+    def forward(ctx: Any, op: OpOverload, *args: Any) -> tuple[Tensor, ...]:
+        x, weight, bias, ctx.eps, residual, *_ = args
+        outputs = _call_row_op(ctx, op, *args)
+        ctx.centred = op is torch.ops.fx_quant.layernorm_fp8.default
+        ctx.save_for_backward(x if residual is None else outputs[3], weight, bias)
+        needs_x, needs_residual = ctx.needs_input_grad[1], ctx.needs_input_grad[5]
+        if not (needs_x or needs_residual):
+            ctx.mark_non_differentiable(*outputs[:2], outputs[3])
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
+        def meaning(total: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+            return numerics.norm(total, weight, bias, ctx.eps, centred=ctx.centred)
+
+        *_, d_normed, d_total = grads
+        d_x, d_weight, d_bias = _pull_back(meaning, ctx.saved_tensors, d_normed)
+        if d_total is not None:
+            d_x = d_total if d_x is None else d_x + d_total
+        return None, d_x, d_weight, d_bias, None, d_x if ctx.needs_input_grad[5] else None, None, None
+
+
+class Activation(Function):
+    @staticmethod
+    def forward(ctx: Any, op: OpOverload, *args: Any) -> tuple[Tensor, ...]:
+        x, ctx.kind, multiplier, *_ = args
+        ctx.save_for_backward(x, multiplier)
+        return _call_row_op(ctx, op, *args)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
+        def meaning(x: Tensor, multiplier: Tensor | None) -> Tensor:
+            return numerics.activation(x, ctx.kind, multiplier)
+
+        d_x, d_multiplier = _pull_back(meaning, ctx.saved_tensors, grads[-1])
+        return None, d_x, None, d_multiplier, None, None
+
+
+def _call_row_op(ctx: Any, op: OpOverload, *args: Any) -> tuple[Tensor, ...]:
+    outputs = torch_compat.call_below_autograd(op, *args)
+    ctx.mark_non_differentiable(*outputs[:2])
+    ctx.set_materialize_grads(False)
+    return outputs
+
+
+def _pull_back(
+    meaning: Callable[..., Tensor], inputs: Sequence[Tensor | None], grad: Tensor | None
+) -> Gradients:
+    """The gradient of each input that is not None, by differentiating the op's meaning."""
+    if grad is None:
+        return (None,) * len(inputs)
+    present = {index: tensor for index, tensor in enumerate(inputs) if tensor is not None}
+    vjp = torch.func.vjp(lambda given: meaning(*map(given.get, range(len(inputs)))), present)[1]
+    (found,) = vjp(grad.float())
+    return tuple(map(found.get, range(len(inputs))))
