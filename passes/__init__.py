@@ -1,0 +1,40 @@
+"""FX passes. A pass is any callable ``(gm, ctx) -> None``; docs/passes.md shows how to write one."""
+
+from fx_quant.passes.attention import expand_attention
+from fx_quant.passes.context import Linear, Pass, PassContext
+from fx_quant.passes.fuse_activations import fuse_activations
+from fx_quant.passes.fuse_norms import fuse_norms
+from fx_quant.passes.identities import drop_identities
+from fx_quant.passes.linears import canonicalize_linears
+from fx_quant.passes.merge import merge_siblings
+from fx_quant.passes.quantize import quantize_linears
+from fx_quant.passes.regions import inline_regions
+
+__all__ = [
+    "Linear",
+    "Pass",
+    "PassContext",
+    "canonicalize_linears",
+    "default_passes",
+    "drop_identities",
+    "expand_attention",
+    "fuse_activations",
+    "fuse_norms",
+    "inline_regions",
+    "merge_siblings",
+    "quantize_linears",
+]
+
+
+def default_passes() -> list[Pass]:
+    """A fresh list of the passes that the backend runs by default, in order."""
+    return [
+        inline_regions,
+        expand_attention,
+        drop_identities,
+        canonicalize_linears,
+        quantize_linears,
+        merge_siblings,
+        fuse_norms,
+        fuse_activations,
+    ]

@@ -1,0 +1,133 @@
+"""Changing a graph so that every node keeps a true example value."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Graph, Node, map_arg
+from torch.utils._pytree import tree_leaves
+
+from fx_quant.passes.nodes import value
+
+_PROVENANCE = ("nn_module_stack", "source_fn_stack", "stack_trace")
+
+
+class Builder:
+    """Adds nodes in front of `anchor`."""
+
+    def __init__(self, anchor: Node) -> None:
+        self._anchor = anchor
+
+    def call(self, target: Callable[..., Any] | str, *args: Any) -> Node:
+        """Call a function, or the method named `target`."""
+        node = self._add(target, args)
+        retrace(node)
+        return node
+
+    def unpack(self, target: Callable[..., Any], *args: Any) -> list[Node]:
+        """Call a function that returns a tuple, and give a node for each element."""
+        node = self.call(target, *args)
+        return [self.call(operator.getitem, node, index) for index in range(len(value(node)))]
+
+    def linear(self, x: Node, weight: Node, bias: Node | None) -> Node:
+        """`F.linear`, with the anchor's dtype, which may come from autocast, and its need of a gradient."""
+        node, like = self._add(F.linear, (x, weight, bias)), value(self._anchor)
+        with tracing_on(like):
+            example = like.new_empty((*value(x).shape[:-1], len(value(weight))))
+            node.meta["example_value"] = example.requires_grad_(like.requires_grad)
+        return node
+
+    def _add(self, target: Callable[..., Any] | str, args: tuple[Any, ...]) -> Node:
+        graph = self._anchor.graph
+        with graph.inserting_before(self._anchor):
+            node = graph.create_node(
+                "call_method" if isinstance(target, str) else "call_function", target, args
+            )
+        node.meta.update({key: self._anchor.meta[key] for key in _PROVENANCE if key in self._anchor.meta})
+        return node
+
+
+def evaluate(node: Node, args: Any, kwargs: Any) -> Any:
+    if isinstance(node.target, str):
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    return node.target(*args, **kwargs)
+
+
+def retrace(node: Node) -> None:
+    """Compute the node's example value from those of its inputs."""
+    args, kwargs = map_arg((node.args, node.kwargs), value)
+    with tracing_on((args, kwargs)), torch.no_grad():
+        node.meta["example_value"] = evaluate(node, args, kwargs)
+
+
+@contextlib.contextmanager
+def tracing_on(examples: Any) -> Iterator[None]:
+    """Compute on example values, in the mode that made them: Dynamo gives a backend another."""
+    mode = next((leaf.fake_mode for leaf in tree_leaves(examples) if hasattr(leaf, "fake_mode")), None)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        if mode is not None:
+            stack.enter_context(mode)
+            stack.enter_context(torch._guards.tracing(torch._guards.TracingContext(mode)))
+        yield
+
+
+def fill_in_values(graph: Graph) -> None:
+    """Give an example value to nodes that a user's pass added without one."""
+    for node in graph.nodes:
+        inputs = [value(source) for source in node.all_input_nodes]
+        lacks_value = node.op in ("call_function", "call_method") and "example_value" not in node.meta
+        if lacks_value and node.users and inputs and all(known is not None for known in inputs):
+            retrace(node)
+            if isinstance(value(node), Tensor) and value(node).is_floating_point():
+                needs_grad = any(getattr(known, "requires_grad", False) for known in inputs)
+                node.meta["example_value"] = value(node).detach().requires_grad_(needs_grad)
+
+
+def replace(old: Node, new: Node) -> None:
+    """Use `new` in place of `old`, which must have the same shape, type and strides."""
+    # Later nodes' example values alias the old one, and that is how writes to it are found.
+    new.meta["example_value"] = value(old)
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
+
+
+def erase_unused(nodes: Sequence[Node]) -> None:
+    """Erase those of `nodes` that nothing uses.
+
+    The graph's own dead-code pass would also drop in-place methods, which a Dynamo graph is full of.
+    """
+    for node in sorted(set(nodes), reverse=True):
+        if not node.users and not node._erased:
+            node.graph.erase_node(node)
+
+
+def move_before(node: Node, anchor: Node) -> None:
+    """Make sure that `node`, and all it is computed from, comes before `anchor`."""
+    if node > anchor:
+        for source in node.all_input_nodes:
+            move_before(source, anchor)
+        anchor.prepend(node)
+
+
+def inline(body: Graph, call: Node, operands: Sequence[Any]) -> None:
+    """Replace `call` by a copy of `body`, whose placeholders become `operands`."""
+    graph = call.graph
+    placeholders = dict(zip(body.find_nodes(op="placeholder"), operands, strict=True))
+    with graph.inserting_before(call):
+        results = graph.graph_copy(body, placeholders)
+    if isinstance(results, Node):
+        call.replace_all_uses_with(results)
+    else:
+        assert isinstance(results, Sequence)
+        for item in list(call.users):
+            index: Any = item.args[1]
+            for user in list(item.users):
+                substitute = {item: results[index]}
+                user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda n: substitute.get(n, n))  # noqa: B023
+            graph.erase_node(item)
+    graph.erase_node(call)

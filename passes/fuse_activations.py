@@ -1,0 +1,34 @@
+"""Fuse ``activation -> quantize`` into one op."""
+
+from torch.fx import GraphModule, Node
+
+from fx_quant import ops
+from fx_quant.passes.activations import match_activation
+from fx_quant.passes.context import PassContext
+from fx_quant.passes.edits import Builder
+from fx_quant.passes.effects import Effects
+from fx_quant.passes.fusion import sites
+from fx_quant.passes.nodes import is_float_cast, value
+
+
+def fuse_activations(gm: GraphModule, ctx: PassContext) -> None:
+    """Fuse GELU, ReLU and SiLU, plain or gated, however they are spelled."""
+    effects = Effects(gm.graph)
+    for site in sites(gm):
+        activation = match_activation(site.producer)
+        if activation is None or not _feeds_only_fp8(site.producer):
+            continue
+        inputs = [activation.x, activation.multiplier]
+        if site.can_fuse(inputs, effects):
+            options = activation.kind, activation.multiplier, site.format, value(site.producer).dtype
+            site.replace_with(
+                Builder(site.producer).unpack(ops.activation_fp8, activation.x, *options), inputs
+            )
+
+
+def _feeds_only_fp8(node: Node) -> bool:
+    # The kernel approximates the activation, which only FP8's own rounding makes harmless.
+    return all(
+        user.target in (ops.quantize, ops.scaled_mm) or (is_float_cast(user) and _feeds_only_fp8(user))
+        for user in node.users
+    )

@@ -1,0 +1,110 @@
+"""Which linears get which recipe. The answer never depends on the batch size of a call."""
+
+from collections import defaultdict
+
+import torch
+from torch.fx import Node
+
+from fx_quant.config import resolve_recipe
+from fx_quant.numerics import FLOAT_DTYPES
+from fx_quant.passes import costs
+from fx_quant.passes.activations import match_activation
+from fx_quant.passes.context import Linear, PassContext
+from fx_quant.passes.nodes import (
+    RESHAPES,
+    before_casts,
+    has_shape,
+    is_contiguous,
+    op_name,
+    operand,
+    same,
+    value,
+)
+from fx_quant.passes.norms import match_norm
+from fx_quant.recipes import Recipe
+
+# Tensor cores read rows of FP8 at full speed only if they start at a multiple of this many bytes.
+_ALIGNMENT = 16
+
+
+def select(linears: list[Linear], ctx: PassContext) -> list[tuple[Linear, Recipe]]:
+    """The linears to rewrite. The others are left alone, each with its reason."""
+    recipes: dict[Linear, Recipe] = {}
+    optional: dict[Node, list[Linear]] = defaultdict(list)
+    for linear in linears:
+        rule = ctx._rule_for(linear)
+        recipe = resolve_recipe(rule.recipe if rule else ctx.config.recipe)
+        is_optional = rule is None and ctx.config.select == "auto"
+        if recipe is None:
+            ctx.leave_alone(linear, f"the rule {rule.pattern!r} says so" if rule else "no rule names it")
+        elif obstacle := _device_obstacle(linear, ctx) or _obstacle(linear):
+            ctx.leave_alone(linear, obstacle)
+        elif is_optional and linear._owner.role:
+            ctx.leave_alone(linear, f"it is {linear._owner.role}, where FP8 costs much accuracy")
+        else:
+            recipes[linear] = recipe
+            if is_optional:
+                optional[rows_of(linear.input)].append(linear)
+    for source, siblings in optional.items():
+        if objection := _speed_objection(source, siblings, ctx):
+            for linear in siblings:
+                ctx.leave_alone(linear, objection)
+                del recipes[linear]
+    return list(recipes.items())
+
+
+def rows_of(x: Node) -> Node:
+    """`x` before any reshapes that keep its rows as they are."""
+    while op_name(x) in RESHAPES:
+        source = operand(x)
+        keeps_rows = same(value(source).shape[-1:], value(x).shape[-1:])
+        if not (keeps_rows and is_contiguous(source) and value(source).dtype == value(x).dtype):
+            break
+        x = source
+    return x
+
+
+def _device_obstacle(linear: Linear, ctx: PassContext) -> str | None:
+    device = value(linear.node).device
+    card = ctx._card(device)
+    if card is None and device.type != "cpu":
+        obstacle = f"the device {device.type!r} is not supported"
+    elif card is not None and not card.has_fp8:
+        obstacle = f"{card.name} has no FP8 units (they start with sm89)"
+    else:
+        return None
+    ctx._fallbacks.append(f"{obstacle}, so its linears keep the model's own precision.")
+    return obstacle
+
+
+def _obstacle(linear: Linear) -> str | None:
+    x, weight, result = value(linear.input), value(linear.weight), value(linear.node)
+    if any(type(t) is not torch._subclasses.FakeTensor or t.layout != torch.strided for t in (x, weight)):
+        return "its input or weight is sparse, nested or a tensor subclass"
+    if linear._source is None:
+        return "its weight is not a parameter or buffer, or is computed from one in an unknown way"
+    if any(tensor.dtype not in FLOAT_DTYPES for tensor in (x, weight, result)):
+        return f"it computes in {result.dtype}"
+    if weight.dim() != 2 or weight.numel() == 0:
+        return "its weight is empty or not a matrix"
+    if linear.bias is not None and not has_shape(linear.bias, weight.shape[:1]):
+        return "its bias is not one value per output"
+    return None
+
+
+def _speed_objection(source: Node, siblings: list[Linear], ctx: PassContext) -> str | None:
+    card = ctx._planned_card(value(source).device)
+    if card is None:
+        return None  # A CPU previews accuracy, so nothing is left out for speed.
+    if not card.has_fp8:
+        return f"the target {card.name} has no FP8 units"
+    width, outputs = siblings[0].in_features, [linear.out_features for linear in siblings]
+    if width % _ALIGNMENT:
+        return f"FP8 would be slower: its {width} inputs are no multiple of {_ALIGNMENT}"
+    tokens = ctx.config.tokens or costs.DEFAULT_TOKENS
+    producer = before_casts(source)
+    fused = bool(match_norm(producer) or match_activation(producer))
+    gain = costs.speed_up(card, tokens, width, outputs, fused=fused)
+    if costs.pays_off(gain):
+        return None
+    return f"FP8 would be no faster ({gain:.2f}x predicted at {tokens} tokens on {card.name})"

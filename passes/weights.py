@@ -1,0 +1,72 @@
+"""Which nodes depend on the model's weights alone."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+
+from fx_quant import ops
+from fx_quant.naming import Owner
+from fx_quant.passes.effects import Effects, has_been_written
+from fx_quant.passes.nodes import CASTS, RESHAPES, SLICES, TRANSPOSES, op_name, value
+
+ORIGIN = "fx_quant_origin"
+
+# Deterministic, and unaffected by autocast, so they give the same result outside the graph.
+_PREPARING_OPS = (
+    {"contiguous", "clone", "detach", "data", "_get_data_attr", "cat", "stack", "expand", "new_zeros"}
+    | {"add", "sub", "mul", "div", "neg", "_weight_norm"}
+    | CASTS
+    | RESHAPES
+    | SLICES
+    | TRANSPOSES
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Stands in the metadata of a placeholder that is a parameter or a buffer."""
+
+    position: int  # Among the arguments of the outermost graph.
+    owners: tuple[Owner, ...]
+
+
+class Weights:
+    """Describes `graph` as it was when this was made."""
+
+    def __init__(self, graph: Graph) -> None:
+        effects = Effects(graph)
+        self._sources: dict[Node, tuple[Node, ...]] = {}
+        self._constants: set[Node] = set()
+        for node in graph.nodes:
+            inputs = node.all_input_nodes
+            if node.op == "placeholder" and ORIGIN in node.meta:
+                self._sources[node] = (node,)
+                unwritten = not has_been_written(node)
+            elif inputs and all(map(self.sources, inputs)) and _prepares(node):
+                self._sources[node] = tuple(dict.fromkeys(w for i in inputs for w in self._sources[i]))
+                unwritten = self._constants.issuperset(inputs)
+            else:
+                continue
+            if unwritten and not effects.is_written(node):
+                self._constants.add(node)
+
+    def sources(self, node: Node) -> tuple[Node, ...]:
+        """The weights that `node` is computed from. Empty if it depends on anything else."""
+        return self._sources.get(node, ())
+
+    def main_source(self, node: Node) -> Node | None:
+        """The source that gives a layer its name: a parameter before a buffer, then the largest."""
+        return max(self.sources(node), key=lambda w: (is_parameter(w), value(w).numel()), default=None)
+
+    def is_constant(self, node: Node) -> bool:
+        """Whether `node` depends on weights alone, and the graph writes to none of them."""
+        return node in self._constants
+
+
+def is_parameter(node: Node | None) -> bool:
+    return node is not None and isinstance(value(node), torch.nn.Parameter)
+
+
+def _prepares(node: Node) -> bool:
+    return op_name(node) in _PREPARING_OPS or node.target is ops.quantize
