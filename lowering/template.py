@@ -1,0 +1,167 @@
+"""A thin layer over Inductor's `TritonTemplate`.
+
+It adds what our templates need: they can import macros, take any Python object as a setting, write to
+their output directly, and inline the pointwise work that produces an input.
+"""
+
+import copy
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import sympy
+import torch
+from torch._inductor import ir
+from torch._inductor.ops_handler import WrapperHandler
+from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
+from torch._inductor.utils import triton_type
+from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
+
+_environment = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_environment.filters["triton_type"] = triton_type
+
+_ROW, _COLUMN = sympy.symbols("row column", integer=True, nonnegative=True)
+
+# Pointwise ops that do not care where in the tensor an element lies, and so can be inlined.
+_INLINABLE_OPS = frozenset(
+    "load constant identity to_dtype add sub mul truediv neg abs square reciprocal pow fma sqrt rsqrt exp "  # noqa: SIM905
+    "expm1 log log1p sin cos tanh erf sigmoid relu maximum minimum where lt le gt ge eq ne isnan isinf "
+    "logical_and logical_or logical_not bitwise_and bitwise_or floor ceil round sign".split()
+)
+
+
+class Operand:
+    """An input that a kernel reads row by row: any view of any buffers, with any pointwise work on them."""
+
+    def __init__(self, tensor: ir.TensorBox) -> None:
+        if not _INLINABLE_OPS.issuperset(_inspect(tensor).used_ops):
+            tensor = ir.ExternKernel.realize_input(tensor)  # type: ignore[assignment]
+        self.size = tensor.get_size()
+        self.load = tensor.make_loader()
+        self.buffer_names = list(_inspect(tensor).read_buffers)
+
+
+def buffers_of(operands: Sequence[Operand]) -> list[ir.IRNode]:
+    """What the operands read, with layouts fixed so that a template can index them."""
+    names = dict.fromkeys(name for operand in operands for name in operand.buffer_names)
+    buffers: list[Any] = [V.graph.get_buffer(name) for name in names]
+    for buffer in buffers:
+        if isinstance(buffer, ir.ComputedBuffer):
+            buffer.decide_layout()
+        buffer.freeze_layout()
+    return buffers
+
+
+def _inspect(tensor: ir.IRNode) -> Any:
+    device, dtype, size = tensor.get_device(), tensor.get_dtype(), tensor.get_size()
+    return ir.Pointwise(
+        device=device, dtype=dtype, inner_fn=tensor.make_loader(), ranges=size
+    ).inner_fn_opcount()
+
+
+def choice(
+    name: str,
+    settings: Mapping[str, Any],
+    inputs: Mapping[str, ir.IRNode],
+    layout: ir.Layout,
+    *,
+    programs: sympy.Expr,
+    warps: int,
+    stages: int = 1,
+    also_writes: Sequence[ir.IRNode] = (),
+) -> Any:
+    """One way to compute `layout`: ``templates/<name>.py.jinja`` with these settings."""
+    template: Any = copy.copy(_template(name))
+    template.kernel_type = functools.partial(_Kernel, {**settings, "inputs": list(inputs)})
+    return template.generate(
+        tuple(inputs.values()),
+        layout,
+        num_stages=stages,
+        num_warps=warps,
+        call_sizes=[sympy.sympify(programs)],
+        mutated_inputs=list(also_writes) or None,
+    )
+
+
+def forbid_epilogue(result: ir.TensorBox) -> None:
+    """For a kernel that writes through `output()`, where Inductor has no place to put fused work."""
+    V.graph.no_fuse_buffer_names.add(result.get_name())
+
+
+@functools.cache
+def _template(name: str) -> TritonTemplate:
+    grid = SymbolicGridFn(lambda programs, meta: (programs, 1, 1))
+    source = (Path(__file__).parent / "templates" / f"{name}.py.jinja").read_text()
+    template = TritonTemplate(f"fx_quant_{name}", grid, "")
+    template.template = _environment.from_string(source)
+    return template
+
+
+class _Kernel(TritonTemplateKernel):
+    def __init__(self, settings: Mapping[str, Any], **options: Any) -> None:
+        super().__init__(**options)
+        self._settings = settings
+        self._reads = itertools.count()
+
+    def render(self, template: Any, kwargs: dict[str, Any], *args: Any, **options: Any) -> Any:
+        helpers: dict[str, Callable[..., Any]] = {
+            "expression": self._expression,
+            "output": self._output,
+            "read": self._read,
+        }
+        return super().render(template, {**kwargs, **self._settings, **helpers}, *args, **options)
+
+    def _expression(self, size: sympy.Expr) -> str:
+        """A size as Triton code. Its symbols become arguments of the kernel."""
+        return self.kexpr(self.rename_indexing(size))
+
+    def _output(self) -> str | None:
+        """The pointer to the template's own output, or None if only its other outputs are used."""
+        name = self.output_node.get_name()
+        return None if name in V.graph.removed_buffers else self.args.output(name)
+
+    def _read(self, variable: str, operand: Operand, mask: str | None) -> str:
+        """Code that sets `variable`, in fp32, to the operand's elements at `row` and `column`."""
+        *leading, width = operand.size
+        position = [_axis_index(leading, axis) for axis in range(len(leading))]
+        ranges = {_ROW: math.prod(leading, start=sympy.S.One), _COLUMN: width}
+        with self.create_subgraph_body(f"<READ_{next(self._reads)}>"):
+            with V.set_ops_handler(_MaskedLoads(self, ranges, mask)):
+                element = operand.load([*position, _COLUMN])
+            self.codegen_body()
+            self.cse.invalidate(torch.utils._ordered_set.OrderedSet())
+            return (
+                f"{self.body.getvalue()}{variable} = tl.broadcast_to({element}.to(tl.float32), column.shape)"
+            )
+
+
+def _axis_index(sizes: Sequence[sympy.Expr], axis: int) -> sympy.Expr:
+    inner = math.prod(sizes[axis + 1 :], start=sympy.S.One)
+    return FloorDiv(_ROW, inner) if axis == 0 else ModularIndexing(_ROW, inner, sizes[axis])
+
+
+class _MaskedLoads(WrapperHandler):
+    def __init__(self, kernel: _Kernel, ranges: dict[sympy.Symbol, sympy.Expr], mask: str | None) -> None:
+        super().__init__(V.ops)
+        self._kernel, self._ranges, self._mask = kernel, ranges, mask
+
+    def load(self, name: str, index: sympy.Expr) -> Any:
+        index = V.graph.sizevars.simplify_with_ranges(index, self._ranges)
+        is_vector = _COLUMN in index.free_symbols
+        mask = f", {self._mask}, other=0.0" if self._mask and is_vector else ""
+        line = f"tl.load({self._kernel.args.input(name)} + ({self._kernel._expression(index)}){mask})"
+        dtype = V.graph.get_dtype(name)
+        if dtype in (torch.float16, torch.bfloat16):
+            line, dtype = f"{line}.to(tl.float32)", torch.float32
+        shape = ("CHUNK",) if is_vector else ()
+        return self._kernel.cse.generate(self._kernel.compute, line, dtype=dtype, shape=shape)
