@@ -1,0 +1,81 @@
+"""What a backend has run so far, and what the user should be told about it."""
+
+import difflib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fx_quant import reporting
+from fx_quant.config import Config
+from fx_quant.fallbacks import Announcer
+from fx_quant.naming import Names, Owner
+from fx_quant.passes import PassContext
+from fx_quant.reporting import Layer, Report
+
+_PASS_THE_MODEL = "fx_quant.backend(cfg, model=model)"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the passes did to one graph, for one set of weights. It holds no tensor."""
+
+    layers: list[Layer]
+    positions: dict[str, int]
+    fallbacks: list[str]
+    # The model's linears that other graphs may yet rewrite.
+    elsewhere: set[str]
+
+
+def outcome_of(ctx: PassContext, names: Names, args: Sequence[Any], *, covers_model: bool) -> Outcome:
+    owners = [owner for owner, _ in names.matrices]
+    fallbacks = [*ctx._fallbacks]
+    if unnamed := [name for name, position in ctx._positions.items() if not names.owners(args[position])]:
+        fallbacks.append(
+            f"the model that holds {unnamed[0]!r} was not found, so rules and select='auto' see incomplete "
+            f"names. Pass it as {_PASS_THE_MODEL}."
+        )
+    elif owners:
+        fallbacks += _unmatched_rules(ctx.config, owners)
+    elsewhere = set() if covers_model else {owner.parameter for owner in owners if owner.is_linear}
+    if not covers_model and not owners:
+        elsewhere = {"a model that this graph does not show"}
+    return Outcome(ctx.report.layers, ctx._positions, fallbacks, elsewhere)
+
+
+class Ledger:
+    def __init__(self, config: Config) -> None:
+        self.announce = Announcer(config.strict)
+        self._layers: dict[str, Layer] = {}
+
+    def enter(self, outcome: Outcome, args: Sequence[Any]) -> None:
+        for layer in outcome.layers:
+            self._layers[layer.parameter] = layer
+            if layer.parameter in outcome.positions:
+                reporting.remember(args[outcome.positions[layer.parameter]], layer)
+        for message in outcome.fallbacks:
+            self.announce(message)
+        layers = self.report().layers
+        is_complete = outcome.elsewhere <= self._layers.keys()
+        if is_complete and not outcome.fallbacks and not any(layer.rewritten for layer in layers):
+            reasons = Counter(layer.reason for layer in layers).most_common(3)
+            details = "; ".join(f"{count} because {reason}" for reason, count in reasons)
+            self.announce(
+                f"nothing was rewritten. {f'Left alone: {details}' if details else 'No linear ran'}."
+            )
+
+    def report(self) -> Report:
+        return Report(self._layers.copy().values())
+
+
+def _unmatched_rules(config: Config, owners: list[Owner]) -> list[str]:
+    names = list(dict.fromkeys(name for owner in owners for name in owner.rule_names))
+    messages = []
+    for rule in config.rules:
+        if not any(map(rule.matches, names)):
+            nearest = ", ".join(map(repr, difflib.get_close_matches(rule.pattern, names, cutoff=0)))
+            messages.append(
+                f"the rule {rule.pattern!r} matches no layer. A pattern must match a whole name; the nearest "
+                f"are {nearest}. If these lack a prefix, pass the whole model as {_PASS_THE_MODEL}."
+            )
+    return messages
