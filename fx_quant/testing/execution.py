@@ -1,0 +1,68 @@
+"""Run Inductor's CUDA output on CPU tensors."""
+
+import ast
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from fx_quant import ops
+from fx_quant.testing import interpreter
+from fx_quant.testing.kernels import Kernel, extract_kernels
+
+_ON_THE_CPU = [
+    (r"^from torch._C import _cuda_\w+ as .*|^empty_strided_cuda = .*", ""),
+    (r"torch\.cuda\._DeviceGuard\(0\)", "torch.no_grad()"),
+    (r"torch\.cuda\.set_device\(0\)", "pass"),
+    (r"device\(type='cuda', index=0\)", "device('cpu')"),
+]
+
+
+def load(source: str) -> Callable[[list[Any]], Any]:
+    """The module's entry point. Its kernels are interpreted, and each buffer starts out poisoned."""
+    kernels, module = extract_kernels(source)
+    source = ast.unparse(module)
+    for pattern, replacement in _ON_THE_CPU:
+        source = re.sub(pattern, replacement, source, flags=re.MULTILINE)
+    namespace: dict[str, Any] = {
+        "__name__": "fx_quant_generated",
+        **{name: _Launcher(kernel) for name, kernel in kernels.items()},
+        "empty_strided_cuda": _poisoned,
+        "get_raw_stream": lambda device: None,
+    }
+    exec(compile(source, "<generated code>", "exec"), namespace)
+
+    def call(args: list[Any]) -> Any:
+        with mock.patch.object(torch, "_scaled_mm", _library_gemm):
+            return namespace["call"](args)
+
+    return call
+
+
+class _Launcher:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+
+    def run(self, *args: Any, stream: None) -> None:
+        interpreter.launch(self._kernel, args)
+
+
+def _poisoned(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> Tensor:
+    buffer = torch.empty_strided(size, stride, dtype=dtype)
+    buffer.untyped_storage().fill_(0xFF)  # NaN in every floating-point format.
+    return buffer
+
+
+def _library_gemm(
+    x: Tensor,
+    weight: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    *options: Any,
+    out: Tensor,
+) -> Tensor:
+    return out.copy_(ops.scaled_mm(x, x_scale, weight.T, weight_scale.T, bias, out.dtype))

@@ -1,0 +1,136 @@
+"""Triton's interpreter, mended: as it comes, it rounds FP8 and bf16 wrongly and lacks `libdevice`."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch._inductor.runtime import triton_helpers
+from triton.runtime import interpreter
+
+from fx_quant.testing.kernels import Kernel
+
+_DTYPES = {
+    "fp64": torch.float64,
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+}
+
+
+def launch(kernel: Kernel, args: Sequence[Any]) -> None:
+    """Run `kernel` on CPU tensors. An access outside them raises."""
+    function, blocks = kernel.function, kernel.blocks
+    named = dict(zip(function.arg_names, args, strict=False))
+    if kernel.options["inductor_meta"]["grid_type"] == "FixedGrid":
+        grid = tuple(args[-3:])
+    else:
+        axes = [axis for axis in "xyz" if f"{axis}numel" in named]
+        grid = tuple(
+            triton.cdiv(named[f"{axis}numel"], blocks.get(f"{axis.upper()}BLOCK", 1)) for axis in axes
+        )
+    named = {name: arg.detach() if isinstance(arg, Tensor) else arg for name, arg in named.items()}
+    tensors = [arg for arg in named.values() if isinstance(arg, Tensor)]
+    interpreted = _interpreted(function.fn)
+    with _mended(function.fn.__globals__, tensors), np.errstate(all="ignore"):
+        interpreted.run(**named | blocks, grid=grid, warmup=False)
+
+
+@functools.cache
+def _interpreted(function: Callable[..., Any]) -> Any:
+    interpreted = interpreter.InterpretedFunction(function)
+    interpreted.rewrite()  # This adds to the function's globals, so it must come before they are patched.
+    return interpreted
+
+
+@contextlib.contextmanager
+def _mended(kernel_globals: dict[str, Any], tensors: list[Tensor]) -> Iterator[None]:
+    builder = interpreter.InterpreterBuilder
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_index(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    def call_helper(helper: Any, *args: Any, **kwargs: Any) -> Any:
+        return _interpreted(helper.fn).rewrite()(*args, **kwargs)
+
+    replacements = [
+        (interpreter, "_convert_float", _convert_float),
+        (interpreter, "_patch_lang_tensor", patch_tensor_index),
+        (triton.JITFunction, "__call__", call_helper),
+        (builder, "create_dot", _dot),
+        (builder, "create_inline_asm", _inline_asm),
+        (builder, "create_masked_load", _checked(builder.create_masked_load, 0, tensors)),
+        (builder, "create_masked_store", _checked(builder.create_masked_store, 1, tensors)),
+        (triton_helpers, "max2", lambda x, axis: tl.max(x, axis)),
+        (triton_helpers, "min2", lambda x, axis: tl.min(x, axis)),
+    ]
+    with contextlib.ExitStack() as patches:
+        for owner, name, replacement in replacements:
+            patches.enter_context(mock.patch.object(owner, name, replacement))
+        # Helpers such as `tl.sum` reach the language through `core`, which a kernel does not name.
+        patches.enter_context(mock.patch.dict(kernel_globals, libdevice=_Libdevice(), _core=tl.core))
+        yield
+
+
+def _as_tensor(data: np.ndarray, dtype: Any) -> Tensor:
+    raw = torch.from_numpy(np.ascontiguousarray(data).reshape(-1).view(np.uint8).copy())
+    return raw.view(_DTYPES[dtype.scalar.name]).reshape(data.shape)
+
+
+def _convert_float(data: np.ndarray, source: Any, destination: Any, rounding: Any) -> np.ndarray:
+    values, dtype = _as_tensor(data, source).float(), _DTYPES[destination.name]
+    if dtype.itemsize == 1:  # The GPU's cast to FP8 saturates.
+        values = values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    raw = values.to(dtype).reshape(-1).view(torch.uint8).numpy()
+    return raw.view(f"uint{8 * dtype.itemsize}").reshape(data.shape)
+
+
+def _dot(builder: Any, left: Any, right: Any, accumulator: Any, *precision: Any) -> Any:
+    product = _as_tensor(left.data, left.dtype).double() @ _as_tensor(right.data, right.dtype).double()
+    return interpreter.TensorHandle(product.float().numpy() + accumulator.data, accumulator.dtype.scalar)
+
+
+def _inline_asm(builder: Any, asm: str, constraints: str, values: list[Any], *details: Any) -> Any:
+    if not asm.startswith("tanh.approx.f32"):
+        raise NotImplementedError(f"The interpreter has no model of {asm!r}.")
+    result = interpreter.TensorHandle(np.tanh(values[0].data), tl.float32)
+    return types.SimpleNamespace(get_result=lambda index: result)
+
+
+def _checked(access: Callable[..., Any], mask_index: int, tensors: list[Tensor]) -> Callable[..., Any]:
+    spans = [(tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()) for tensor in tensors]
+
+    def checked(builder: Any, pointers: Any, *args: Any, **kwargs: Any) -> Any:
+        mask = np.broadcast_to(args[mask_index].data, pointers.data.shape).astype(bool)
+        addresses = pointers.data[mask]
+        if addresses.size and not any(s <= addresses.min() and addresses.max() < s + n for s, n in spans):
+            raise IndexError("The kernel reads or writes outside its tensors.")
+        return access(builder, pointers, *args, **kwargs)
+
+    return checked
+
+
+class _Libdevice:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        function = getattr(torch, "round" if name == "nearbyint" else name)
+
+        def call(*args: Any) -> Any:
+            tensors = [torch.tensor(arg.handle.data) if isinstance(arg, tl.tensor) else arg for arg in args]
+            result = function(*tensors).numpy()
+            like = max((arg for arg in args if isinstance(arg, tl.tensor)), key=lambda arg: arg.numel.value)
+            dtype = tl.int1 if result.dtype == bool else like.dtype
+            kind = tl.block_type(dtype, list(result.shape)) if like.type.is_block() else dtype
+            return tl.tensor(interpreter.TensorHandle(result, dtype), kind)
+
+        return call
