@@ -1,0 +1,72 @@
+"""The command line of the benchmarks. docs/benchmarks.md gives the method."""
+
+import argparse
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+
+from benchmarks import kernels, models, output, overheads, sweep
+from benchmarks.variants import VARIANTS
+from benchmarks.workloads import WORKLOADS
+from fx_quant.cards import card_of
+
+_MODES = {
+    "models": "race compiled bf16, torchao and fx_quant on whole models (the default)",
+    "kernels": "time single kernels beside their counterparts and the copy bandwidth",
+    "profile": "list each workload's time by kernel",
+    "sweep": "check select='auto' across widths and batch sizes",
+    "overheads": "wall time without CUDA graphs, and cold compile time",
+    "passes": "time in the passes, by depth of model (needs no GPU)",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        epilog="\n".join(f"{mode:<10} {purpose}" for mode, purpose in _MODES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("mode", nargs="?", choices=_MODES, default="models")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="for models, profile and overheads")
+    parser.add_argument("--variant", choices=VARIANTS, help="for profile (default: fx_quant)")
+    parser.add_argument(
+        "--jobs", type=int, help="processes that compile ahead, for models, kernels and sweep"
+    )
+    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
+    args = parser.parse_args()
+    modes_of = {"workloads": "models profile overheads", "variant": "profile", "jobs": "models kernels sweep"}
+    for option, modes in modes_of.items():
+        if getattr(args, option) is not None and args.mode not in modes.split():
+            parser.error(f"--{option} does not apply to {args.mode}")
+    card = card_of(torch.device("cuda")) if torch.cuda.is_available() else None
+    if args.mode != "passes" and not (card and card.has_fp8):
+        sys.exit("This benchmark needs an NVIDIA GPU with FP8 units (sm89 or later).")
+    # Bare ops, and models too small to gain, are measured on purpose. Worker processes inherit this.
+    os.environ["PYTHONWARNINGS"] = "ignore:fx_quant"
+    warnings.filterwarnings("ignore", "fx_quant: nothing was rewritten")
+
+    names, jobs = args.workloads or list(WORKLOADS), args.jobs or 1
+    if args.mode == "models":
+        rows = output.write("models", models.race(names, jobs), args.out)
+        output.chart(rows, torch.cuda.get_device_name(), args.out / "models.png")
+        if not all(row["ok"] for row in rows):
+            sys.exit(f"An output's error is over {models.LARGEST_ERROR_RATIO} times its peer's.")
+    elif args.mode == "kernels":
+        output.write("gemms", kernels.gemms(), args.out)
+        output.write("row_kernels", kernels.row_kernels(jobs), args.out)
+    elif args.mode == "profile":
+        output.write("profile", models.profile(names, args.variant or "fx_quant"), args.out)
+    elif args.mode == "sweep":
+        output.write("sweep", sweep.sweep(jobs), args.out)
+    elif args.mode == "overheads":
+        output.write("wall_time", overheads.wall_time(), args.out)
+        output.write("cold_compiles", overheads.cold_compiles(names), args.out)
+    else:
+        output.write("pass_times", overheads.pass_times(), args.out)
+
+
+if __name__ == "__main__":
+    main()
