@@ -1,0 +1,45 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from fx_quant.cards import card_of
+from tests import support
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # The workers already fill the cores, and spinning threads would starve them.
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        card = card_of(torch.device("cuda")) if torch.cuda.is_available() else None
+        if not (card and card.has_fp8):
+            pytest.skip("needs a GPU with FP8 units")
+
+
+@pytest.fixture(autouse=True)
+def fresh_start():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["interpreted", pytest.param("gpu", marks=pytest.mark.gpu)])
+def kernels(request):
+    """Compiles a CPU model to a function of CPU tensors that runs the generated kernels."""
+    return support.interpreted if request.param == "interpreted" else support.on_the_gpu
+
+
+@pytest.fixture(params=["meaning", "interpreted", pytest.param("gpu", marks=pytest.mark.gpu)])
+def engine(request):
+    """Like `kernels`, but also through the ops' plain-torch meanings."""
+    engines = {"meaning": support.by_meaning, "interpreted": support.interpreted, "gpu": support.on_the_gpu}
+    return engines[request.param]

@@ -1,0 +1,137 @@
+"""The generated GEMMs against the dequantized product."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fx_quant
+from fx_quant import Config, Spec
+from fx_quant.cards import CARDS
+from fx_quant.lowering import tiles
+from tests.support import error
+
+ops = torch.ops.fx_quant
+TEMPLATES = Config(select="all", gemm="triton")
+EVERY_TILE = list(
+    dict.fromkeys(
+        tile
+        for card in ("sm90", "sm120")
+        for aligned in (True, False)
+        for tile in tiles.gemm_tiles(CARDS[card], aligned=aligned, fast_accum=True)
+    )
+)
+
+
+def operands(*shape, n, formats=("e4m3", "e4m3")):
+    x = torch.randn(shape) * torch.logspace(-3, 3, torch.Size(shape[:-1]).numel()).view(*shape[:-1], 1)
+    weight = torch.randn(n, shape[-1]) * torch.rand(n, 1)
+    return *fx_quant.quantize(x, Spec(formats[0])), *fx_quant.quantize(weight, Spec(formats[1]))
+
+
+def product(x, x_scale, weight, weight_scale, bias=None):
+    return F.linear(
+        x.double() * x_scale, weight.double() * weight_scale, None if bias is None else bias.double()
+    )
+
+
+def check(kernels, inputs, dtype=torch.bfloat16, fast_accum=True, config=TEMPLATES):
+    def function(x, x_scale, weight, weight_scale, bias=None):
+        return ops.scaled_mm(x, x_scale, weight, weight_scale, bias, dtype, fast_accum)
+
+    result = kernels(function, *inputs, config=config)(*inputs)
+    assert result.dtype == dtype
+    assert error(result, product(*inputs), dim=-1) < 4e-3
+
+
+@pytest.fixture
+def force(monkeypatch):
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        yield lambda tile: monkeypatch.setattr(tiles, "pick", lambda *args: tile)
+
+
+@pytest.mark.parametrize("tile", EVERY_TILE, ids=str)
+def test_each_tile_on_ragged_edges(kernels, force, tile):
+    force(tile)
+    check(kernels, (*operands(48, 144, n=80), torch.randn(80) * 1e-3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("n", [264, 257])
+def test_tma_with_each_way_of_storing(kernels, force, dtype, n):
+    force(tiles.gemm_tiles(CARDS["sm90"], aligned=True, fast_accum=True)[-1])
+    check(kernels, (*operands(3, 400, 48, n=n), torch.randn(n).to(dtype)), dtype)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(5, 10, 24), (3, 1, 32), (257, 33, 77), (1, 50257, 16), (70, 20, 1)]
+)
+def test_odd_shapes(kernels, m, n, k):
+    check(kernels, operands(m, k, n=n), torch.float32)
+
+
+@pytest.mark.parametrize("config", [TEMPLATES, Config(select="all")], ids=["template", "library"])
+def test_more_tiles_than_processors(kernels, config):
+    check(kernels, (*operands(2200, 32, n=2064), torch.randn(2064).bfloat16()), config=config)
+
+
+@pytest.mark.parametrize("formats", [("e5m2", "e4m3"), ("e5m2", "e5m2")])
+def test_other_formats(kernels, formats):
+    check(kernels, operands(70, 64, n=32, formats=formats))
+
+
+@pytest.mark.parametrize("m", [4, 300])
+def test_exact_accumulation(kernels, m):
+    check(kernels, operands(m, 528, n=64), fast_accum=False)
+
+
+def test_operands_that_are_not_aligned_or_contiguous(kernels):
+    x, x_scale, weight, weight_scale = operands(70, 64, n=32)
+    shifted = torch.cat([x.view(torch.uint8).flatten()[:1], x.view(torch.uint8).flatten()])[1:]
+    check(kernels, (shifted.view(x.dtype).view(70, 64), x_scale, weight.T.contiguous().T, weight_scale))
+
+
+@pytest.mark.parametrize("shape", [(32,), (70, 32), (2, 3, 5, 32), (3, 1500, 32)])
+def test_fused_epilogue(kernels, shape):
+    def function(x, x_scale, weight, weight_scale, residual, gain):
+        return F.relu(ops.scaled_mm(x, x_scale, weight, weight_scale, None, torch.float32)) * gain + residual
+
+    inputs = operands(*shape, n=520)
+    extras = (
+        1e-3 * torch.randn(*shape[:-1], 520),
+        torch.rand(*shape[:1][: len(shape) - 1], *[1] * max(len(shape) - 1, 1)),
+    )
+    result = kernels(function, *inputs, *extras)(*inputs, *extras)
+    assert error(result, F.relu(product(*inputs)) * extras[1] + extras[0], dim=-1) < 2e-3
+
+
+@pytest.mark.parametrize("first", [3, 2000])
+@pytest.mark.parametrize("epilogue", [False, True])
+def test_one_kernel_serves_every_batch_size(kernels, first, epilogue):
+    def function(x, x_scale, weight, weight_scale):
+        result = ops.scaled_mm(x, x_scale, weight, weight_scale, None, torch.bfloat16)
+        return -result if epilogue else result
+
+    run = kernels(function, *operands(first, 32, n=2056), dynamic=True)
+    run(*operands(first, 32, n=2056))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for m in (15, 16, 17, 33, 960, 961, 1000):
+            inputs = operands(m, 32, n=2056)
+            assert error(run(*inputs), product(*inputs) * (-1 if epilogue else 1), dim=-1) < 4e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("m", "gemm"), [(8, "triton"), (256, "triton"), (4096, "triton"), (4096, "auto")])
+def test_fast_accum_is_honoured(m, gemm, record_property):
+    x, weight = (
+        fx_quant.quantize(torch.rand(rows, 16384, device="cuda"), Spec("e4m3")) for rows in (m, 1024)
+    )
+    exact = x.dequantize().double() @ weight.dequantize().double().T
+    errors = {}
+    for fast in (True, False):
+        backend = fx_quant.backend(Config(select="all", gemm=gemm))
+        with pytest.warns(fx_quant.FallbackWarning, match="nothing was rewritten"):
+            run = torch.compile(lambda *args: ops.scaled_mm(*args), backend=backend)
+            errors[fast] = error(run(*x, *weight, None, torch.bfloat16, fast), exact)
+    record_property("errors", errors)
+    print(f"M = {m}, gemm = {gemm}: error {errors[True]:.4f} fast, {errors[False]:.4f} exact")
+    assert errors[False] < 0.003 < errors[True]

@@ -1,0 +1,167 @@
+"""Ways to run a model, and an independent reference to compare it with."""
+
+import contextlib
+import copy
+import warnings
+from collections import Counter
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+import fx_quant
+from fx_quant import Config
+from fx_quant.compiler import Backend
+from fx_quant.passes import subgraphs
+from fx_quant.testing import generated_code
+
+ALL = Config(select="all")
+
+
+class Module(nn.Module):
+    """A model from a function `(self, *inputs)` and its parts. Tensors become parameters."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, nn.Parameter(part) if isinstance(part, torch.Tensor) else part)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def mlp(width=32, hidden=64):
+    parts = {"norm": nn.LayerNorm(width), "up": nn.Linear(width, hidden), "down": nn.Linear(hidden, width)}
+    return Module(lambda m, x: m.down(F.gelu(m.up(m.norm(x)))), **parts)
+
+
+def one_linear(k, n, bias=True):
+    return Module(lambda m, x: m.fc(x), fc=nn.Linear(k, n, bias))
+
+
+class EagerBackend(Backend):
+    """The whole backend but for Inductor. It is quick, and keeps the rewritten graphs."""
+
+    def __init__(self, config=ALL, passes=None, model=None):
+        super().__init__(config, passes, model)
+        self.graphs = []
+
+    def _compile(self, gm, inputs, patches):
+        self.graphs.append(gm)
+        return gm.forward
+
+    @property
+    def ops(self):
+        nodes = [node for gm in self.graphs for part in subgraphs.walk(gm) for node in part.graph.nodes]
+        return Counter(str(n.target).split(".")[1] for n in nodes if str(n.target).startswith("fx_quant."))
+
+
+def rewrite(model, *inputs, config=ALL, passes=None, grad=False, **options):
+    """The model's output through the passes, and the backend that ran them."""
+    backend = EagerBackend(config, passes)
+    with torch.set_grad_enabled(grad):
+        return torch.compile(model, backend=backend, **options)(*inputs), backend
+
+
+def rewritten(report):
+    return [layer.name for layer in report.layers if layer.rewritten]
+
+
+def reasons(report):
+    return {layer.name: layer.reason for layer in report.layers if not layer.rewritten}
+
+
+def by_meaning(model, *inputs, config=ALL, dynamic=None):
+    backend = EagerBackend(config)
+    return _checked(torch.compile(model, backend=backend, dynamic=dynamic), backend.report, model)
+
+
+def interpreted(model, *inputs, config=ALL, dynamic=None):
+    with _allowing_bare_ops(model):
+        code = generated_code(model, *inputs, config=config, dynamic=dynamic)
+    return _checked(code.run, code.report, model)
+
+
+def on_the_gpu(model, *inputs, config=ALL, dynamic=None):
+    backend = fx_quant.backend(config)
+    moved = copy.deepcopy(model).cuda() if isinstance(model, nn.Module) else model
+    compiled = torch.compile(moved, backend=backend, dynamic=dynamic)
+
+    def run(*inputs):
+        # Freed at once, so the kernels' outputs start as NaN.
+        torch.full((2**22,), -1, dtype=torch.int8, device="cuda")
+        [torch.full((2**18,), -1, dtype=torch.int8, device="cuda") for _ in range(8)]
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, compiled(*map(_with_layout_on_gpu, inputs)))
+
+    return _checked(run, backend.report, model)
+
+
+def _with_layout_on_gpu(x):
+    whole = torch.empty(0, dtype=x.dtype, device="cuda").set_(x.untyped_storage().cuda())
+    return whole.as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def _checked(run, report, model):
+    def checked(*inputs):
+        with torch.no_grad(), _allowing_bare_ops(model):
+            result = run(*inputs)
+        if isinstance(model, nn.Module):
+            assert report().layers and not reasons(report()), report()
+        return result
+
+    return checked
+
+
+@contextlib.contextmanager
+def _allowing_bare_ops(model):
+    with warnings.catch_warnings():
+        if not isinstance(model, nn.Module):
+            warnings.filterwarnings("ignore", "fx_quant: nothing was rewritten")
+        yield
+
+
+def round_rows(x):
+    """Rowwise e4m3 rounding, written without fx_quant."""
+    scale = (x.float().abs().amax(-1, keepdim=True).double() / 448).float().clamp_min(2.0**-126)
+    return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn).double() * scale
+
+
+def fp8_linear(x, weight, bias=None):
+    product = round_rows(x) @ round_rows(weight).T
+    return (product if bias is None else product + bias).to(x.dtype)
+
+
+@contextlib.contextmanager
+def fake_quantized():
+    """Eager models compute each `F.linear` and `addmm` in FP8 here."""
+    with (
+        torch.no_grad(),
+        mock.patch.object(F, "linear", fp8_linear),
+        mock.patch.object(torch, "addmm", lambda bias, x, weight: fp8_linear(x, weight.T, bias)),
+        mock.patch.object(torch.backends.mha, "get_fastpath_enabled", lambda: False),
+    ):
+        yield
+
+
+def reference(model, *inputs):
+    with fake_quantized():
+        return model(*inputs)
+
+
+def error(actual, expected, dim=None):
+    """The relative error; along `dim`, that of the worst row."""
+    assert actual.shape == expected.shape
+    actual, expected = actual.detach().double(), expected.detach().double()
+    return ((actual - expected).norm(dim=dim) / expected.norm(dim=dim)).max().item()
+
+
+# FP8 itself costs about 0.04. This leaves room for a 16-bit result, and for a few codes that round the
+# other way, but not for a layer that was skipped or rounded twice.
+SAME_BUT_FOR_ROUNDING = 0.008
+
+
+def assert_is_fp8(actual, model, *inputs):
+    assert error(actual, reference(model, *inputs)) < SAME_BUT_FOR_ROUNDING

@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+import fx_quant
+from fx_quant import Spec
+from tests.support import error, round_rows
+
+ops = torch.ops.fx_quant
+
+
+def decibels(actual, expected):
+    return -20 * torch.tensor(error(actual, expected)).log10().item()
+
+
+def test_quantize_by_hand():
+    x = torch.tensor([[896.0, -2.0, 34.0, 38.0], [0.0, 0.0, 0.0, 0.0]])
+    quantized = fx_quant.quantize(x, Spec("e4m3"))
+    assert quantized.scale.tolist() == [[2.0], [2.0**-126]]
+    assert quantized.data.float().tolist() == [[448, -1, 16, 20], [0, 0, 0, 0]]  # 17 and 19 are ties.
+    assert quantized.dequantize()[0].tolist() == [896, -2, 32, 40]
+
+
+def test_gaussian_data_has_the_accuracy_of_three_mantissa_bits():
+    x, weight = torch.randn(256, 1024), torch.randn(256, 1024)
+    assert decibels(fx_quant.quantize(x, Spec("e4m3")).dequantize(), x) > 31
+    assert 25 < decibels(fx_quant.quantize(x, Spec("e5m2")).dequantize(), x) < 26
+    result = ops.scaled_mm(*ops.quantize(x), *ops.quantize(weight), None, torch.float32)
+    assert decibels(result, x @ weight.T) > 28
+    assert error(result, round_rows(x) @ round_rows(weight).T) < 1e-6
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("name", ["quantize", "scaled_mm", "layernorm_fp8", "rmsnorm_fp8", "activation_fp8"])
+def test_opcheck(name, grad, device):
+    def random(*shape):
+        return torch.randn(shape, device=device, requires_grad=grad)
+
+    x, weight = random(2, 3, 16), random(8, 16)
+    arguments = {
+        "quantize": (x, "e4m3"),
+        "scaled_mm": (*ops.quantize(x), *ops.quantize(weight), random(8), torch.float32, True, x, weight),
+        "layernorm_fp8": (x, random(16), random(16), 1e-5, random(2, 3, 16)),
+        "rmsnorm_fp8": (x, random(16), None, 1e-5),
+        "activation_fp8": (x, "silu", random(2, 3, 16)),
+    }
+    results = torch.library.opcheck(getattr(ops, name).default, arguments[name])
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x, q: ops.quantize(x.int()), "floating-point rows"),
+        (lambda x, q: ops.quantize(x, "e3m4"), "format must be one of"),
+        (
+            lambda x, q: ops.scaled_mm(*q, q[0][:, :4], q[1], None, x.dtype),
+            r"x_data must have shape \(4, 4\)",
+        ),
+        (lambda x, q: ops.scaled_mm(*q, *q, x[0], x.dtype), r"bias must have shape \(4,\)"),
+        (lambda x, q: ops.scaled_mm(x, q[1], *q, None, x.dtype), "takes FP8 data"),
+        (lambda x, q: ops.scaled_mm(q[0], q[1].requires_grad_(), *q, None, x.dtype), "No gradient flows"),
+        (lambda x, q: ops.layernorm_fp8(x, None, None, 1e-5, x[0]), "residual must have shape"),
+        (lambda x, q: ops.activation_fp8(x, "gelu_tan"), "Did you mean 'gelu_tanh'"),
+        (lambda x, q: fx_quant.quantize(x, "e4m3"), "spec must be a Spec"),
+    ],
+)
+def test_bad_operands_are_named(call, message):
+    x = torch.randn(4, 8)
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(x, ops.quantize(x))

@@ -1,0 +1,95 @@
+"""Real weights."""
+
+import copy
+import os
+import runpy
+import statistics
+
+import pytest
+import torch
+import transformers
+
+import fx_quant
+from fx_quant import Config
+from tests.support import error, reasons, rewritten
+
+pytestmark = pytest.mark.pretrained
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SENTENCES = [
+    "A compiler turns source code into something that a machine can run.",
+    "Rain is expected over the northern hills by late evening.",
+    "How long should I boil an egg?",
+    "The committee postponed its vote until the budget had been published.",
+    "Yes.",
+    "She tuned the cello, closed her eyes and began the slow movement.",
+    "Error 404: the page you asked for does not exist",
+    "Photosynthesis stores the energy of sunlight in sugar, and releases oxygen as it does so.",
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "linears", "largest_kl"), [("openai-community/gpt2", 48, 0.03), (SMOL, 210, 0.04)]
+)
+def test_language_model_on_a_cpu(name, linears, largest_kl, request):
+    demo = runpy.run_path(request.config.rootpath / "examples" / "demo.py")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokens, backend = (
+        demo["sample_text"](transformers.AutoTokenizer.from_pretrained(name)),
+        fx_quant.backend(),
+    )
+    with torch.no_grad():
+        logits = torch.compile(model, backend=backend)(tokens, use_cache=False).logits
+        kl = demo["kl_per_token"](model(tokens, use_cache=False).logits, logits)
+    print(f"{name}: KL {kl:.4f}")
+    assert len(rewritten(backend.report())) == linears and list(reasons(backend.report())) == ["lm_head"]
+    assert 0 < kl < largest_kl
+
+
+def test_a_lora_merged_and_unmerged_after_compiling():
+    import peft
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    lora = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False, lora_alpha=2)
+    model, tokens = peft.get_peft_model(base, lora).eval(), torch.arange(100, 116)[None]
+
+    # Each block is compiled on its own, which keeps five compiles of thirty layers quick.
+    def compile_blocks(model):
+        backend = fx_quant.backend()
+        for block in model.get_base_model().model.layers:
+            block.compile(backend=backend)
+
+    @torch.no_grad()
+    def run(model):
+        return model(tokens, use_cache=False).logits
+
+    compile_blocks(model)
+    outputs = [run(model)]
+    for change in (model.merge_adapter, model.unmerge_adapter):
+        change()
+        outputs.append(run(model))
+        fresh = copy.deepcopy(model)
+        compile_blocks(fresh)
+        assert torch.equal(outputs[-1], run(fresh))
+        assert sum("lora" not in name for name in rewritten(fx_quant.report(fresh))) == 210
+    with model.disable_adapter():
+        # Stale weights would give the base model's output once merged.
+        assert error(outputs[1], outputs[0]) < 0.5 * error(run(model), outputs[0])
+
+
+@pytest.mark.gpu
+def test_sentence_embeddings_through_the_templates():
+    name = os.environ.get("FX_QUANT_MINILM", "sentence-transformers/all-MiniLM-L6-v2")
+    model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).cuda()
+    batch = transformers.AutoTokenizer.from_pretrained(name)(SENTENCES, padding=True, return_tensors="pt").to(
+        "cuda"
+    )
+
+    @torch.no_grad()
+    def embed(model):
+        return (model(**batch).last_hidden_state.float() * batch.attention_mask[..., None]).sum(1)
+
+    exact, backend = embed(model), fx_quant.backend(Config(select="all", gemm="triton"))
+    cosines = torch.cosine_similarity(embed(torch.compile(model.bfloat16(), backend=backend)), exact).tolist()
+    print(f"cosine: least {min(cosines):.4f}, mean {statistics.mean(cosines):.4f}")
+    assert len(rewritten(backend.report())) == 37 and min(cosines) > 0.99

@@ -1,0 +1,218 @@
+"""The cache follows every update by itself, in place, and lets go of dead models."""
+
+import copy
+import ctypes
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import fx_quant
+from fx_quant import weight_cache
+from tests.support import ALL, EagerBackend, Module, assert_is_fp8, rewrite
+
+
+def siblings():
+    return Module(lambda m, x: m.a(x) * m.b(x), a=nn.Linear(32, 32), b=nn.Linear(32, 32))
+
+
+def other_state(model):
+    return {name: torch.randn_like(tensor) for name, tensor in model.state_dict().items()}
+
+
+def optimizer_step(**options):
+    def step(model):
+        for parameter in model.parameters():
+            parameter.grad = torch.randn_like(parameter)
+        torch.optim.Adam(model.parameters(), lr=0.1, **options).step()
+
+    return step
+
+
+def set_one_element(model):
+    model.b.weight.data[3, 4] = 50
+
+
+def swap_data(model):
+    model.a.weight.data, model.b.weight.data = model.b.weight.data, model.a.weight.data
+
+
+UPDATES = {
+    "load_state_dict": lambda m: m.load_state_dict(other_state(m)),
+    "load_state_dict, assigning": lambda m: m.load_state_dict(other_state(m), assign=True),
+    "data += d": lambda m: m.a.weight.data.add_(torch.randn_like(m.a.weight)),
+    "data.copy_": lambda m: m.a.weight.data.copy_(torch.randn_like(m.a.weight)),
+    "data[i, j] = v": set_one_element,
+    "data = t": lambda m: setattr(m.a.weight, "data", torch.randn_like(m.a.weight)),
+    "data swapped": swap_data,
+    "merged bias": lambda m: m.b.bias.data.add_(1),
+    "foreach optimizer": optimizer_step(foreach=True),
+    "fused optimizer": optimizer_step(fused=True),
+    "to and back": lambda m: m.double().a.weight.data.neg_() is m.float(),
+}
+
+
+@pytest.fixture
+def refreshes(monkeypatch):
+    done, refresh = [], weight_cache.Entry._refresh
+    monkeypatch.setattr(weight_cache.Entry, "_refresh", lambda *args: (done.append(1), refresh(*args)))
+    return done
+
+
+def cached(model):
+    weights = set(map(id, model.parameters()))
+    entries = [entry for (_, ids), entry in weight_cache._entries.items() if weights & set(ids)]
+    return [tensor for entry in entries for tensor in entry._tensors]
+
+
+def assert_follows(update, model, compiled, x):
+    with torch.no_grad():
+        for _ in range(3):  # CUDA graphs replay from the third call.
+            before = compiled(x).clone()
+        update(model)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            after = compiled(x)
+    assert not torch.allclose(before, after, rtol=0.05)
+    assert_is_fp8(after, model, x)
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_follows_an_update(device, update):
+    model, x = siblings().to(device), torch.randn(4, 32, device=device)
+    assert_follows(UPDATES[update], model, torch.compile(model, backend=fx_quant.backend(ALL)), x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("update", UPDATES)
+def test_follows_an_update_under_cuda_graphs(update, refreshes):
+    model, x = siblings().cuda(), torch.randn(4, 32, device="cuda")
+    torch._dynamo.utils.counters.clear()
+    compiled = torch.compile(model, backend=fx_quant.backend(ALL), mode="reduce-overhead")
+    assert_follows(UPDATES[update], model, compiled, x)
+    assert torch._inductor.cudagraph_trees.get_manager(0, False).roots
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] and len(refreshes) <= 4
+
+
+@pytest.mark.parametrize("memory", ["mapped", "shared"])
+@pytest.mark.parametrize("update", ["data += d", "data[i, j] = v", "fused optimizer"])
+def test_memory_that_cannot_be_marked(tmp_path, memory, update, refreshes):
+    model = siblings()
+    if memory == "mapped":
+        safetensors.torch.save_model(model, tmp_path / "model.safetensors")
+        model.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"), assign=True)
+    else:
+        model.share_memory()
+    assert_follows(UPDATES[update], model, torch.compile(model, backend=EagerBackend()), torch.randn(4, 32))
+    assert len(refreshes) <= 4
+
+
+@pytest.mark.parametrize("built_inside", [False, True])
+def test_inference_mode(device, built_inside):
+    with torch.inference_mode(built_inside):
+        model = siblings().to(device)
+    with torch.inference_mode():
+        compiled = torch.compile(model, backend=fx_quant.backend(ALL))
+        assert_follows(lambda m: m.a.weight.mul_(-2), model, compiled, torch.randn(4, 32, device=device))
+
+
+def test_quantizes_once_for_all_graphs_and_refreshes_in_place(device, refreshes):
+    model = siblings().to(device)
+    with torch.no_grad():
+        for rows in (4, 4, 9, 1):
+            torch.compile(model, backend=fx_quant.backend(ALL))(torch.randn(rows, 32, device=device))
+        assert len(refreshes) == 2  # The merged weight, and the merged bias.
+        addresses = [tensor.data_ptr() for tensor in cached(model)]
+        model.load_state_dict(other_state(model))
+        torch.compile(model, backend=fx_quant.backend(ALL))(torch.randn(4, 32, device=device))
+    assert len(refreshes) == 4 and [tensor.data_ptr() for tensor in cached(model)] == addresses
+
+
+def test_weights_that_share_a_storage():
+    model, flat = (
+        Module(lambda m, x: m.b(m.a(x)), a=nn.Linear(32, 32), b=nn.Linear(32, 32)),
+        torch.randn(2, 32, 32),
+    )
+    model.a.weight.data, model.b.weight.data = flat
+    compiled = torch.compile(model, backend=EagerBackend())
+    assert_follows(lambda m: m.b.weight.data.neg_(), model, compiled, torch.randn(4, 32))
+
+
+def test_a_tied_head_keeps_its_tie_and_one_copy(device, refreshes):
+    def forward(m, tokens):
+        embedded = m.table(tokens)
+        return embedded, m.head(embedded), m.head(embedded.sin())
+
+    model = Module(forward, table=nn.Embedding(48, 32), head=nn.Linear(32, 48, False)).to(device)
+    model.head.weight = model.table.weight
+    backend, tokens = fx_quant.backend(ALL), torch.arange(5, device=device)
+    with torch.no_grad():
+        for _ in range(3):
+            embedded, logits, _ = torch.compile(model, backend=backend)(tokens)
+    assert model.head.weight is model.table.weight and torch.equal(embedded, model.table(tokens))
+    assert [layer.name for layer in backend.report().layers] == ["head"]
+    assert len(refreshes) == 1 and len(cached(model)) == 2
+    assert_is_fp8(logits, model.head, embedded)
+
+
+def test_refresh_covers_what_cannot_be_seen():
+    model, other, x = siblings(), siblings(), torch.randn(4, 32)
+    address = model.a.weight.data_ptr()
+    compiled = torch.compile(model, backend=EagerBackend())
+
+    def write_behind_torchs_back(model):
+        ctypes.memset(address, 0, 32 * 16 * 4)
+        stale = compiled(x)
+        fx_quant.refresh(other)
+        assert torch.equal(compiled(x), stale)
+        fx_quant.refresh(model)
+
+    assert_follows(write_behind_torchs_back, model, compiled, x)
+
+
+def test_endless_requantizing_is_pointed_out():
+    model = siblings()
+    compiled = torch.compile(model, backend=EagerBackend())
+    with torch.no_grad(), pytest.warns(fx_quant.FallbackWarning, match="requantized in 20 calls in a row"):
+        for _ in range(21):
+            compiled(torch.randn(4, 32))
+            model.a.weight.data_ptr()
+
+
+@pytest.mark.parametrize("how", ["torch.compile", "fx_quant.compile"])
+def test_a_dead_model_frees_its_cache(device, how):
+    model, x = siblings().to(device), torch.randn(4, 32, device=device)
+    with torch.no_grad():
+        if how == "torch.compile":
+            backend = fx_quant.backend(ALL, model=model)
+            torch.compile(model, backend=backend)(x)
+        else:
+            backend = fx_quant.compile(model, ALL)
+            model(x)
+    alive = [weakref.ref(tensor) for tensor in (*cached(model), *model.parameters())]
+    del model
+    gc.collect()
+    assert len(alive) == 7 and not any(ref() is not None for ref in alive)
+    assert len(backend.report().layers) == 2
+
+
+def test_several_threads(device):
+    models, x = [siblings().to(device) for _ in range(4)], torch.randn(4, 32, device=device)
+    expected = [rewrite(copy.deepcopy(model), x)[0] for model in models[:2]]
+    backend = fx_quant.backend(ALL)
+    compiled = [torch.compile(model, backend=backend) for model in models[::-1]][::-1]
+
+    def run(index):
+        with torch.no_grad():
+            if index % 7 == 0:
+                fx_quant.refresh()
+            return compiled[index % 2](x)
+
+    with torch.no_grad():
+        compiled[3](x)
+    with ThreadPoolExecutor(8) as pool:
+        for index, result in enumerate(pool.map(run, range(200))):
+            torch.testing.assert_close(result, expected[index % 2], rtol=0.01, atol=0.002)
