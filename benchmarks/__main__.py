@@ -4,11 +4,13 @@ import argparse
 import os
 import sys
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from benchmarks import kernels, models, output, overheads, sweep
+from benchmarks import kernels, models, output, overheads, processes, sweep
 from benchmarks.variants import VARIANTS
 from benchmarks.workloads import WORKLOADS
 from fx_quant.cards import card_of
@@ -32,12 +34,14 @@ def main() -> None:
     parser.add_argument("mode", nargs="?", choices=_MODES, default="models")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="for models, profile and overheads")
     parser.add_argument("--variant", choices=VARIANTS, help="for profile (default: fx_quant)")
-    parser.add_argument(
-        "--jobs", type=int, help="processes that compile ahead, for models, kernels and sweep"
-    )
+    parser.add_argument("--jobs", type=int, help="processes that compile at once (default: 1)")
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
     args = parser.parse_args()
-    modes_of = {"workloads": "models profile overheads", "variant": "profile", "jobs": "models kernels sweep"}
+    modes_of = {
+        "workloads": "models profile overheads",
+        "variant": "profile",
+        "jobs": "models kernels profile sweep",
+    }
     for option, modes in modes_of.items():
         if getattr(args, option) is not None and args.mode not in modes.split():
             parser.error(f"--{option} does not apply to {args.mode}")
@@ -48,19 +52,23 @@ def main() -> None:
     os.environ["PYTHONWARNINGS"] = "ignore:fx_quant"
     warnings.filterwarnings("ignore", "fx_quant: nothing was rewritten")
 
-    names, jobs = args.workloads or list(WORKLOADS), args.jobs or 1
+    names = args.workloads or list(WORKLOADS)
+
+    def table(name: str, measure: processes.Measure, cases: Iterable[tuple[Any, ...]]) -> list[output.Row]:
+        return output.write(name, processes.in_turn(measure, cases, args.jobs or 1), args.out)
+
     if args.mode == "models":
-        rows = output.write("models", models.race(names, jobs), args.out)
+        rows = table("models", models.race, [(name,) for name in names])
         output.chart(rows, torch.cuda.get_device_name(), args.out / "models.png")
         if not all(row["ok"] for row in rows):
             sys.exit(f"An output's error is over {models.LARGEST_ERROR_RATIO} times its peer's.")
     elif args.mode == "kernels":
-        output.write("gemms", kernels.gemms(), args.out)
-        output.write("row_kernels", kernels.row_kernels(jobs), args.out)
+        table("gemms", kernels.gemm, kernels.GEMMS)
+        table("row_kernels", kernels.row_kernel, kernels.ROW_KERNELS)
     elif args.mode == "profile":
-        output.write("profile", models.profile(names, args.variant or "fx_quant"), args.out)
+        table("profile", models.profile, [(name, args.variant or "fx_quant") for name in names])
     elif args.mode == "sweep":
-        output.write("sweep", sweep.sweep(jobs), args.out)
+        table("sweep", sweep.race, sweep.CASES)
     elif args.mode == "overheads":
         output.write("wall_time", overheads.wall_time(), args.out)
         output.write("cold_compiles", overheads.cold_compiles(names), args.out)

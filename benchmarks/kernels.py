@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fx_quant
-from benchmarks import processes, timing, variants
-from benchmarks.models import Row
+from benchmarks import timing, variants
+from benchmarks.output import Row
 from fx_quant import Spec
 
 ops = torch.ops.fx_quant
@@ -35,17 +35,16 @@ _PRODUCERS: dict[str, tuple[Callable[..., Tensor], Callable[..., Any]]] = {
     "gelu": (lambda x, w: F.gelu(x), lambda x, w: ops.activation_fp8(x, "gelu")),
     "silu": (lambda x, w: F.silu(x), lambda x, w: ops.activation_fp8(x, "silu")),
 }
+ROW_KERNELS = [(producer, width) for producer in _PRODUCERS for width in WIDTHS]
 
 
-def gemms() -> Iterator[Row]:
-    for m, n, k in GEMMS:
-        torch.compiler.reset()
-        times = timing.race(_gemm_variants(m, n, k))
-        yield {
-            "M x N x K": f"{m} x {n} x {k}",
-            **{f"{name} µs": time for name, time in times.items()},
-            "template over _scaled_mm": times["_scaled_mm"] / times["template"],
-        }
+def gemm(m: int, n: int, k: int) -> Iterator[Row]:
+    times = timing.race(_gemm_variants(m, n, k))
+    yield {
+        "M x N x K": f"{m} x {n} x {k}",
+        **{f"{name} µs": time for name, time in times.items()},
+        "template over _scaled_mm": times["_scaled_mm"] / times["template"],
+    }
 
 
 def _gemm_variants(m: int, n: int, k: int) -> dict[str, list[timing.Call]]:
@@ -81,24 +80,20 @@ def _gemm_variants(m: int, n: int, k: int) -> dict[str, list[timing.Call]]:
     }
 
 
-def row_kernels(jobs: int) -> Iterator[Row]:
-    cases = [(producer, width) for producer in _PRODUCERS for width in WIDTHS]
-    processes.fill_caches(_compile_row_kernels, cases, jobs)
-    for producer, width in cases:
-        times = timing.race(_row_variants(producer, width))
-        elements = _ROW_ELEMENTS // width * width
-        # A copy of bf16 moves four bytes per element, and quantizing moves three.
-        rates = {name: (4 if name == "copy" else 3) * elements / time / 1e6 for name, time in times.items()}
-        yield {
-            "producer": producer,
-            "width": width,
-            **{f"{name} TB/s": rate for name, rate in rates.items()},
-            "share of copy": rates["fx_quant"] / rates["copy"],
-        }
+def row_kernel(producer: str, width: int) -> Iterator[Row]:
+    times = timing.race(_row_variants(producer, width))
+    elements = _ROW_ELEMENTS // width * width
+    # A copy of bf16 moves four bytes per element, and quantizing moves three.
+    rates = {name: (4 if name == "copy" else 3) * elements / time / 1e6 for name, time in times.items()}
+    yield {
+        "producer": producer,
+        "width": width,
+        **{f"{name} TB/s": rate for name, rate in rates.items()},
+        "share of copy": rates["fx_quant"] / rates["copy"],
+    }
 
 
 def _row_variants(producer: str, width: int) -> dict[str, list[timing.Call]]:
-    torch.compiler.reset()
     plain, fused = _PRODUCERS[producer]
     x = torch.randn(_ROW_ELEMENTS // width, width, device="cuda", dtype=torch.bfloat16)
     weight, copy = torch.randn_like(x[0]), torch.empty_like(x)
@@ -113,9 +108,3 @@ def _row_variants(producer: str, width: int) -> dict[str, list[timing.Call]]:
         "Inductor": [functools.partial(variants.bf16(from_plain_ops), x, weight)] * 4,
         "fx_quant": [functools.partial(variants.ours(lambda x, w: fused(x, w)[:2]), x, weight)] * 4,
     }
-
-
-def _compile_row_kernels(producer: str, width: int) -> None:
-    with torch.no_grad():
-        for calls in _row_variants(producer, width).values():
-            calls[0]()

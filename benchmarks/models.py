@@ -2,67 +2,43 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
-from benchmarks import processes, timing
+from benchmarks import timing
+from benchmarks.output import Row
 from benchmarks.variants import VARIANTS, Model
 from benchmarks.workloads import WORKLOADS
-
-Row = dict[str, Any]
 
 LARGEST_ERROR_RATIO = 1.1
 
 
-def _peer_for_error(name: str) -> str:
-    return "unfused" if WORKLOADS[name].family == "gpt2" else "torchao"  # torchao converts none of GPT-2.
+def race(name: str) -> Iterator[Row]:
+    workload, x = WORKLOADS[name], WORKLOADS[name].input()
+    peer_for_error = "unfused" if workload.family == "gpt2" else "torchao"  # torchao converts none of GPT-2.
+    contestants = dict.fromkeys(["bf16", "torchao", "fx_quant", peer_for_error])
+    models = {variant: VARIANTS[variant](workload.model()) for variant in contestants}
+    exact = workload.model().float()(x.float())
+    errors = {key: ((model(x) - exact).norm() / exact.norm()).item() for key, model in models.items()}
+    times = timing.race({key: [functools.partial(model, x)] for key, model in models.items()})
+    yield {
+        "workload": name,
+        "bf16 µs": times["bf16"],
+        "torchao µs": times["torchao"],
+        "fx_quant µs": times["fx_quant"],
+        "over bf16": times["bf16"] / times["fx_quant"],
+        "over torchao": times["torchao"] / times["fx_quant"],
+        "error": errors["fx_quant"],
+        "peer's error": errors[peer_for_error],
+        "ok": errors["fx_quant"] <= LARGEST_ERROR_RATIO * errors[peer_for_error],
+    }
 
 
-def _contestants(name: str) -> list[str]:
-    return list(dict.fromkeys(["bf16", "torchao", "fx_quant", _peer_for_error(name)]))
-
-
-def _compile(name: str, variant: str) -> None:
-    torch.compiler.reset()
-    with torch.no_grad():
-        VARIANTS[variant](WORKLOADS[name].model())(WORKLOADS[name].input())
-    torch.cuda.empty_cache()
-
-
-def race(names: Sequence[str], jobs: int) -> Iterator[Row]:
-    processes.fill_caches(
-        _compile, [(name, variant) for name in names for variant in _contestants(name)], jobs
-    )
-    for name in names:
-        torch.compiler.reset()
-        workload, x = WORKLOADS[name], WORKLOADS[name].input()
-        models = {variant: VARIANTS[variant](workload.model()) for variant in _contestants(name)}
-        with torch.no_grad():
-            exact = workload.model().float()(x.float())
-            errors = {key: ((model(x) - exact).norm() / exact.norm()).item() for key, model in models.items()}
-        times = timing.race({key: [functools.partial(model, x)] for key, model in models.items()})
-        peer_error = errors[_peer_for_error(name)]
-        yield {
-            "workload": name,
-            "bf16 µs": times["bf16"],
-            "torchao µs": times["torchao"],
-            "fx_quant µs": times["fx_quant"],
-            "over bf16": times["bf16"] / times["fx_quant"],
-            "over torchao": times["torchao"] / times["fx_quant"],
-            "error": errors["fx_quant"],
-            "peer's error": peer_error,
-            "ok": errors["fx_quant"] <= LARGEST_ERROR_RATIO * peer_error,
-        }
-
-
-def profile(names: Sequence[str], variant: str) -> Iterator[Row]:
-    for name in names:
-        torch.compiler.reset()
-        model = VARIANTS[variant](WORKLOADS[name].model())
-        for row in time_by_kernel(model, WORKLOADS[name].input()):
-            yield {"workload": name, **row}
+def profile(name: str, variant: str) -> Iterator[Row]:
+    model = VARIANTS[variant](WORKLOADS[name].model())
+    for row in time_by_kernel(model, WORKLOADS[name].input()):
+        yield {"workload": name, **row}
 
 
 def time_by_kernel(model: Model, x: torch.Tensor, replays: int = 10) -> Iterator[Row]:

@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 
 import fx_quant
 from benchmarks import timing
-from benchmarks.models import Row
+from benchmarks.output import Row
 from benchmarks.variants import VARIANTS
 from benchmarks.workloads import WORKLOADS, Workload
 

@@ -1,24 +1,57 @@
-"""Compiling in other processes."""
+"""Compiling on many cores, while only one case at a time has the GPU."""
 
+import functools
+import gc
 import multiprocessing
-from collections.abc import Callable, Iterable
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch._inductor.config
-import torch._inductor.runtime.autotune_cache
+from filelock import FileLock
+
+from benchmarks.output import Row
+
+Measure = Callable[..., Iterable[Row]]
+
+# A file, so that several benchmark commands can run side by side too.
+_gpu = FileLock(Path(tempfile.gettempdir()) / "fx_quant_benchmarks.lock")
 
 
-def fill_caches(compile_one: Callable[..., None], cases: Iterable[tuple[Any, ...]], jobs: int) -> None:
-    """Compile each case on `jobs` cores, so that the measuring process finds its code in the disk cache."""
-    if jobs > 1:
-        with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _share_the_gpu) as pool:
-            for future in [pool.submit(compile_one, *case) for case in cases]:
-                future.result()
+def in_turn(measure: Measure, cases: Iterable[tuple[Any, ...]], jobs: int) -> Iterator[Row]:
+    """The rows of ``measure(*case)`` for each case. A case's variants always share one process."""
+    run = functools.partial(_run, measure)
+    if jobs == 1:
+        yield from (row for case in cases for row in run(case))
+        return
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _keep_to_one_core) as pool:
+        yield from (row for rows in pool.map(run, cases) for row in rows)
 
 
-def _share_the_gpu() -> None:
+def _run(measure: Measure, case: tuple[Any, ...]) -> list[Row]:
+    torch.compiler.reset()
+    # The GPU is held throughout, Inductor's tuning on a first call included, except while compiling.
+    torch._dynamo.on_compile_start(lambda _: _hand_over())
+    torch._dynamo.on_compile_end(lambda _: _gpu.acquire())
+    _gpu.acquire()
+    try:
+        with torch.no_grad():
+            return list(measure(*case))
+    finally:
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+        _hand_over()
+
+
+def _hand_over() -> None:
+    torch.cuda.synchronize()
+    _gpu.release()
+
+
+def _keep_to_one_core() -> None:
     torch._inductor.config.compile_threads = 1
-    # Timings taken on a busy GPU must not be kept: the measuring process tunes for itself.
-    torch._inductor.runtime.autotune_cache.AutotuneCache.save = lambda *args, **kwargs: None
+    torch.set_num_threads(1)

@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fx_quant
-from benchmarks import processes, timing, variants
-from benchmarks.models import Row
+from benchmarks import timing, variants
+from benchmarks.output import Row
 
 WIDTHS = [256, 512, 1024, 2048, 4096, 8192]
 TOKENS = [1, 16, 128, 1024, 4096, 16384]
+CASES = list(itertools.product(WIDTHS, TOKENS))
 _HEAD = 64
 _LONGEST_SEQUENCE = 512
 
@@ -34,28 +35,7 @@ class Block(nn.Module):
         return x + self.down(F.gelu(self.up(self.before_mlp(x))))
 
 
-def sweep(jobs: int) -> Iterator[Row]:
-    cases = list(itertools.product(WIDTHS, TOKENS))
-    processes.fill_caches(_compile, cases, jobs)
-    for width, tokens in cases:
-        model, calls = _variants(width, tokens)
-        times = timing.race(
-            {name: [call] * (1 if tokens * width > 2**20 else 8) for name, call in calls.items()}
-        )
-        yield {
-            "width": width,
-            "tokens": tokens,
-            "bf16 µs": times["bf16"],
-            "all over bf16": times["bf16"] / times["all"],
-            "auto over bf16": times["bf16"] / times["auto"],
-            "auto rewrote": " ".join(
-                layer.name for layer in fx_quant.report(model).layers if layer.rewritten
-            ),
-        }
-
-
-def _variants(width: int, tokens: int) -> tuple[nn.Module, dict[str, timing.Call]]:
-    torch.compiler.reset()
+def race(width: int, tokens: int) -> Iterator[Row]:
     with torch.device("cuda"):
         model = Block(width).eval().bfloat16()
         length = min(tokens, _LONGEST_SEQUENCE)
@@ -65,11 +45,13 @@ def _variants(width: int, tokens: int) -> tuple[nn.Module, dict[str, timing.Call
         "all": variants.ours(model, select="all"),
         "auto": variants.ours(model, tokens=tokens),
     }
-    return model, {name: functools.partial(each, x) for name, each in compiled.items()}
-
-
-def _compile(width: int, tokens: int) -> None:
-    with torch.no_grad():
-        for call in _variants(width, tokens)[1].values():
-            call()
-    torch.cuda.empty_cache()
+    calls = 1 if tokens * width > 2**20 else 8
+    times = timing.race({name: [functools.partial(each, x)] * calls for name, each in compiled.items()})
+    yield {
+        "width": width,
+        "tokens": tokens,
+        "bf16 µs": times["bf16"],
+        "all over bf16": times["bf16"] / times["all"],
+        "auto over bf16": times["bf16"] / times["auto"],
+        "auto rewrote": " ".join(layer.name for layer in fx_quant.report(model).layers if layer.rewritten),
+    }

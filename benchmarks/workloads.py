@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 # Under compile, "sdpa" builds a mask that drops encoders to fp32 math attention, which hides everything
-# else. Under a name that transformers does not know, no mask is built and every variant gets the fused kernel.
+# else. Under a name that transformers does not know, it builds none, and all variants get the fused kernel.
 ATTENTION = "fused_sdpa"
 transformers.AttentionInterface.register(ATTENTION, sdpa_attention_forward)
 

@@ -1,12 +1,15 @@
 """Which layer a weight belongs to, found from the very tensors that a call passes in."""
 
 import inspect
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
 from torch import Tensor, nn
+
+from fx_quant import torch_compat
 
 # Wrappers put these in a name, though the user's model has no such module.
 _WRAPPER_PARTS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -93,8 +96,8 @@ def running_modules() -> list[nn.Module]:
 
 
 def modules_named_by(code: CodeType) -> list[nn.Module]:
-    """The modules that the running function `code` refers to, as in ``compile(lambda x: model(x))``."""
-    for frame in _frames():
+    """The modules that the function `code` refers to, as in ``compile(lambda x: model(x))``."""
+    for frame in itertools.chain(torch_compat.frames_being_traced(), _frames()):
         # Dynamo runs a rewritten copy of the code, which keeps its file and first line.
         if (frame.f_code.co_filename, frame.f_code.co_firstlineno) == (code.co_filename, code.co_firstlineno):
             found = [*frame.f_locals.values(), *map(frame.f_globals.get, code.co_names)]

@@ -61,6 +61,12 @@ def frame_being_compiled() -> CodeType | None:
     return context.traced_code[0] if context and context.traced_code else None
 
 
+def frames_being_traced() -> list[Any]:
+    """Dynamo's stand-in for the frame that it is compiling, which is not on the Python stack yet."""
+    translator = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    return [translator] if translator else []
+
+
 def is_last_allowed_compile(code: CodeType) -> bool:
     """Whether, after the compile in progress, Dynamo will refuse to compile `code` again."""
     entries = torch._dynamo.eval_frame._debug_get_cache_entry_list(code)

@@ -63,7 +63,7 @@ def buffers_of(operands: Sequence[Operand]) -> list[ir.IRNode]:
 
 
 def _inspect(tensor: ir.IRNode) -> Any:
-    device, dtype, size = tensor.get_device(), tensor.get_dtype(), tensor.get_size()
+    device, dtype, size = tensor.get_device_or_error(), tensor.get_dtype(), tensor.get_size()
     return ir.Pointwise(
         device=device, dtype=dtype, inner_fn=tensor.make_loader(), ranges=size
     ).inner_fn_opcount()

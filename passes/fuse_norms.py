@@ -9,7 +9,7 @@ from fx_quant.passes.context import PassContext
 from fx_quant.passes.edits import Builder, erase_unused, move_before, replace
 from fx_quant.passes.effects import Effects
 from fx_quant.passes.fusion import Site, sites
-from fx_quant.passes.nodes import binary_operands, has_shape, is_contiguous, value
+from fx_quant.passes.nodes import binary_operands, has_shape, is_contiguous, op_name, operand, value
 from fx_quant.passes.norms import Norm, match_norm
 from fx_quant.passes.weights import Weights
 
@@ -28,7 +28,7 @@ def fuse_norms(gm: GraphModule, ctx: PassContext) -> None:
         # With a residual, the op takes the add's place, since the sum may have users before the norm.
         anchor = norm.x if terms else site.producer
         x, residual = terms or (norm.x, None)
-        for parameter in filter(None, (norm.weight, norm.bias)):
+        for parameter in _parameters(norm):
             move_before(parameter, anchor)
         op = ops.layernorm_fp8 if norm.centred else ops.rmsnorm_fp8
         options = residual, site.format, value(site.producer).dtype
@@ -47,12 +47,21 @@ def _residual_terms(norm: Norm, site: Site, weights: Weights, effects: Effects) 
         has_shape(t, value(total).shape) and value(t).dtype in FLOAT_DTYPES for t in terms
     ):
         return None
-    others = [other for other in (norm.weight, norm.bias, norm.eps) if isinstance(other, Node)]
+    others = _parameters(norm)
     fits = (
         is_contiguous(total)
         and torch.promote_types(*(value(term).dtype for term in terms)) == value(total).dtype
-        and all(other < total or weights.is_constant(other) for other in others)
+        and all(other < total or weights.is_constant(other) or _is_setting(other) for other in others)
         and effects.can_move([total, *others], total, site.producer)
         and not effects.is_written(total)  # The backward pass reads it.
     )
     return terms if fits else None
+
+
+def _parameters(norm: Norm) -> list[Node]:
+    return [each for each in (norm.weight, norm.bias, norm.eps) if isinstance(each, Node)]
+
+
+def _is_setting(node: Node) -> bool:
+    """With dynamic shapes, a float such as eps comes in as a tensor, which is read just before its use."""
+    return op_name(node) == "item" and operand(node).op == "placeholder"

@@ -17,6 +17,7 @@ from fx_quant.passes.nodes import (
     is_contiguous,
     is_tensor,
     op_name,
+    operand,
     value,
 )
 from fx_quant.passes.weights import Weights, is_parameter
@@ -26,6 +27,7 @@ IsWeight = Callable[[Any], bool]
 
 def canonicalize_linears(gm: GraphModule, ctx: PassContext) -> None:
     """Rewrite `addmm`, `matmul`, `mm` and `einsum` where one operand is a 2-D parameter."""
+    _name_borrowed_dtypes(gm)
     weights, effects = Weights(gm.graph), Effects(gm.graph)
 
     def is_weight(node: Any) -> bool:
@@ -46,6 +48,14 @@ def canonicalize_linears(gm: GraphModule, ctx: PassContext) -> None:
                 replace(node, result)
                 if result.target is F.linear:
                     _absorb_bias(result, weights, effects)
+
+
+def _name_borrowed_dtypes(gm: GraphModule) -> None:
+    """``weight.type_as(x)`` reads nothing of `x` but its dtype, and so depends on the weight alone."""
+    for node in gm.graph.find_nodes(op="call_method"):
+        is_borrowed = node.target in ("type_as", "to") and len(node.args) == 2 and is_tensor(node.args[1])
+        if is_borrowed and value(operand(node)).device == value(node).device:
+            node.target, node.args = "to", (operand(node), value(node).dtype)
 
 
 def _matmul(node: Node, build: Builder, is_weight: IsWeight) -> Node | None:
@@ -80,7 +90,8 @@ def _addmm(node: Node, build: Builder, is_weight: IsWeight) -> Node | None:
 
 
 def _einsum(node: Node, build: Builder, is_weight: IsWeight) -> Node | None:
-    equation, *operands = node.args
+    equation = node.args[0]
+    operands: list[Any] = list(node.args[1:])
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = list(operands[0])
     if not isinstance(equation, str) or len(operands) != 2 or sum(map(is_weight, operands)) != 1:
@@ -117,7 +128,8 @@ def _absorb_bias(linear: Node, weights: Weights, effects: Effects) -> None:
         and value(bias).dtype == value(linear).dtype == value(add).dtype
         and effects.can_move(list(linear.args), linear, add)
     ):
-        replace(add, Builder(add).linear(*arguments(linear, "input", "weight"), bias))
+        x, weight = arguments(linear, "input", "weight")
+        replace(add, Builder(add).linear(x, weight, bias))
         erase_unused([linear])
 
 

@@ -10,7 +10,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-CASTS = {"to", "type", "type_as", "float", "half", "bfloat16", "_to_copy"}
+CASTS = {"to", "type", "type_as", "double", "float", "half", "bfloat16", "_to_copy"}
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"}
 TRANSPOSES = {"t", "T", "mT", "numpy_T", "transpose", "swapaxes", "swapdims", "permute", "movedim"}
 SLICES = {"getitem", "narrow", "select", "slice", "chunk", "split", "split_with_sizes", "unbind"}

@@ -22,4 +22,5 @@ def inline_regions(gm: GraphModule, ctx: PassContext) -> None:
                 attribute.target = name
             inline(body.graph, call, operands)
             erase_unused([handle])
-    gm.delete_all_unused_submodules()
+            if not gm.graph.find_nodes(op="get_attr", target=handle.target):
+                delattr(gm, handle.target)

@@ -77,8 +77,10 @@ def test_files_of_version_1_still_open(name):
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_files_as_people_save_them(tmp_path, encoding, newline):
     texts = {
-        "a.TOML": 'Recipe = " FP8_Rowwise "\ntarget = "SM_90"\n\n[[rules]]\npattern = " head "\nrecipe = "None"\n',
-        "a.json": '{" recipe": "FP8-Rowwise",\n"target": "sm90 ", "rules": [{"pattern": "head", "recipe": null}]}',
+        "a.TOML": 'Recipe = " FP8_Rowwise "\ntarget = "SM_90"\n\n'
+        '[[rules]]\npattern = " head "\nrecipe = "None"\n',
+        "a.json": '{" recipe": "FP8-Rowwise",\n"target": "sm90 ", '
+        '"rules": [{"pattern": "head", "recipe": null}]}',
     }
     for name, text in texts.items():
         (tmp_path / name).write_bytes(text.replace("\n", newline).encode(encoding))

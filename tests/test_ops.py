@@ -29,6 +29,19 @@ def test_gaussian_data_has_the_accuracy_of_three_mantissa_bits():
     assert error(result, round_rows(x) @ round_rows(weight).T) < 1e-6
 
 
+@pytest.fixture
+def fp8_arithmetic(monkeypatch):
+    """opcheck compares an op's inputs and sums its outputs, and torch does neither for FP8."""
+    allclose, total = torch.allclose, torch.Tensor.sum
+
+    def wide(x):
+        return x.float() if x.dtype == torch.float8_e4m3fn else x
+
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(wide(a), wide(b), **options))
+    monkeypatch.setattr(torch.Tensor, "sum", lambda x, *args, **options: total(wide(x), *args, **options))
+
+
+@pytest.mark.usefixtures("fp8_arithmetic")
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("name", ["quantize", "scaled_mm", "layernorm_fp8", "rmsnorm_fp8", "activation_fp8"])
 def test_opcheck(name, grad, device):

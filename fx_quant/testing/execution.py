@@ -15,6 +15,7 @@ from fx_quant.testing.kernels import Kernel, extract_kernels
 
 _ON_THE_CPU = [
     (r"^from torch._C import _cuda_\w+ as .*|^empty_strided_cuda = .*", ""),
+    (r"triton_helpers\.set_driver_to_gpu\(\)", ""),
     (r"torch\.cuda\._DeviceGuard\(0\)", "torch.no_grad()"),
     (r"torch\.cuda\.set_device\(0\)", "pass"),
     (r"device\(type='cuda', index=0\)", "device('cpu')"),
@@ -52,7 +53,9 @@ class _Launcher:
 
 def _poisoned(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> Tensor:
     buffer = torch.empty_strided(size, stride, dtype=dtype)
-    buffer.untyped_storage().fill_(0xFF)  # NaN in every floating-point format.
+    torch.empty(0, dtype=torch.uint8).set_(buffer.untyped_storage()).fill_(
+        0xFF
+    )  # NaN in every floating-point format.
     return buffer
 
 

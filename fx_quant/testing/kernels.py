@@ -8,7 +8,7 @@ import re
 import subprocess
 import tempfile
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -33,7 +33,8 @@ class Binary:
 def extract_kernels(source: str) -> tuple[dict[str, "Kernel"], ast.Module]:
     """The kernels in Inductor's output, by name, and the rest of that module."""
     module = ast.parse(source)
-    kernels, shared, rest = {}, [], []
+    kernels, rest = {}, []
+    shared: list[ast.stmt] = []
     for statement in module.body:
         call: Any = getattr(statement, "value", None)
         decorators = [ast.unparse(each) for each in getattr(statement, "decorator_list", [])]
@@ -56,7 +57,7 @@ class Kernel:
     def __init__(self, source: str, statements: list[ast.stmt]) -> None:
         self._module = ast.Module(statements, [])
         self._definition = [node for node in statements if isinstance(node, ast.FunctionDef)][-1]
-        self._decorator: Any = self._definition.decorator_list.pop(0)
+        self._decorator = cast(Any, self._definition.decorator_list.pop(0))
         self.body = "\n".join(source.splitlines()[self._definition.lineno : self._definition.end_lineno])
         marker = _MARKER.search(self.body)
         self.is_ours = marker is not None

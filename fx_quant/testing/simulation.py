@@ -36,6 +36,9 @@ def compile_for(
 ) -> Any:
     """Inductor's last stage, on `gm` moved to `card`. `load` is given the source, and stands in for it."""
     constants = _lift_constants(gm)
+    # As static inputs, they are not looked for among a call's arguments.
+    lifted = range(len(inputs), len(inputs) + len(constants))
+    options["static_input_idxs"] = [*options.get("static_input_idxs", ()), *lifted]
     mode: Any = detect_fake_mode(inputs) or torch._guards.TracingContext.get().fake_mode
 
     def load_module(graph: GraphLowering, code: Any) -> Any:
@@ -55,7 +58,7 @@ def compile_for(
 
 def _lift_constants(gm: GraphModule) -> list[Tensor]:
     """Turn tensor literals into inputs: Inductor would want their values on the GPU."""
-    constants = []
+    constants: list[Tensor] = []
     for node in gm.graph.find_nodes(op="get_attr"):
         constant = getattr(gm, node.target)
         if isinstance(constant, Tensor):

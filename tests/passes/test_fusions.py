@@ -174,10 +174,10 @@ def write_inside_an_activation(m, x):
     return m.a(x * gate)
 
 
-def write_through_dropout(m, x):
-    normed = m.norm(x)
-    F.dropout(normed, training=False).mul_(-2)
-    return m.a(normed)
+def write_after_dropout(m, x):
+    dropped = F.dropout(m.norm(x), training=False)
+    dropped.view(-1).mul_(-2)
+    return m.a(dropped)
 
 
 def write_to_the_weight(m, x):

@@ -58,7 +58,7 @@ def test_a_pass_sees_the_context_and_adds_plain_fx_nodes():
 
 
 def test_the_example_pass(capsys, request):
-    runpy.run_path(request.config.rootpath / "examples" / "custom_pass.py", run_name="__main__")
+    runpy.run_path(str(request.config.rootpath / "examples" / "custom_pass.py"), run_name="__main__")
     lines = capsys.readouterr().out.splitlines()
     assert sorted(line[0] for line in lines if line.endswith("it feeds attention's softmax")) == ["a", "b"]
     assert lines[-1].startswith("2 of 4 linears rewritten")

@@ -13,7 +13,7 @@ from expecttest import assert_expected_inline
 from benchmarks.workloads import Workload
 from fx_quant import Config
 from fx_quant.testing import generated_code
-from tests.support import Module, assert_is_fp8, mlp
+from tests.support import Module, assert_is_fp8, mlp, one_linear
 
 TEMPLATES = Config(select="all", gemm="triton")
 
@@ -31,15 +31,55 @@ def block_launches(family):
 
 
 def test_llama_block():
-    assert_expected_inline(block_launches("llama"), """""")
+    assert_expected_inline(
+        block_launches("llama"),
+        """\
+rmsnorm_fp8
+scaled_mm (tma)
+...
+extern (attention)
+quantize
+scaled_mm (tma)
+rmsnorm_fp8
+scaled_mm (tma)
+activation_fp8 (silu)
+scaled_mm (tma)
+rmsnorm_fp8""",
+    )
 
 
 def test_bert_block():
-    assert_expected_inline(block_launches("bert"), """""")
+    assert_expected_inline(
+        block_launches("bert"),
+        """\
+layernorm_fp8
+scaled_mm (tma)
+extern (attention)
+quantize
+scaled_mm (tma)
+layernorm_fp8
+scaled_mm (tma)
+activation_fp8 (gelu)
+scaled_mm (tma)
+layernorm_fp8""",
+    )
 
 
 def test_gpt2_block():
-    assert_expected_inline(block_launches("gpt2"), """""")
+    assert_expected_inline(
+        block_launches("gpt2"),
+        """\
+layernorm_fp8
+scaled_mm (tma)
+extern (attention)
+quantize
+scaled_mm (tma)
+layernorm_fp8
+scaled_mm (tma)
+activation_fp8 (gelu_tanh)
+scaled_mm (tma)
+layernorm_fp8""",
+    )
 
 
 def mlp_snapshot(rows):
@@ -68,9 +108,9 @@ def test_every_graph_of_a_model_with_breaks_and_literals():
         x = m.first(x) * torch.tensor([1.0, 2.0] * 16)
         return m.second(x) if x.abs().sum() > 0 else x
 
-    model, x = Module(forward, first=mlp(), second=mlp()), torch.randn(4, 32)
+    model, x = Module(forward, first=one_linear(32, 32), second=one_linear(32, 8)), torch.randn(4, 32)
     code = generated_code(model, x)
-    assert [launch.kind for launch in code.launches].count("scaled_mm") == 4
+    assert [launch.kind for launch in code.launches].count("scaled_mm") == 2
     assert_is_fp8(code.run(), model, x)
 
 
