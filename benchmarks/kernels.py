@@ -84,7 +84,8 @@ def row_kernel(producer: str, width: int) -> Iterator[Row]:
     times = timing.race(_row_variants(producer, width))
     elements = _ROW_ELEMENTS // width * width
     # A copy of bf16 moves four bytes per element, and quantizing moves three.
-    rates = {name: (4 if name == "copy" else 3) * elements / time / 1e6 for name, time in times.items()}
+    moved = {"copy": 4 * _ROW_ELEMENTS, "Inductor": 3 * elements, "fx_quant": 3 * elements}
+    rates = {name: moved[name] / time / 1e6 for name, time in times.items()}
     yield {
         "producer": producer,
         "width": width,
@@ -96,7 +97,9 @@ def row_kernel(producer: str, width: int) -> Iterator[Row]:
 def _row_variants(producer: str, width: int) -> dict[str, list[timing.Call]]:
     plain, fused = _PRODUCERS[producer]
     x = torch.randn(_ROW_ELEMENTS // width, width, device="cuda", dtype=torch.bfloat16)
-    weight, copy = torch.randn_like(x[0]), torch.empty_like(x)
+    weight = torch.randn_like(x[0])
+    # Always this size: at some others, the driver's copy falls well short of the card's bandwidth.
+    source, copy = torch.randn(2, _ROW_ELEMENTS, device="cuda", dtype=torch.bfloat16)
 
     def from_plain_ops(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         y = plain(x.float(), weight.float())
@@ -104,7 +107,7 @@ def _row_variants(producer: str, width: int) -> dict[str, list[timing.Call]]:
         return (y / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
     return {
-        "copy": [functools.partial(copy.copy_, x)] * 4,
+        "copy": [functools.partial(copy.copy_, source)] * 4,
         "Inductor": [functools.partial(variants.bf16(from_plain_ops), x, weight)] * 4,
         "fx_quant": [functools.partial(variants.ours(lambda x, w: fused(x, w)[:2]), x, weight)] * 4,
     }

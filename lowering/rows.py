@@ -8,6 +8,7 @@ import torch
 from torch._inductor import ir, lowering
 from torch._inductor.ir import TensorBox
 from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import CeilDiv
 
 from fx_quant.cards import card_of
 from fx_quant.lowering import template, tiles
@@ -71,6 +72,9 @@ def _lower(
     card = card_of(device)
     assert card is not None
     plan = tiles.row_plan(width, few_rows=V.graph.sizevars.statically_known_leq(rows, card.processors))
+    # A program takes several rows only once there are enough programs to fill the card.
+    programs = sympy.Max(sympy.Min(rows, 32 * card.processors), CeilDiv(rows, plan.rows_per_program))
+    loops = plan.rows_per_program > 1 and programs != rows
     operands = {name: template.Operand(tensor) for name, tensor in tensors.items() if tensor is not None}
     read = {f"IN{i}": buffer for i, buffer in enumerate(template.buffers_of(list(operands.values())))}
     written = {name: out for name, out in zip(_SIDE_OUTPUTS, side_outputs, strict=False) if out is not None}
@@ -78,10 +82,10 @@ def _lower(
     settings |= {"kind": kind, "operands": operands, "width": width, "plan": plan, "format": format}
     data = template.choice(
         "rows" if plan.fits_in_registers else "rows_wide",
-        {**settings, "smallest_scale": SMALLEST_SCALE},
+        {**settings, "smallest_scale": SMALLEST_SCALE, "rows": rows, "loops": loops},
         read | written,
         ir.FixedLayout(device, format.dtype, size),
-        programs=rows,
+        programs=programs if loops else rows,
         warps=plan.warps,
         also_writes=list(written.values()),
     ).output_node()

@@ -58,6 +58,8 @@ _UNALIGNED = [Tile(16, 64, 64, warps=4, stages=2), Tile(64, 64, 32, warps=4, sta
 _WIDEST_EXACT = 128
 
 _DECODE_ROWS = 16
+_MOST_PER_THREAD = 64
+_LEAST_PER_PROGRAM = 1536
 
 
 def gemm_tiles(card: Card, *, aligned: bool, fast_accum: bool) -> list[Tile]:
@@ -77,14 +79,16 @@ def pick(tiles: list[Tile], card: Card, m: int, n: int) -> Tile:
 
 
 def regimes(tiles: list[Tile], card: Card, n: int) -> list[Regime]:
-    """For a batch size that only the call knows: a tile each for decoding, mid-sized and large batches."""
+    """For a batch size that only the call knows: tiles for decoding, for mid-sized and for large batches."""
     decode, large = tiles[0], tiles[-1]
     # They share one kernel, so the smaller tiles take the largest one's warps, and more of K to feed them.
     decode = replace(decode, k=2 * decode.k, stages=decode.stages // 2 + 1) if large.tma else decode
     found = [Regime(decode, _DECODE_ROWS)]
-    for middle in (tile for tile in tiles if (tile.m, tile.n) == (64, 128)):
-        two_waves = 2 * card.processors // middle.count(1, n)
-        found.append(Regime(middle, middle.m * max(two_waves, 1)))
+    for middle in (tile for tile in tiles if tile.n == 128 and not tile.tma and tile != large):
+        one_wave = middle.m * (card.processors // middle.count(1, n))
+        most_rows = max(one_wave, middle.m) if len(found) == 1 else one_wave
+        if most_rows > (found[-1].most_rows or 0):
+            found.append(Regime(middle, most_rows))
     return [*found, Regime(large)]
 
 
@@ -100,10 +104,15 @@ class RowPlan:
     def fits_in_registers(self) -> bool:
         return self.chunks <= 8
 
+    @property
+    def rows_per_program(self) -> int:
+        """The card starts programs too slowly to keep its memory busy with one narrow row each."""
+        return max(_LEAST_PER_PROGRAM // (self.chunk * self.chunks), 1)
+
 
 def row_plan(width: int, *, few_rows: bool) -> RowPlan:
     # With many rows, long runs per thread keep memory busy. With few, more threads cut the latency.
-    least_per_thread = 8 if few_rows else 24
-    warps = next((w for w in (16, 8, 4, 2) if width >= 32 * w * least_per_thread), 1)
+    most_per_thread = 8 if few_rows else _MOST_PER_THREAD
+    warps = next((count for count in (1, 2, 4, 8) if width <= 32 * count * most_per_thread), 16)
     chunk = min(32 * warps * 8, 1 << (width - 1).bit_length())  # 16 bytes of 16-bit input per thread.
     return RowPlan(warps, chunk, -(-width // chunk))

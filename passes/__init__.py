@@ -7,8 +7,10 @@ from fx_quant.passes.fuse_norms import fuse_norms
 from fx_quant.passes.identities import drop_identities
 from fx_quant.passes.linears import canonicalize_linears
 from fx_quant.passes.merge import merge_siblings
+from fx_quant.passes.patches import unfold_patches
 from fx_quant.passes.quantize import quantize_linears
 from fx_quant.passes.regions import inline_regions
+from fx_quant.passes.tables import store_rotary_tables
 
 __all__ = [
     "Linear",
@@ -23,6 +25,8 @@ __all__ = [
     "inline_regions",
     "merge_siblings",
     "quantize_linears",
+    "store_rotary_tables",
+    "unfold_patches",
 ]
 
 
@@ -37,4 +41,6 @@ def default_passes() -> list[Pass]:
         merge_siblings,
         fuse_norms,
         fuse_activations,
+        store_rotary_tables,
+        unfold_patches,
     ]

@@ -73,7 +73,7 @@ class PassContext:
 
     def leave_alone(self, linear: Linear, reason: str) -> None:
         """Keep `linear` in the model's own precision. The report gives `reason`."""
-        linear.node.meta[_LEFT_ALONE] = True
+        keep_unreported(linear.node)
         self._record(linear._owner, linear._source or linear.weight, None, reason)
 
     def _rule_for(self, linear: Linear) -> Rule | None:
@@ -94,6 +94,11 @@ class PassContext:
 
 
 Pass = Callable[[GraphModule, PassContext], None]
+
+
+def keep_unreported(linear: Node) -> None:
+    """Hide a linear from all later passes, and so from the report."""
+    linear.meta[_LEFT_ALONE] = True
 
 
 def owner_of(weight: Node | None, use: Node) -> Owner:

@@ -33,9 +33,9 @@ class Module(nn.Module):
         return self.function(self, *inputs)
 
 
-def mlp(width=32, hidden=64):
+def mlp(width=32, hidden=64, activation=F.gelu):
     parts = {"norm": nn.LayerNorm(width), "up": nn.Linear(width, hidden), "down": nn.Linear(hidden, width)}
-    return Module(lambda m, x: m.down(F.gelu(m.up(m.norm(x)))), **parts)
+    return Module(lambda m, x: m.down(activation(m.up(m.norm(x)))), **parts)
 
 
 def one_linear(k, n, bias=True):
@@ -123,14 +123,32 @@ def _allowing_bare_ops(model):
         yield
 
 
-def round_rows(x):
-    """Rowwise e4m3 rounding, written without fx_quant."""
+def _codes_and_scales(x):
+    """Rowwise e4m3, written without fx_quant."""
     scale = (x.float().abs().amax(-1, keepdim=True).double() / 448).float().clamp_min(2.0**-126)
-    return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn).double() * scale
+    return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+
+def round_rows(x):
+    codes, scale = _codes_and_scales(x)
+    return codes.double() * scale
+
+
+def _on_tensor_cores(x, weight):
+    """They sum in fewer bits than fp32. Left out, that would flip codes in each later layer."""
+    (left, left_scale), (right, right_scale) = map(_codes_and_scales, (x.reshape(-1, x.shape[-1]), weight))
+    left, right = (
+        F.pad(each.float(), (0, -each.shape[1] % 16, 0, -len(each) % 16)) for each in (left, right)
+    )
+    left, right = (each.contiguous().to(torch.float8_e4m3fn) for each in (left, right))
+    one = torch.ones((), device=x.device)
+    product = torch._scaled_mm(left, right.T, one, one, out_dtype=torch.float32, use_fast_accum=True)
+    product = product[: len(left_scale), : len(right_scale)].double() * left_scale * right_scale.T
+    return product.view(*x.shape[:-1], len(weight))
 
 
 def fp8_linear(x, weight, bias=None):
-    product = round_rows(x) @ round_rows(weight).T
+    product = _on_tensor_cores(x, weight) if x.is_cuda else round_rows(x) @ round_rows(weight).T
     return (product if bias is None else product + bias).to(x.dtype)
 
 

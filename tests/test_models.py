@@ -66,8 +66,6 @@ def assert_matches(result, exact, fake, device):
 
 @pytest.mark.parametrize("family", MODELS)
 def test_every_linear_is_rewritten_under_its_own_name(family, device):
-    if (family, device) == ("mixtral", "cuda"):
-        pytest.skip("grouped_mm does not take fp32 experts on a GPU")
     model, inputs, backend = build(family, device), inputs_for(family, device), fx_quant.backend(ALL)
     if family == "mixtral":
         model.set_experts_implementation("batched_mm")

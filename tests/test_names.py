@@ -53,7 +53,8 @@ def test_two_models_share_a_graph_but_not_their_weights(device):
 
 @pytest.mark.parametrize("how", ["Module.compile", "torch.compile"])
 def test_forty_blocks_compiled_one_by_one(device, how):
-    model, backend = stack(40).to(device), fx_quant.backend(SPARE_BLOCK_3)
+    # ReLU, which the kernels compute exactly, so that every one of the 200 outputs can be held this close.
+    model, backend = stack(40, lambda: mlp(activation=torch.relu)).to(device), fx_quant.backend(SPARE_BLOCK_3)
     blocks = list(model.blocks)
     for index, block in enumerate(blocks):
         if how == "Module.compile":

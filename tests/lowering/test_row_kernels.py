@@ -1,11 +1,14 @@
 """The generated row kernels against the ops' plain-torch meanings."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from fx_quant.cards import CARDS
 from fx_quant.numerics import ACTIVATIONS
-from tests.support import error
+from tests.support import error, interpreted
 
 ops = torch.ops.fx_quant
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -42,6 +45,14 @@ def spread_rows(*shape, dtype=torch.float32):
 @pytest.mark.parametrize("shape", [(5, 24), (2, 3, 777), (133, 1280), (1,)])
 def test_quantize(kernels, shape, dtype):
     check(kernels, lambda x: ops.quantize(x), spread_rows(*shape, dtype=dtype))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_program_takes_several_narrow_rows(kernels, dynamic, monkeypatch):
+    if kernels is interpreted:  # A smaller card, which fewer rows fill.
+        monkeypatch.setitem(CARDS, "sm90", replace(CARDS["sm90"], processors=2))
+    x = spread_rows(3, 45 if kernels is interpreted else 4001, 200)
+    check(kernels, lambda x: ops.layernorm_fp8(x, None, None, 1e-5), x, dynamic=dynamic)
 
 
 def test_quantize_to_e5m2(kernels):

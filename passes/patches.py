@@ -1,0 +1,49 @@
+"""Run a patch embedding as the matrix product that it is. cuDNN is slow on three channels."""
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fx_quant.passes.context import PassContext, keep_unreported
+from fx_quant.passes.edits import Builder, replace
+from fx_quant.passes.nodes import arguments, is_contiguous, is_tensor, op_name, value
+
+_CONVOLUTION = "input", "weight", "bias", "stride", "padding", "dilation", "groups"
+
+
+def unfold_patches(gm: GraphModule, ctx: PassContext) -> None:
+    """On a GPU, turn each 16-bit `conv2d` over patches that tile the image into a 16-bit product."""
+    for node in [node for node in gm.graph.nodes if op_name(node) == "conv2d" and is_tensor(node)]:
+        if ctx._card(value(node).device) and _embeds_patches(node):
+            _unfold(node)
+
+
+def _embeds_patches(node: Node) -> bool:
+    given = arguments(node, *_CONVOLUTION, stride=1, padding=0, dilation=1, groups=1)
+    image, weight, _, stride, padding, dilation, groups = given
+    patch, sides = tuple(value(weight).shape[2:]), tuple(value(image).shape[2:])
+    return (
+        value(image).dim() == 4
+        and value(image).dtype == value(node).dtype in (torch.float16, torch.bfloat16)
+        and is_contiguous(node)
+        and all(isinstance(length, int) for length in (*patch, *sides))
+        and (_pair(stride), _pair(dilation), groups) == (patch, (1, 1), 1)
+        and _pair(padding) in ((0, 0), ("valid", "valid"))
+        and patch != (1, 1)
+        and not any(side % length for side, length in zip(sides, patch, strict=True))
+    )
+
+
+def _unfold(node: Node) -> None:
+    image, weight, bias = arguments(node, *_CONVOLUTION[:3])
+    build, (height, width) = Builder(node), value(weight).shape[2:]
+    grid = build.call("unflatten", build.call("unflatten", image, 3, (-1, width)), 2, (-1, height))
+    patches = build.call("flatten", build.call("permute", grid, 0, 2, 4, 1, 3, 5), 3)
+    product = build.linear(patches, build.call("flatten", weight, 1), bias)
+    keep_unreported(product)  # The model has no such linear.
+    replace(node, build.call("contiguous", build.call("permute", product, 0, 3, 1, 2)))
+
+
+def _pair(setting: Any) -> tuple[Any, ...]:
+    return tuple(setting) if isinstance(setting, list | tuple) else (setting, setting)

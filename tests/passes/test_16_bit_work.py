@@ -1,0 +1,65 @@
+"""The passes that speed up what stays in 16 bits."""
+
+import pytest
+import torch
+from torch import nn
+
+import fx_quant
+from benchmarks.workloads import Workload
+from fx_quant.cards import CARDS
+from fx_quant.testing import generated_code
+from tests.support import EagerBackend, Module, error, rewrite, rewritten
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_sines_are_computed_once_for_all_heads(dynamic):
+    workload = Workload("llama", width=64, mlp=64, heads=4, batch=2, tokens=5, layers=2)
+    model, x = workload.model("cpu"), workload.input("cpu")
+    passes = fx_quant.default_passes()
+    passes.remove(fx_quant.passes.store_rotary_tables)
+    with_pass, without = (
+        sum("math.sin" in launch.source for launch in generated_code(model, x, **options).launches)
+        for options in ({"dynamic": dynamic}, {"passes": passes})
+    )
+    assert with_pass == 1 < without
+
+
+def test_stored_tables_leave_the_result_as_it_was():
+    def forward(m, x, angles):
+        return m.fc(x) * (2 * angles.cos()).unsqueeze(1)
+
+    model, inputs = Module(forward, fc=nn.Linear(32, 8)), (torch.randn(5, 3, 32), torch.randn(8, 5).T)
+    backend = EagerBackend()
+    backend._simulated = CARDS["sm90"]
+    with torch.no_grad():
+        result = torch.compile(model, backend=backend)(*inputs)
+    assert "force_stride_order" in backend.graphs[0].code
+    assert torch.equal(result, rewrite(model, *inputs)[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "side", "unfolds"),
+    [
+        ({"kernel_size": (4, 2), "stride": (4, 2)}, 8, True),
+        ({"kernel_size": 4, "stride": 4, "padding": "valid", "bias": False}, 8, True),
+        ({"kernel_size": 4, "stride": 4}, 9, False),
+        ({"kernel_size": 4, "stride": 2}, 8, False),
+        ({"kernel_size": 4, "stride": 4, "padding": 2}, 8, False),
+        ({"kernel_size": 2, "stride": 2, "dilation": 2}, 8, False),
+        ({"kernel_size": 4, "stride": 4, "groups": 3}, 8, False),
+    ],
+)
+def test_a_patch_embedding_becomes_a_16_bit_product(options, side, unfolds):
+    def forward(m, image):
+        embedded = m.embed(image)
+        return embedded, m.fc(embedded.flatten(2).mT)
+
+    model = Module(forward, embed=nn.Conv2d(3, 24, **options), fc=nn.Linear(24, 8)).bfloat16()
+    image, backend = torch.randn(2, 3, side, side).bfloat16(), EagerBackend()
+    backend._simulated = CARDS["sm90"]
+    result, expected = torch.compile(model, backend=backend)(image)[0], model.embed(image)
+    assert ("conv2d" not in backend.graphs[0].code) == unfolds
+    assert error(result, expected) < 0.004 and result.stride() == expected.stride()
+    assert [layer.name for layer in backend.report().layers] == rewritten(backend.report()) == ["fc"]
+    gradients = (torch.autograd.grad(y.square().sum(), model.embed.weight)[0] for y in (result, expected))
+    assert error(*gradients) < 0.01
