@@ -41,10 +41,10 @@ def _run(measure: Measure, case: tuple[Any, ...]) -> list[Row]:
         with torch.no_grad():
             return list(measure(*case))
     finally:
+        _hand_over()
         torch.compiler.reset()
         gc.collect()
         torch.cuda.empty_cache()
-        _hand_over()
 
 
 def _hand_over() -> None:

@@ -103,7 +103,7 @@ def _template(problem: _Problem, regimes: list[Regime]) -> Any:
     smallest, largest = regimes[0].tile, regimes[-1].tile
     programs = CeilDiv(problem.m, smallest.m) * math.ceil(problem.n / smallest.n)
     if largest.tma or len(regimes) > 1:
-        programs = sympy.Min(programs, problem.card.processors)
+        programs = sympy.Min(programs, largest.residents * problem.card.processors)
     settings = {
         "regimes": regimes,
         "m": problem.m,

@@ -15,6 +15,8 @@ class Tile:
     warps: int
     stages: int
     tma: bool = False
+    # Programs that fit on a processor at once. With two, one stores while the other multiplies.
+    residents: int = 1
 
     @property
     def kind(self) -> str:
@@ -41,7 +43,7 @@ _LARGE_MEMORY = [
     Tile(64, 64, 256, warps=4, stages=5),
     Tile(64, 128, 128, warps=4, stages=5),
     Tile(128, 128, 128, warps=8, stages=5),
-    Tile(128, 256, 128, warps=8, stages=3, tma=True),
+    Tile(128, 128, 128, warps=4, stages=3, tma=True, residents=2),
 ]
 # For cards with 99 KiB.
 _SMALL_MEMORY = [
@@ -55,11 +57,11 @@ _SMALL_MEMORY = [
 # Rows that do not start at a multiple of 16 bytes are read through registers, a byte at a time.
 _UNALIGNED = [Tile(16, 64, 64, warps=4, stages=2), Tile(64, 64, 32, warps=4, stages=2)]
 # Exact accumulation keeps a second accumulator, which halves the tile that fits in registers.
-_WIDEST_EXACT = 128
+_MOST_EXACT_PER_WARP = 2048
 
 _DECODE_ROWS = 16
 _MOST_PER_THREAD = 64
-_LEAST_PER_PROGRAM = 1536
+_LEAST_PER_PROGRAM = 2048
 
 
 def gemm_tiles(card: Card, *, aligned: bool, fast_accum: bool) -> list[Tile]:
@@ -68,7 +70,11 @@ def gemm_tiles(card: Card, *, aligned: bool, fast_accum: bool) -> list[Tile]:
         return _UNALIGNED
     tiles = _LARGE_MEMORY if card.shared_memory >= 227 * 1024 else _SMALL_MEMORY
     tiles = [tile for tile in tiles if card.has_tma or not tile.tma]
-    return tiles if fast_accum else [replace(tile, n=min(tile.n, _WIDEST_EXACT)) for tile in tiles]
+    return (
+        tiles
+        if fast_accum
+        else [replace(t, m=min(t.m, _MOST_EXACT_PER_WARP * t.warps // t.n)) for t in tiles]
+    )
 
 
 def pick(tiles: list[Tile], card: Card, m: int, n: int) -> Tile:
@@ -79,16 +85,18 @@ def pick(tiles: list[Tile], card: Card, m: int, n: int) -> Tile:
 
 
 def regimes(tiles: list[Tile], card: Card, n: int) -> list[Regime]:
-    """For a batch size that only the call knows: tiles for decoding, for mid-sized and for large batches."""
-    decode, large = tiles[0], tiles[-1]
-    # They share one kernel, so the smaller tiles take the largest one's warps, and more of K to feed them.
-    decode = replace(decode, k=2 * decode.k, stages=decode.stages // 2 + 1) if large.tma else decode
-    found = [Regime(decode, _DECODE_ROWS)]
-    for middle in (tile for tile in tiles if tile.n == 128 and not tile.tma and tile != large):
-        one_wave = middle.m * (card.processors // middle.count(1, n))
-        most_rows = max(one_wave, middle.m) if len(found) == 1 else one_wave
-        if most_rows > (found[-1].most_rows or 0):
-            found.append(Regime(middle, most_rows))
+    """For a batch size that only the call knows: a tile each for decoding, mid-sized and large batches."""
+    large = tiles[-1]
+
+    def sharing(tile: Tile) -> Tile:
+        """They are one kernel, so each takes the largest one's warps and its share of shared memory."""
+        room = card.shared_memory // large.residents // ((tile.m + tile.n) * tile.k)
+        return replace(tile, warps=large.warps, stages=min(tile.stages, room))
+
+    found = [Regime(sharing(tiles[0]), _DECODE_ROWS)]
+    for middle in [tile for tile in tiles if (tile.m, tile.n) == (64, 128)][:1]:
+        one_wave = large.residents * card.processors // middle.count(1, n)
+        found.append(Regime(sharing(middle), middle.m * max(one_wave, 1)))
     return [*found, Regime(large)]
 
 

@@ -27,6 +27,10 @@ def assert_fits(binaries, target):
         assert binary.shared_memory <= CARDS[target].shared_memory, binary
 
 
+def assert_shares_a_processor(binary, residents):
+    assert residents * (binary.shared_memory + 1024) <= 228 * 1024, binary
+
+
 @pytest.mark.parametrize(("target", "tile", "aligned", "fast_accum"), table(), ids=str)
 def test_tile_fits_and_uses_fp8_tensor_cores(target, tile, aligned, fast_accum, monkeypatch):
     monkeypatch.setattr(tiles, "pick", lambda *args: tile)
@@ -37,6 +41,7 @@ def test_tile_fits_and_uses_fp8_tensor_cores(target, tile, aligned, fast_accum, 
     assert_fits(binaries, target)
     instruction = r"wgmma\.mma_async\S*e4m3\.e4m3" if target == "sm90" else r"mma\.sync\S*e4m3\.e4m3"
     assert re.search(instruction, binaries[1].ptx)
+    assert_shares_a_processor(binaries[1], tile.residents)
 
 
 @pytest.mark.parametrize("target", ["sm100", "sm120"])
@@ -52,7 +57,9 @@ def test_largest_tile_has_room_for_an_epilogue(dtype):
     model = Module(lambda m, x: m.fc(x).float().relu() + x, fc=torch.nn.Linear(1024, 1024)).to(dtype)
     code = generated_code(model, torch.empty(8, 1024, 1024, dtype=dtype))
     assert code.snapshot(bodies=False) == "quantize\nscaled_mm (tma)\n"
-    assert_fits(code.compile(), "sm90")
+    binaries = code.compile()
+    assert_fits(binaries, "sm90")
+    assert_shares_a_processor(binaries[1], 2)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -67,7 +74,9 @@ def test_kernels_for_any_batch_size_fit(target, dtype):
         "activation_fp8",
         "scaled_mm",
     ]
-    assert_fits(code.compile(), target)
+    binaries = code.compile()
+    assert_fits(binaries, target)
+    assert_shares_a_processor(binaries[1], 2 if dtype == torch.bfloat16 else 1)
 
 
 @pytest.mark.parametrize("width", [768, 1280, 5120, 14336, 28672, 53248])

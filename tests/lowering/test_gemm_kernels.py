@@ -114,7 +114,7 @@ def test_one_kernel_serves_every_batch_size(kernels, first, epilogue):
     run = kernels(function, *operands(first, 32, n=2056), dynamic=True)
     run(*operands(first, 32, n=2056))
     with torch.compiler.set_stance("fail_on_recompile"):
-        for m in (15, 16, 17, 33, 448, 449, 896, 897, 1000):
+        for m in (15, 16, 17, 33, 960, 961, 1000):
             inputs = operands(m, 32, n=2056)
             assert error(run(*inputs), product(*inputs) * (-1 if epilogue else 1), dim=-1) < 4e-3
 
