@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import kernels, models, output, overheads, processes, sweep
+from benchmarks import kernels, models, output, overheads, processes, recipes, sweep
 from benchmarks.variants import VARIANTS
 from benchmarks.workloads import WORKLOADS
 from fx_quant.cards import card_of
@@ -19,6 +19,8 @@ _MODES = {
     "models": "race compiled bf16, torchao and fx_quant on whole models (the default)",
     "kernels": "time single kernels beside their counterparts and the copy bandwidth",
     "profile": "list each workload's time by kernel",
+    "recipes": "race the other presets against compiled bf16",
+    "accuracy": "KL by preset on two small language models (needs no GPU)",
     "sweep": "check select='auto' across widths and batch sizes",
     "overheads": "wall time without CUDA graphs, and cold compile time",
     "passes": "time in the passes, by depth of model (needs no GPU)",
@@ -40,13 +42,13 @@ def main() -> None:
     modes_of = {
         "workloads": "models profile overheads",
         "variant": "profile",
-        "jobs": "models kernels profile sweep",
+        "jobs": "models kernels profile recipes sweep",
     }
     for option, modes in modes_of.items():
         if getattr(args, option) is not None and args.mode not in modes.split():
             parser.error(f"--{option} does not apply to {args.mode}")
     card = card_of(torch.device("cuda")) if torch.cuda.is_available() else None
-    if args.mode != "passes" and not (card and card.has_fp8):
+    if args.mode not in ("passes", "accuracy") and not (card and card.has_fp8):
         sys.exit("This benchmark needs an NVIDIA GPU with FP8 units (sm89 or later).")
     # Bare ops, and models too small to gain, are measured on purpose. Worker processes inherit this.
     os.environ["PYTHONWARNINGS"] = "ignore:fx_quant"
@@ -67,6 +69,10 @@ def main() -> None:
         table("row_kernels", kernels.row_kernel, kernels.ROW_KERNELS)
     elif args.mode == "profile":
         table("profile", models.profile, [(name, args.variant or "fx_quant") for name in names])
+    elif args.mode == "recipes":
+        table("recipes", recipes.speed, recipes.SPEED_CASES)
+    elif args.mode == "accuracy":
+        output.write("accuracy", recipes.accuracy(), args.out)
     elif args.mode == "sweep":
         table("sweep", sweep.race, sweep.CASES)
     elif args.mode == "overheads":

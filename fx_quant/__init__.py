@@ -6,8 +6,8 @@ from fx_quant.compiler import backend
 from fx_quant.config import Config, Rule
 from fx_quant.fallbacks import FallbackError, FallbackWarning
 from fx_quant.in_place import compile
-from fx_quant.numerics import quantize
 from fx_quant.passes import default_passes
+from fx_quant.quantization import quantize
 from fx_quant.recipes import Product, Recipe
 from fx_quant.reporting import report
 from fx_quant.spec import Spec

@@ -25,6 +25,10 @@ class Card:
     def has_tma(self) -> bool:
         return self.capability >= 90
 
+    @property
+    def has_mx(self) -> bool:
+        return self.capability >= 100
+
 
 _KIB = 1024
 

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection
+from types import UnionType
 
 
 def suggestion(word: object, candidates: Collection[str]) -> str:
@@ -20,7 +21,7 @@ def choice(field: str, value: object, allowed: Collection[str]) -> str:
     raise ValueError(f"{field} must be one of {options}; got {value!r}.{suggestion(value, allowed)}")
 
 
-def instance(field: str, value: object, kind: type, description: str) -> None:
+def instance(field: str, value: object, kind: type | UnionType, description: str) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{field} must be {description}; got {value!r}.")
 

@@ -66,8 +66,8 @@ def describe(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         table = {name: describe(part) for name, part in fields.items() if part is not None}
-        if "recipe" in fields:
-            table.setdefault("recipe", "none")
+        for name in fields.keys() & {"recipe", "left"}:
+            table.setdefault(name, "none")
         return table
     if isinstance(value, tuple):
         return ["all" if part is None else describe(part) for part in value]
@@ -101,7 +101,9 @@ def _product(table: Any) -> Product | None:
     return None if table is None else _call(Product, table, "a product", left=_spec, right=_spec)
 
 
-def _spec(table: Any) -> Spec:
+def _spec(table: Any) -> Spec | None:
+    if table is None or str(table).lower() == "none":
+        return None
     return _call(Spec, table, "a spec", tile=_tile)
 
 

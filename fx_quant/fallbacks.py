@@ -21,6 +21,9 @@ class Announcer:
     def __call__(self, message: str) -> None:
         if self._strict:
             raise FallbackError(message)
+        self.warn(message)
+
+    def warn(self, message: str) -> None:
         if message not in self._said:
             warnings.warn(f"fx_quant: {message}", FallbackWarning, stacklevel=2)
             self._said.add(message)

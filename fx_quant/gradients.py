@@ -38,6 +38,12 @@ class Quantize(Function):
         return _call_row_op(ctx, op, *args)
 
 
+class Dequantize(Function):
+    @staticmethod
+    def forward(ctx: Any, op: OpOverload, *args: Any) -> Tensor:
+        raise ValueError("No gradient flows along quantized data or scales: detach them.")
+
+
 class ScaledMM(Function):
     """Straight-through: the gradients are those of the unquantized linear."""
 
@@ -46,7 +52,8 @@ class ScaledMM(Function):
         *operands, x, weight = args
         if (x is None) != (weight is None):
             raise ValueError("scaled_mm needs both x and weight to compute gradients, or neither.")
-        if any(operand.requires_grad for operand in operands[:4]):
+        stored = operands[2:4] if operands[1] is None and x is not None else operands[:4]
+        if any(operand is not None and operand.requires_grad for operand in stored):
             raise ValueError("No gradient flows along FP8 data or scales: pass x and weight to scaled_mm.")
         needs_x, needs_weight = ctx.needs_input_grad[-2:]
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
@@ -61,7 +68,7 @@ class ScaledMM(Function):
             d_x = None if weight is None else grad @ weight.to(grad.dtype)
             d_weight = None if x is None else rows.T @ x.reshape(-1, x.shape[-1]).to(grad.dtype)
             d_bias = rows.sum(0) if ctx.needs_input_grad[5] else None
-        return None, None, None, None, None, d_bias, None, None, d_x, d_weight
+        return _by_position(ctx, {4: d_bias, 11: d_x, 12: d_weight})
 
 
 class Norm(Function):
@@ -85,7 +92,7 @@ class Norm(Function):
         d_x, d_weight, d_bias = _pull_back(meaning, ctx.saved_tensors, d_normed)
         if d_total is not None:
             d_x = d_total if d_x is None else d_x + d_total
-        return None, d_x, d_weight, d_bias, None, d_x if ctx.needs_input_grad[5] else None, None, None
+        return _by_position(ctx, {0: d_x, 1: d_weight, 2: d_bias, 4: d_x})
 
 
 class Activation(Function):
@@ -101,7 +108,12 @@ class Activation(Function):
             return numerics.activation(x, ctx.kind, multiplier)
 
         d_x, d_multiplier = _pull_back(meaning, ctx.saved_tensors, grads[-1])
-        return None, d_x, None, d_multiplier, None, None
+        return _by_position(ctx, {0: d_x, 2: d_multiplier})
+
+
+def _by_position(ctx: Any, gradients: dict[int, Tensor | None]) -> Gradients:
+    """A gradient for each input of the Function, from those of the op's arguments."""
+    return tuple(gradients.get(i) if needed else None for i, needed in enumerate(ctx.needs_input_grad, -1))
 
 
 def _call_row_op(ctx: Any, op: OpOverload, *args: Any) -> tuple[Tensor, ...]:

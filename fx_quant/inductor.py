@@ -65,6 +65,7 @@ def compile_graph(
     gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any], **options: Any
 ) -> Compiled:
     lowering.register()
+    patches = torch_compat.workarounds(inputs) | patches
     return compile_fx.compile_fx(gm, inputs, config_patches=patches, **options)  # type: ignore[return-value]
 
 

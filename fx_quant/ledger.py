@@ -53,6 +53,8 @@ class Ledger:
             self._layers[layer.parameter] = layer
             if layer.parameter in outcome.positions:
                 reporting.remember(args[outcome.positions[layer.parameter]], layer)
+            for note in layer.notes:
+                self.announce.warn(f"{note}.")  # The spec asks for this, so it is no error even if strict.
         for message in outcome.fallbacks:
             self.announce(message)
         layers = self.report().layers

@@ -1,21 +1,13 @@
-"""The plain-torch meaning of quantization and of each fused op. Every kernel is tested against it.
-
-One convention holds throughout: real value = stored value x scale.
-"""
+"""The plain-torch meaning of the product and of each fused producer. Every kernel is tested against it."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fx_quant import checks
-from fx_quant.spec import FORMATS, Spec
-
-# Keeps the scale of an all-zero row, and its reciprocal, finite and normal.
-SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+from fx_quant.quantization import Quantized
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -27,41 +19,24 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Quantized(NamedTuple):
-    data: Tensor
-    scale: Tensor
+def scaled_mm(
+    x: Quantized | Tensor, weight: Quantized, bias: Tensor | None, out_dtype: torch.dtype
+) -> Tensor:
+    def split(operand: Quantized | Tensor) -> tuple[Tensor, Tensor | None]:
+        """What is summed, and the scales that can wait until after the sum."""
+        if isinstance(operand, Tensor):
+            return operand.float(), None
+        values, scales = operand._values(), operand._scales()
+        return (values, scales) if scales.shape[-1] == 1 else (values * scales, None)
 
-    def dequantize(self) -> Tensor:
-        """The values that `data` stands for, in fp32."""
-        return self.data.float() * self.scale
-
-
-def check_quantizable(x: Tensor) -> None:
-    if not x.is_floating_point() or x.dim() == 0 or x.shape[-1] == 0:
-        raise ValueError(
-            f"Only floating-point rows can be quantized; got {x.dtype} of shape {tuple(x.shape)}."
-        )
-
-
-def quantize(x: Tensor, spec: Spec) -> Quantized:
-    """Quantize `x`, taking its last axis as the summed one. The result carries no gradient."""
-    checks.instance("x", x, Tensor, "a tensor")
-    checks.instance("spec", spec, Spec, "a Spec, such as Spec('e4m3')")
-    check_quantizable(x)
-    format = FORMATS[spec.format]
-    values = x.detach().float().contiguous()
-    amax = values.abs().amax(-1, keepdim=True)
-    # CUDA divides by a Python number through its reciprocal, which rounds differently from a CPU.
-    scale = (amax / torch.full_like(amax, format.largest)).clamp_min(SMALLEST_SCALE)
-    data = (values / scale).clamp_(-format.largest, format.largest).to(format.dtype)
-    return Quantized(data, scale)
-
-
-def scaled_mm(x: Quantized, weight: Quantized, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
-    with torch.autocast(x.data.device.type, enabled=False):
-        product = F.linear(_decode(x.data), _decode(weight.data))
+    (left, left_scale), (right, right_scale) = split(x), split(weight)
+    with torch.autocast(left.device.type, enabled=False):
+        product = F.linear(left, right)
     # The weight's scale goes first: it is small, so a huge row overflows no sooner than in eager.
-    product = product * weight.scale.view(-1) * x.scale
+    if right_scale is not None:
+        product = product * right_scale.view(-1)
+    if left_scale is not None:
+        product = product * left_scale
     return (product if bias is None else product + bias.float()).to(out_dtype)
 
 
@@ -80,11 +55,3 @@ def activation(x: Tensor, kind: str, multiplier: Tensor | None) -> Tensor:
     """An activation in fp32. A `multiplier` makes it a gated one."""
     activated = ACTIVATIONS[kind](x.float())
     return activated if multiplier is None else activated * multiplier.float()
-
-
-def _decode(data: Tensor) -> Tensor:
-    if not data.is_cpu:
-        return data.float()
-    # A table look-up is several times faster than a CPU's FP8 cast.
-    table = torch.arange(256, dtype=torch.uint8, device="cpu").view(data.dtype).float()
-    return table.index_select(0, data.reshape(-1).view(torch.uint8).int()).view(data.shape)

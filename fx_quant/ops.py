@@ -3,15 +3,17 @@
 Run eagerly, on any device, an op is its plain-torch meaning. docs/passes.md lists them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from fx_quant import checks, gradients, numerics
-from fx_quant.numerics import ACTIVATIONS, Quantized
-from fx_quant.spec import FORMATS, Spec
+from fx_quant import checks, gradients, numerics, quantization
+from fx_quant.formats import FORMATS, stored_length
+from fx_quant.numerics import ACTIVATIONS
+from fx_quant.op_arguments import spec_of, stored_spec, summed_length
+from fx_quant.quantization import Quantized
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -35,42 +37,60 @@ def _is_shape_only(x: Tensor) -> bool:
 
 
 @_op
-def _quantize(x: Tensor, format: str = "e4m3") -> tuple[Tensor, Tensor]:
-    spec = Spec(format)
-    if not _is_shape_only(x):
-        return numerics.quantize(x, spec)
-    numerics.check_quantizable(x)
-    data = x.new_empty(x.shape, dtype=FORMATS[spec.format].dtype)
-    return data, x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+def _quantize(
+    x: Tensor,
+    format: str = "e4m3",
+    tile: Sequence[int] | None = None,
+    scale: str = "fp32",
+    seed: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    spec = spec_of(format, tile, scale)
+    quantization.check_quantizable(x)
+    if seed is not None and (seed.dtype, seed.shape) != (torch.int64, (1,)):
+        raise ValueError(f"seed must be one int64; got {seed.dtype} of shape {tuple(seed.shape)}.")
+    data, scales = quantization.allocate(x, spec) if _is_shape_only(x) else quantization.encode(x, spec, seed)
+    return data, scales
+
+
+@_op
+def _dequantize(
+    data: Tensor, scale: Tensor, width: int, dtype: torch.dtype, format: str, tile: Sequence[int] | None
+) -> Tensor:
+    stored = _stored("", data, scale, width, format, tile)
+    if _is_shape_only(data):
+        return data.new_empty((*data.shape[:-1], width), dtype=dtype)
+    return stored.dequantize().to(dtype).contiguous()
 
 
 @_op
 def _scaled_mm(
     x_data: Tensor,
-    x_scale: Tensor,
+    x_scale: Tensor | None,
     weight_data: Tensor,
     weight_scale: Tensor,
     bias: Tensor | None,
     out_dtype: torch.dtype,
     fast_accum: bool = True,
+    x_format: str | None = None,
+    x_tile: Sequence[int] | None = None,
+    weight_format: str | None = None,
+    weight_tile: Sequence[int] | None = None,
     x: Tensor | None = None,
     weight: Tensor | None = None,
 ) -> Tensor:
     if weight_data.dim() != 2 or x_data.dim() == 0:
         raise ValueError(f"scaled_mm takes [..., K] and [N, K]; got {x_data.shape} and {weight_data.shape}.")
-    outputs, width = weight_data.shape
-    rows = x_data.shape[:-1]
-    _check_shape("x_data", x_data, (*rows, width))
-    _check_shape("x_scale", x_scale, (*rows, 1))
-    _check_shape("weight_scale", weight_scale, (outputs, 1))
-    _check_shape("bias", bias, (outputs,))
-    for data, scale in ((x_data, x_scale), (weight_data, weight_scale)):
-        if data.dtype not in [format.dtype for format in FORMATS.values()] or scale.dtype != torch.float32:
-            raise ValueError(f"scaled_mm takes FP8 data and fp32 scales; got {data.dtype} and {scale.dtype}.")
+    if x_scale is None and x_data.dtype != out_dtype:
+        raise ValueError(
+            f"With no x_scale, x_data must be {out_dtype}, as the result is; got {x_data.dtype}."
+        )
+    width = summed_length(x_data.dtype, x_data.shape[-1], weight_data.dtype, weight_data.shape[-1])
+    right = _stored("weight_", weight_data, weight_scale, width, weight_format, weight_tile)
+    left = x_data if x_scale is None else _stored("x_", x_data, x_scale, width, x_format, x_tile)
+    _check_shape("bias", bias, weight_data.shape[:1])
     if _is_shape_only(x_data):
-        return x_data.new_empty((*rows, outputs), dtype=out_dtype)
-    operands = Quantized(x_data, x_scale), Quantized(weight_data, weight_scale)
-    return numerics.scaled_mm(*operands, bias, out_dtype).contiguous()
+        return x_data.new_empty((*x_data.shape[:-1], len(weight_data)), dtype=out_dtype)
+    return numerics.scaled_mm(left, right, bias, out_dtype).contiguous()
 
 
 @_op
@@ -80,10 +100,14 @@ def _layernorm_fp8(
     bias: Tensor | None,
     eps: float,
     residual: Tensor | None = None,
-    format: str = "e4m3",
     out_dtype: torch.dtype | None = None,
+    format: str = "e4m3",
+    tile: Sequence[int] | None = None,
+    scale: str = "fp32",
+    seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return _norm_fp8(x, weight, bias, eps, residual, format, out_dtype, centred=True)
+    normed, total = _norm(x, weight, bias, eps, residual, centred=True)
+    return *_quantize(normed, format, tile, scale, seed), normed.to(out_dtype or total.dtype), total
 
 
 @_op
@@ -93,10 +117,14 @@ def _rmsnorm_fp8(
     bias: Tensor | None,
     eps: float,
     residual: Tensor | None = None,
-    format: str = "e4m3",
     out_dtype: torch.dtype | None = None,
+    format: str = "e4m3",
+    tile: Sequence[int] | None = None,
+    scale: str = "fp32",
+    seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return _norm_fp8(x, weight, bias, eps, residual, format, out_dtype, centred=False)
+    normed, total = _norm(x, weight, bias, eps, residual, centred=False)
+    return *_quantize(normed, format, tile, scale, seed), normed.to(out_dtype or total.dtype), total
 
 
 @_op
@@ -104,37 +132,45 @@ def _activation_fp8(
     x: Tensor,
     kind: str,
     multiplier: Tensor | None = None,
-    format: str = "e4m3",
     out_dtype: torch.dtype | None = None,
+    format: str = "e4m3",
+    tile: Sequence[int] | None = None,
+    scale: str = "fp32",
+    seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if kind not in ACTIVATIONS:
         raise ValueError(f"kind must be one of {list(ACTIVATIONS)}.{checks.suggestion(kind, ACTIVATIONS)}")
     _check_shape("multiplier", multiplier, x.shape)
     activated = x.new_empty(x.shape) if _is_shape_only(x) else numerics.activation(x, kind, multiplier)
-    return *_quantize(activated, format), activated.to(out_dtype or x.dtype).contiguous()
+    return *_quantize(activated, format, tile, scale, seed), activated.to(out_dtype or x.dtype).contiguous()
 
 
-def _norm_fp8(
+def _norm(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
     residual: Tensor | None,
-    format: str,
-    out_dtype: torch.dtype | None,
     *,
     centred: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor]:
     _check_shape("weight", weight, x.shape[-1:])
     _check_shape("bias", bias, x.shape[-1:])
     _check_shape("residual", residual, x.shape)
     if _is_shape_only(x):
         dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-        total, normed = x.new_empty(x.shape, dtype=dtype), x.new_empty(x.shape)
-    else:
-        total = (x.clone() if residual is None else x + residual).contiguous()
-        normed = numerics.norm(total, weight, bias, eps, centred=centred)
-    return *_quantize(normed, format), normed.to(out_dtype or total.dtype), total
+        return x.new_empty(x.shape), x.new_empty(x.shape, dtype=dtype)
+    total = (x.clone() if residual is None else x + residual).contiguous()
+    return numerics.norm(total, weight, bias, eps, centred=centred), total
+
+
+def _stored(
+    prefix: str, data: Tensor, scale: Tensor, width: int, format: str | None, tile: Sequence[int] | None
+) -> Quantized:
+    spec = stored_spec(data.dtype, scale.dtype, format, tile)
+    _check_shape(f"{prefix}data", data, (*data.shape[:-1], stored_length(FORMATS[spec.format], width)))
+    _check_shape(f"{prefix}scale", scale, quantization.scale_shape((*data.shape[:-1], width), spec.tile))
+    return Quantized(data, scale, spec, width)
 
 
 def _check_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
@@ -143,12 +179,14 @@ def _check_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> No
 
 
 quantize = torch.ops.fx_quant.quantize.default
+dequantize = torch.ops.fx_quant.dequantize.default
 scaled_mm = torch.ops.fx_quant.scaled_mm.default
 layernorm_fp8 = torch.ops.fx_quant.layernorm_fp8.default
 rmsnorm_fp8 = torch.ops.fx_quant.rmsnorm_fp8.default
 activation_fp8 = torch.ops.fx_quant.activation_fp8.default
 
 gradients.register(_library, quantize, gradients.Quantize)
+gradients.register(_library, dequantize, gradients.Dequantize)
 gradients.register(_library, scaled_mm, gradients.ScaledMM)
 gradients.register(_library, layernorm_fp8, gradients.Norm)
 gradients.register(_library, rmsnorm_fp8, gradients.Norm)

@@ -1,26 +1,54 @@
 """Recipes: the precision of each of a linear's three products. Presets are functions that build one."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from fx_quant import checks
-from fx_quant.spec import Spec
+from fx_quant.spec import INSTRUCTION_DEPTH, Spec, method_for
 
-__all__ = ["Product", "Recipe", "fp8_rowwise"]
+__all__ = [
+    "Product",
+    "Recipe",
+    "fp4",
+    "fp8_blockwise",
+    "fp8_rowwise",
+    "fp8_tensorwise",
+    "fp8_weight_only",
+    "mxfp4",
+    "mxfp8",
+    "nf4",
+]
 
 
 @dataclass(frozen=True)
 class Product:
-    """One matrix product. In the forward product, `left` is the input and `right` the weight."""
+    """One matrix product. In the forward product, `left` is the input and `right` the weight.
 
-    left: Spec
+    A `left` of None is not quantized. `fast_accum` is on by default wherever tensor cores offer it.
+    """
+
+    left: Spec | None
     right: Spec
-    fast_accum: bool = True
+    fast_accum: bool | None = None
 
     def __post_init__(self) -> None:
-        checks.instance("Product.left", self.left, Spec, "a Spec")
+        checks.instance("Product.left", self.left, Spec | None, "a Spec or None")
         checks.instance("Product.right", self.right, Spec, "a Spec")
+        lengths = [spec.tile[1] or 0 for spec in (self.left, self.right) if spec]
+        in_fp8 = method_for(self.left, self.right) in ("fp8", "tiled")
+        is_offered = in_fp8 and math.gcd(*lengths, 2 * INSTRUCTION_DEPTH) > INSTRUCTION_DEPTH
+        if self.fast_accum is None:
+            object.__setattr__(self, "fast_accum", is_offered)
         checks.flag("fast_accum", self.fast_accum)
+        if self.fast_accum and not is_offered:
+            raise ValueError(
+                f"fast_accum needs two FP8 operands, with fp32 scales in tiles that are a multiple of "
+                f"{2 * INSTRUCTION_DEPTH} long. {self} is always summed in fp32."
+            )
+
+    def __str__(self) -> str:
+        return f"{self.left or 'unquantized'} by {self.right}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,13 +69,78 @@ class Recipe:
         for name, preset in PRESETS.items():
             if self == preset():
                 return name
-        left, right = self.forward.left.format, self.forward.right.format
-        return f"{left} x {right}" + ("" if self.forward.fast_accum else ", exact accumulation")
+        is_usual = self.forward == Product(self.forward.left, self.forward.right)
+        return f"{self.forward}{'' if is_usual else ', exact accumulation'}"
 
 
-def fp8_rowwise(*, fast_accum: bool = True) -> Recipe:
-    """e4m3, with one scale per row of the input and one per output channel of the weight."""
-    return Recipe(forward=Product(Spec("e4m3"), Spec("e4m3"), fast_accum))
+def fp8_rowwise(
+    *, tile_size: int | None = None, use_2d_block_weight_scaling: bool = False, fast_accum: bool | None = None
+) -> Recipe:
+    """e4m3, with one scale per row of the input and per output channel, or per `tile_size` of each."""
+    weight = _weight("e4m3", tile_size, use_2d_block_weight_scaling)
+    return Recipe(forward=Product(Spec("e4m3", (1, tile_size)), weight, fast_accum))
 
 
-PRESETS: dict[str, Callable[..., Recipe]] = {"fp8_rowwise": fp8_rowwise}
+def fp8_tensorwise(*, fast_accum: bool = True) -> Recipe:
+    """e4m3, with one scale per tensor."""
+    spec = Spec("e4m3", (None, None))
+    return Recipe(forward=Product(spec, spec, fast_accum))
+
+
+def fp8_blockwise(
+    *, tile_size: int = 128, use_2d_block_weight_scaling: bool = True, fast_accum: bool | None = None
+) -> Recipe:
+    """e4m3, with the input in tiles of 1 x 128 and the weight in blocks of 128 x 128."""
+    weight = _weight("e4m3", tile_size, use_2d_block_weight_scaling, remainder="partial")
+    return Recipe(forward=Product(Spec("e4m3", (1, tile_size), remainder="partial"), weight, fast_accum))
+
+
+def mxfp8(*, tile_size: int = 32, use_2d_block_weight_scaling: bool = False) -> Recipe:
+    """e4m3, with a power of two for every 32 values."""
+    return _mx("e4m3", tile_size, use_2d_block_weight_scaling)
+
+
+def mxfp4(*, tile_size: int = 32, use_2d_block_weight_scaling: bool = False) -> Recipe:
+    """e2m1, with a power of two for every 32 values."""
+    return _mx("e2m1", tile_size, use_2d_block_weight_scaling)
+
+
+def fp8_weight_only(*, tile_size: int | None = None, use_2d_block_weight_scaling: bool = False) -> Recipe:
+    """The weight in e4m3, with one scale per output channel. The input is not quantized."""
+    return Recipe(forward=Product(None, _weight("e4m3", tile_size, use_2d_block_weight_scaling)))
+
+
+def nf4(*, tile_size: int = 64, use_2d_block_weight_scaling: bool = False) -> Recipe:
+    """The weight in bitsandbytes' NF4, in blocks of 64. The input is not quantized."""
+    return _code_book("nf4", tile_size, use_2d_block_weight_scaling)
+
+
+def fp4(*, tile_size: int = 64, use_2d_block_weight_scaling: bool = False) -> Recipe:
+    """The weight in bitsandbytes' FP4, in blocks of 64. The input is not quantized."""
+    return _code_book("fp4", tile_size, use_2d_block_weight_scaling)
+
+
+def _mx(format: str, tile_size: int, square: bool) -> Recipe:
+    if type(tile_size) is not int or tile_size % INSTRUCTION_DEPTH:
+        raise ValueError(f"tile_size must be a multiple of {INSTRUCTION_DEPTH} for MX; got {tile_size!r}.")
+    weight = _weight(format, tile_size, square, scale="e8m0", remainder="partial")
+    return Recipe(forward=Product(Spec(format, (1, tile_size), "e8m0", "partial"), weight))
+
+
+def _code_book(format: str, tile_size: int, square: bool) -> Recipe:
+    if type(tile_size) is not int or not 32 <= tile_size <= 4096:
+        raise ValueError(f"tile_size must be from 32 to 4096 for {format}; got {tile_size!r}.")
+    return Recipe(forward=Product(None, _weight(format, tile_size, square)))
+
+
+def _weight(format: str, tile_size: int | None, square: bool, **fields: str) -> Spec:
+    checks.flag("use_2d_block_weight_scaling", square)
+    if tile_size is not None and (type(tile_size) is not int or tile_size < 1):
+        raise ValueError(f"tile_size must be a positive integer; got {tile_size!r}.")
+    if square and tile_size is None:
+        raise ValueError("use_2d_block_weight_scaling needs a tile_size, the side of its blocks.")
+    return Spec(format, (tile_size if square else 1, tile_size), **fields)
+
+
+_ALL = (fp8_rowwise, fp8_tensorwise, fp8_blockwise, mxfp8, mxfp4, fp8_weight_only, nf4, fp4)
+PRESETS: dict[str, Callable[..., Recipe]] = {preset.__name__: preset for preset in _ALL}

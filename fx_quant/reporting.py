@@ -23,6 +23,7 @@ class Layer:
     shape: tuple[int, ...]
     recipe: Recipe | None
     reason: str | None
+    notes: tuple[str, ...] = ()
 
     @property
     def rewritten(self) -> bool:
@@ -54,7 +55,7 @@ class Report:
         for layer in self.layers:
             name = layer.parameter.removesuffix(".weight") if layer.parameter != "weight" else "(the model)"
             outcome = str(layer.recipe) if layer.rewritten else f"left alone: {layer.reason}"
-            rows.append((name, " x ".join(map(str, layer.shape)), outcome))
+            rows.append((name, " x ".join(map(str, layer.shape)), "; ".join([outcome, *layer.notes])))
         names, shapes = (max(len(row[column]) for row in rows) for column in (0, 1))
         lines = [f"{name:<{names}}  {shape:>{shapes}}  {outcome}" for name, shape, outcome in rows]
         rewritten = sum(layer.rewritten for layer in self.layers)

@@ -1,7 +1,7 @@
 """Torch's private API, where it is obscure or differs between the supported versions."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
 
@@ -75,6 +75,13 @@ def is_last_allowed_compile(code: CodeType) -> bool:
 
 def ends_in_graph_break(gm: GraphModule) -> bool:
     return getattr(getattr(gm, "compile_subgraph_reason", None), "graph_break", True)
+
+
+def workarounds(inputs: Sequence[Any]) -> dict[str, Any]:
+    """Inductor's settings that keep a graph with these inputs clear of torch's own faults."""
+    # Older versions write vectorized C++ that does not compile for generate()'s growing attention mask.
+    is_dynamic = any(isinstance(each, torch.SymInt) for each in inputs)
+    return {"cpp.simdlen": 1} if is_dynamic and torch.__version__ < (2, 16) else {}  # type: ignore[operator]
 
 
 def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """The lowering of `scaled_mm`."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -13,80 +14,129 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 from torch.utils._sympy.functions import CeilDiv
 
-from fx_quant.cards import Card, card_of
-from fx_quant.lowering import TEMPLATES_ONLY, library, template, tiles
-from fx_quant.lowering.tiles import Regime
+from fx_quant import ops
+from fx_quant.cards import Card
+from fx_quant.lowering import TEMPLATES_ONLY, dequantize, library, template, tiles
+from fx_quant.lowering.operands import Side
+from fx_quant.lowering.tiles import Regime, Tile
+from fx_quant.op_arguments import stored_spec, summed_length
+from fx_quant.spec import Spec, method_for
 
 _ALIGNMENT = 16  # Bytes, for TMA and for the library.
+# From this many rows on, decoding the operands once costs less than doing so in every tile.
+_DECODE_AHEAD_ROWS = 512
 
 
 @dataclass(frozen=True)
 class _Problem:
     card: Card
-    inputs: dict[str, Any]
+    tensors: dict[str, TensorBox]
+    inputs: dict[str, Any]  # The same, as contiguous buffers.
     layout: ir.FixedLayout
     m: sympy.Expr
     n: int
-    k: int
+    x: Side
+    weight: Side
+    method: str
     fast_accum: bool
     has_epilogue: bool
 
     @property
+    def k(self) -> int:
+        return self.weight.width
+
+    @property
     def is_aligned(self) -> bool:
-        return self.k % _ALIGNMENT == 0 and all(map(_starts_aligned, self.inputs.values()))
+        row_bytes = self.x.length * self.inputs["X"].get_dtype().itemsize, self.weight.length
+        return not any(n % _ALIGNMENT for n in row_bytes) and all(map(_starts_aligned, self.inputs.values()))
 
     @property
     def can_store_by_tma(self) -> bool:
         return not self.has_epilogue and self.n * self.layout.dtype.itemsize % _ALIGNMENT == 0
 
+    @property
+    def may_use_library(self) -> bool:
+        return not (V.graph.current_node.meta.get(TEMPLATES_ONLY) or V.graph.cpp_wrapper)
+
 
 def scaled_mm(
     x_data: TensorBox,
-    x_scale: TensorBox,
+    x_scale: TensorBox | None,
     weight_data: TensorBox,
     weight_scale: TensorBox,
     bias: TensorBox | None,
     out_dtype: torch.dtype,
     fast_accum: bool,
-    *gradient_edges: TensorBox | None,
+    x_format: str | None,
+    x_tile: Sequence[int] | None,
+    weight_format: str | None,
+    weight_tile: Sequence[int] | None,
+    *for_gradients: Any,
 ) -> TensorBox:
     device = x_data.get_device_or_error()
-    leading = x_data.get_size()[:-1]
+    card, (*leading, x_length) = template.card(device), x_data.get_size()
     m = math.prod(leading, start=sympy.S.One)
-    # Symbolic, N and K would cost the main loop its pipelining.
-    n, k = map(V.graph.sizevars.guard_int, weight_data.get_size())
+    n = V.graph.sizevars.guard_int(weight_data.get_size()[0])
+    k = summed_length(x_data.get_dtype(), x_length, weight_data.get_dtype(), weight_data.get_size()[1])
+    k = V.graph.sizevars.guard_int(k)  # Symbolic, N and K would cost the main loop its pipelining.
     size = [*leading, sympy.Integer(n)]
     if m * n == 0:
         return lowering.empty_strided(size, None, dtype=out_dtype, device=device)
 
-    tensors = {
-        "X": lowering.view(x_data, [m, k]),
-        "X_SCALE": lowering.view(x_scale, [m, 1]),
+    left = None if x_scale is None else stored_spec(x_data.get_dtype(), x_scale.get_dtype(), x_format, x_tile)
+    right = stored_spec(weight_data.get_dtype(), weight_scale.get_dtype(), weight_format, weight_tile)
+    method, x, weight = _sides(card, left, right, k)
+    scale_rows = m if x_scale is None or x.across == 1 else x_scale.get_size()[0]
+    given = {
+        "X": lowering.view(x_data, [m, x_length]),
+        "X_SCALE": None if x_scale is None else lowering.view(x_scale, [scale_rows, x.scales_per_row]),
         "WEIGHT": weight_data,
         "WEIGHT_SCALE": weight_scale,
         "BIAS": bias,
     }
-    inputs = {name: _contiguous(tensor) for name, tensor in tensors.items() if tensor is not None}
+    tensors = {name: tensor for name, tensor in given.items() if tensor is not None}
+    inputs = {name: template.contiguous(tensor) for name, tensor in tensors.items()}
     has_epilogue = config.epilogue_fusion and _has_epilogue(V.graph.current_node)
     # A view between the template and pointwise work would keep Inductor from fusing them.
     layout = ir.FixedLayout(device, out_dtype, size if has_epilogue else [m, size[-1]])
-    card = card_of(device)
-    assert card is not None
-    result = _choose(_Problem(card, inputs, layout, m, n, k, fast_accum, has_epilogue))
+    result = _choose(
+        _Problem(card, tensors, inputs, layout, m, n, x, weight, method, fast_accum, has_epilogue)
+    )
     if not has_epilogue:
         template.forbid_epilogue(result)
     return lowering.view(result, size)
 
 
+def _sides(card: Card, left: Spec | None, right: Spec, k: int) -> tuple[str, Side, Side]:
+    def simplified(spec: Spec) -> Spec:
+        return replace(spec, tile=(spec.tile[0], None)) if (spec.tile[1] or 0) >= k else spec
+
+    if method_for(left, right) != "mx":
+        left, right = left and simplified(left), simplified(right)
+    return method_for(left, right) if card.has_fp8 else "decode", Side("x", left, k), Side("weight", right, k)
+
+
 def _choose(problem: _Problem) -> TensorBox:
-    table = tiles.gemm_tiles(problem.card, aligned=problem.is_aligned, fast_accum=problem.fast_accum)
+    table = tiles.gemm_tiles(
+        problem.card,
+        problem.method,
+        aligned=problem.is_aligned,
+        fast_accum=problem.fast_accum,
+        longest_step=math.gcd(problem.x.along or 0, problem.weight.along or 0, 2**16),
+        wide=problem.layout.dtype.itemsize == 4,
+    )
     if not problem.m.is_number:
         # Measuring would favour whichever batch size came first, so the kernel picks at run time.
         return _template(problem, tiles.regimes(table, problem.card, problem.n)).output_node()
     m = int(problem.m)
+    is_decoded = problem.method == "decode" or (problem.method == "mx" and not problem.card.has_mx)
+    if is_decoded and m >= _DECODE_AHEAD_ROWS and _suits_plain_library(problem):
+        return _decoded_ahead(problem)
     if config.max_autotune or config.max_autotune_gemm:
         choices = [_template(problem, [Regime(tile)]) for tile in table if m <= 64 * tile.m or tile.m >= 64]
-        choices += [_library(problem)] if _suits_library(problem) else []
+        # Candidates are measured on the same inputs, which a tensor's one scale would not be.
+        if _suits_library(problem) and problem.x.across and problem.weight.across:
+            choices.append(_library(problem))
         inputs = list(problem.inputs.values())
         best = autotune_select_algorithm(
             "fx_quant_gemm", choices, inputs, problem.layout, return_multi_template=False
@@ -104,36 +154,77 @@ def _template(problem: _Problem, regimes: list[Regime]) -> Any:
     programs = CeilDiv(problem.m, smallest.m) * math.ceil(problem.n / smallest.n)
     if largest.tma or len(regimes) > 1:
         programs = sympy.Min(programs, largest.residents * problem.card.processors)
+
+    def is_ragged(side: Side, tile: Tile) -> bool:
+        size = problem.m if side is problem.x else sympy.Integer(problem.n)
+        return not size.is_number or size % tile.extent(side.name) != 0
+
     settings = {
-        "regimes": regimes,
-        "m": problem.m,
-        "n": problem.n,
-        "k": problem.k,
-        "leading": problem.layout.size[:-1],
-        "is_static": problem.m.is_number,
-        "fast_accum": problem.fast_accum,
-        "store_by_tma": problem.can_store_by_tma,
-        "out_dtype": problem.layout.dtype,
+        name: getattr(problem, name) for name in ("m", "n", "k", "x", "weight", "method", "fast_accum")
     }
+    settings |= {"regimes": regimes, "is_ragged": is_ragged, "store_by_tma": problem.can_store_by_tma}
+    settings |= {"leading": problem.layout.size[:-1], "dtype": _decoded_dtype(problem)}
+    settings["out_dtype"] = problem.layout.dtype
     options = {"programs": programs, "warps": largest.warps, "stages": largest.stages}
     return template.choice("gemm", settings, problem.inputs, problem.layout, **options)
 
 
+def _decoded_dtype(problem: _Problem) -> torch.dtype:
+    # An input that was quantized may have been beyond fp16's range.
+    return torch.bfloat16 if problem.x.spec and problem.layout.dtype.itemsize == 2 else problem.layout.dtype
+
+
+def _suits_plain_library(problem: _Problem) -> bool:
+    dtypes = {problem.inputs["BIAS"].get_dtype()} if "BIAS" in problem.inputs else set()
+    return problem.may_use_library and dtypes | {problem.layout.dtype} == {_decoded_dtype(problem)}
+
+
+def _decoded_ahead(problem: _Problem) -> TensorBox:
+    tensors, dtype = problem.tensors, problem.layout.dtype
+    operands = [
+        dequantize.decoded(tensors[name], tensors[f"{name}_SCALE"], side, dtype)
+        if side.spec
+        else tensors[name]
+        for name, side in (("X", problem.x), ("WEIGHT", problem.weight))
+    ]
+    inputs = [template.contiguous(each) for each in (*operands, tensors.get("BIAS")) if each is not None]
+    layout = ir.FixedLayout(problem.layout.device, dtype, [problem.m, sympy.Integer(problem.n)])
+    return library.linear.bind(inputs, layout).output_node()
+
+
 def _library(problem: _Problem) -> Any:
-    return library.kernel.bind(list(problem.inputs.values()), problem.layout, fast_accum=problem.fast_accum)
+    inputs = dict(problem.inputs)
+    for name, side, rows in (("X_SCALE", problem.x, problem.m), ("WEIGHT_SCALE", problem.weight, problem.n)):
+        if side.across is None:
+            inputs[name] = template.contiguous(lowering.expand(problem.tensors[name], [rows, 1]))
+    return library.scaled_mm.bind(list(inputs.values()), problem.layout, fast_accum=problem.fast_accum)
 
 
 def _suits_library(problem: _Problem) -> bool:
     dtypes = {name: tensor.get_dtype() for name, tensor in problem.inputs.items()}
-    shape = int(problem.m), problem.n, problem.k
+    # A tensor's one scale can serve as each row's.
+    found: Any = tuple((side.across or 1, side.along) for side in (problem.x, problem.weight))
+    shape, formats = (int(problem.m), problem.n, problem.k), (dtypes["X"], dtypes["WEIGHT"])
     return (
-        not (V.graph.current_node.meta.get(TEMPLATES_ONLY) or problem.has_epilogue or V.graph.cpp_wrapper)
+        problem.may_use_library
+        and not problem.has_epilogue
         and problem.is_aligned
         and problem.n % _ALIGNMENT == 0
-        and dtypes["X"] == dtypes["WEIGHT"] == torch.float8_e4m3fn
+        and (problem.method == "fp8" or (problem.method == "tiled" and _fills_blocks(problem)))
+        and found in library.TILES
+        and torch.float8_e4m3fn in formats
+        and dtypes["X_SCALE"] == dtypes["WEIGHT_SCALE"] == torch.float32
         and problem.layout.dtype == dtypes.get("BIAS", torch.bfloat16) == torch.bfloat16
-        and library.accepts(problem.layout.device, *shape, "BIAS" in dtypes, problem.fast_accum)
+        and library.accepts(
+            problem.layout.device, shape, formats, found, "BIAS" in dtypes, problem.fast_accum
+        )
     )
+
+
+def _fills_blocks(problem: _Problem) -> bool:
+    """The library reads tile scales four at a time, and has no exact accumulation within a tile."""
+    is_whole = not (problem.m % 4 or problem.n % library.BLOCK or problem.k % (4 * library.BLOCK))
+    return is_whole and problem.fast_accum and None not in (problem.x.across, problem.weight.across)
 
 
 def _has_epilogue(node: Node) -> bool:
@@ -142,7 +233,7 @@ def _has_epilogue(node: Node) -> bool:
     for step in chain:
         for user in step.users:
             tags = getattr(user.target, "tags", ())
-            if step is not node and (torch.Tag.reduction in tags or _is_ours(user)):
+            if step is not node and (torch.Tag.reduction in tags or _quantizes(user)):
                 return False  # That kernel takes the work in.
             is_cast = user.target is torch.ops.prims.convert_element_type.default
             if (torch.Tag.pointwise in tags or is_cast) and user not in chain:
@@ -150,14 +241,8 @@ def _has_epilogue(node: Node) -> bool:
     return len(chain) > 1
 
 
-def _is_ours(node: Node) -> bool:
-    return getattr(node.target, "namespace", None) == "fx_quant"
-
-
-def _contiguous(tensor: TensorBox) -> Any:
-    return ir.ExternKernel.realize_input(
-        ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(tensor))
-    )
+def _quantizes(node: Node) -> bool:
+    return getattr(node.target, "namespace", None) == "fx_quant" and node.target is not ops.scaled_mm
 
 
 def _starts_aligned(tensor: Any) -> bool:

@@ -1,4 +1,4 @@
-"""cuBLASLt, through `torch._scaled_mm`, as a candidate beside the templates."""
+"""cuBLAS, as a candidate beside the templates."""
 
 import functools
 import logging
@@ -8,7 +8,14 @@ from torch import Tensor
 from torch._inductor.select_algorithm import ExternKernelChoice
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from fx_quant.quantization import scale_shape
+from fx_quant.spec import ROWWISE, Tile
+
 log = logging.getLogger("fx_quant.lowering")
+
+BLOCK = 128
+# The tiles of the input and of the weight that the library has kernels for.
+TILES = [(ROWWISE, ROWWISE), ((1, BLOCK), (BLOCK, BLOCK)), ((1, BLOCK), (1, BLOCK))]
 
 
 def fx_quant_scaled_mm(
@@ -22,25 +29,45 @@ def fx_quant_scaled_mm(
     out: Tensor,
 ) -> Tensor:
     """Takes the templates' operands, in their order, so that both can be measured on the same inputs."""
-    scales = x_scale, weight_scale.view(1, -1)
+    if x_scale.shape[1] == 1:
+        scales = x_scale, weight_scale.view(1, -1)
+    else:
+        # It reads the scales of single rows column by column, and leaves the tensor cores after each tile.
+        by_row = len(weight_scale) == len(weight)
+        scales = x_scale.T.contiguous().T, weight_scale.T.contiguous() if by_row else weight_scale.T
+        fast_accum = False
     return torch._scaled_mm(x, weight.T, *scales, bias, None, out.dtype, fast_accum, out=out)
 
 
-kernel = ExternKernelChoice(fx_quant_scaled_mm)
+def fx_quant_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor) -> Tensor:
+    return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
+
+
+scaled_mm = ExternKernelChoice(fx_quant_scaled_mm)
+linear = ExternKernelChoice(fx_quant_linear)
 
 
 @functools.cache
-def accepts(device: torch.device, m: int, n: int, k: int, has_bias: bool, fast_accum: bool) -> bool:
-    """Whether the library has a kernel for this e4m3 product with bf16 output. Only a call tells."""
+def accepts(
+    device: torch.device,
+    shape: tuple[int, int, int],
+    dtypes: tuple[torch.dtype, torch.dtype],
+    tiles: tuple[Tile, Tile],
+    has_bias: bool,
+    fast_accum: bool,
+) -> bool:
+    """Whether the library has a kernel for this product with bf16 output. Only a call tells."""
+    m, n, k = shape
     with unset_fake_temporarily():
         empty = functools.partial(torch.empty, device=device)
         try:
-            x, weight = empty(m, k, dtype=torch.float8_e4m3fn), empty(n, k, dtype=torch.float8_e4m3fn)
-            scales = empty(m, 1, dtype=torch.float32), empty(n, 1, dtype=torch.float32)
+            x, weight = (empty(rows, k, dtype=dtype) for rows, dtype in zip((m, n), dtypes, strict=True))
+            x_scale = empty(scale_shape((m, k), tiles[0]), dtype=torch.float32)
+            weight_scale = empty(scale_shape((n, k), tiles[1]), dtype=torch.float32)
             bias = empty(n, dtype=torch.bfloat16) if has_bias else None
             out = empty(m, n, dtype=torch.bfloat16)
-            fx_quant_scaled_mm(x, scales[0], weight, scales[1], bias, fast_accum=fast_accum, out=out)
-        except RuntimeError as error:
+            fx_quant_scaled_mm(x, x_scale, weight, weight_scale, bias, fast_accum=fast_accum, out=out)
+        except (RuntimeError, ValueError) as error:
             log.info("cuBLASLt refuses %d x %d x %d, so a template runs it: %s", m, n, k, error)
             return False
     return True

@@ -1,28 +1,31 @@
 """Lowerings of the ops that quantize: one program per row, and one pass over it."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
 import torch
-from torch._inductor import ir, lowering
+from torch._inductor import ir
 from torch._inductor.ir import TensorBox
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import CeilDiv
 
-from fx_quant.cards import card_of
-from fx_quant.lowering import template, tiles
-from fx_quant.numerics import SMALLEST_SCALE
-from fx_quant.spec import FORMATS, Spec
+from fx_quant import quantization
+from fx_quant.formats import FORMATS
+from fx_quant.lowering import encoding, template, tiles
+from fx_quant.lowering.operands import Side
+from fx_quant.op_arguments import spec_of
 
 Outputs = tuple[TensorBox | None, ...]
 
-# The outputs that follow the FP8 data, in the order in which the ops return them.
+# The outputs that follow the quantized data, in the order in which the ops return them.
 _SIDE_OUTPUTS = ("SCALE", "RESULT", "TOTAL")
 
 
-def quantize(x: TensorBox, format: str) -> Outputs:
-    return _lower("quantize", {"x": x}, format, [])
+def quantize(x: TensorBox, *how: Any) -> Outputs:
+    return _lower({"kind": "quantize"}, {"x": x}, [], *how)
 
 
 def norm(
@@ -32,62 +35,100 @@ def norm(
     bias: TensorBox | None,
     eps: float,
     residual: TensorBox | None,
-    format: str,
     out_dtype: torch.dtype | None,
+    *how: Any,
 ) -> Outputs:
     total_dtype = x.get_dtype()
     if residual is not None:
         total_dtype = torch.promote_types(total_dtype, residual.get_dtype())
     operands = {"x": x, "residual": residual, "weight": weight, "bias": bias}
-    settings = {"eps": float(eps), "centred": kind == "layernorm_fp8", "total_dtype": total_dtype}
-    return _lower(kind, operands, format, [out_dtype or total_dtype, total_dtype], **settings)
+    settings = {
+        "kind": kind,
+        "eps": float(eps),
+        "centred": kind == "layernorm_fp8",
+        "total_dtype": total_dtype,
+    }
+    return _lower(settings, operands, [out_dtype or total_dtype, total_dtype], *how)
 
 
 def activation(
-    x: TensorBox, kind: str, multiplier: TensorBox | None, format: str, out_dtype: torch.dtype | None
+    x: TensorBox, kind: str, multiplier: TensorBox | None, out_dtype: torch.dtype | None, *how: Any
 ) -> Outputs:
-    operands = {"x": x, "multiplier": multiplier}
-    return _lower("activation_fp8", operands, format, [out_dtype or x.get_dtype()], activation=kind)
+    settings = {"kind": "activation_fp8", "activation": kind}
+    return _lower(settings, {"x": x, "multiplier": multiplier}, [out_dtype or x.get_dtype()], *how)
 
 
 def _lower(
-    kind: str, tensors: dict[str, Any], format_name: str, extra_dtypes: list[torch.dtype], **settings: Any
+    settings: dict[str, Any],
+    tensors: dict[str, Any],
+    extra_dtypes: list[torch.dtype],
+    format: str,
+    tile: Sequence[int] | None,
+    scale: str,
+    seed: TensorBox | None,
 ) -> Outputs:
-    format = FORMATS[Spec(format_name).format]
-    device = tensors["x"].get_device()
+    spec, device = spec_of(format, tile, scale), tensors["x"].get_device()
     *leading, last = tensors["x"].get_size()
-    width = V.graph.sizevars.guard_int(last)
+    side = Side("x", spec, V.graph.sizevars.guard_int(last))
     rows = math.prod(leading, start=sympy.S.One)
-    size = [*leading, sympy.Integer(width)]
 
-    def allocate(size: list[Any], dtype: torch.dtype) -> TensorBox:
-        return lowering.empty_strided(size, None, dtype=dtype, device=device)
+    def layout(leading: Sequence[Any], length: int, dtype: torch.dtype) -> ir.FixedLayout:
+        return ir.FixedLayout(device, dtype, [*leading, sympy.Integer(length)])
 
     used = {user.args[1] for user in V.graph.current_node.users}
-    extras = [allocate(size, dtype) if i in used else None for i, dtype in enumerate(extra_dtypes, start=2)]
-    side_outputs = [allocate([*leading, sympy.S.One], torch.float32), *extras]
+    scale_rows = leading if side.across == 1 else [CeilDiv(rows, side.across) if side.across else sympy.S.One]
+    side_outputs = [
+        template.allocate(layout(scale_rows, side.scales_per_row, quantization.scale_dtype(spec))),
+        *(
+            template.allocate(layout(leading, side.width, dtype)) if index in used else None
+            for index, dtype in enumerate(extra_dtypes, start=2)
+        ),
+    ]
+    data = layout(leading, side.length, FORMATS[spec.format].dtype)
     if rows == 0:
-        return allocate(size, format.dtype), *side_outputs
+        return template.allocate(data), *side_outputs
 
-    card = card_of(device)
-    assert card is not None
-    plan = tiles.row_plan(width, few_rows=V.graph.sizevars.statically_known_leq(rows, card.processors))
-    # A program takes several rows only once there are enough programs to fill the card.
-    programs = sympy.Max(sympy.Min(rows, 32 * card.processors), CeilDiv(rows, plan.rows_per_program))
-    loops = plan.rows_per_program > 1 and programs != rows
+    processors = template.card(device).processors
+    plan = tiles.row_plan(side.width, few_rows=V.graph.sizevars.statically_known_leq(rows, processors))
+    group = side.group(plan.chunk) if side.scales_per_row > 1 else None
     operands = {name: template.Operand(tensor) for name, tensor in tensors.items() if tensor is not None}
-    read = {f"IN{i}": buffer for i, buffer in enumerate(template.buffers_of(list(operands.values())))}
+    settings = {"eps": None, "activation": None, "side": side, "width": side.width, "group": group} | settings
+    kernel = _RowKernel(settings | encoding.settings(spec), operands, plan, rows, processors)
+
+    given = {} if seed is None else {"SEED": template.contiguous(seed)}
+    if side.across != 1 or group not in (None, side.along):
+        peaks = kernel.run("peaks", layout([rows], -(-side.width // (group or side.width)), torch.float32))
+        given["PEAKS"] = encoding.tile_peaks(peaks, side.across, (side.along or 1) // group if group else 1)
     written = {name: out for name, out in zip(_SIDE_OUTPUTS, side_outputs, strict=False) if out is not None}
-    settings = {"eps": None, "activation": None} | settings
-    settings |= {"kind": kind, "operands": operands, "width": width, "plan": plan, "format": format}
-    data = template.choice(
-        "rows" if plan.fits_in_registers else "rows_wide",
-        {**settings, "smallest_scale": SMALLEST_SCALE, "rows": rows, "loops": loops},
-        read | written,
-        ir.FixedLayout(device, format.dtype, size),
-        programs=programs if loops else rows,
-        warps=plan.warps,
-        also_writes=list(written.values()),
-    ).output_node()
-    template.forbid_epilogue(data)
-    return data, *side_outputs
+    return kernel.run("given" if "PEAKS" in given else "whole", data, given, written), *side_outputs
+
+
+@dataclass(frozen=True)
+class _RowKernel:
+    settings: dict[str, Any]
+    operands: dict[str, template.Operand]
+    plan: tiles.RowPlan
+    rows: sympy.Expr
+    processors: int
+
+    def run(
+        self,
+        mode: str,
+        layout: ir.Layout,
+        given: dict[str, Any] | None = None,
+        written: dict[str, TensorBox] | None = None,
+    ) -> TensorBox:
+        plan, rows = self.plan, self.rows
+        # A program takes several rows only once there are enough programs to fill the card.
+        programs = sympy.Max(sympy.Min(rows, 32 * self.processors), CeilDiv(rows, plan.rows_per_program))
+        loops = plan.fits_in_registers and plan.rows_per_program > 1 and programs != rows
+        shape = {"operands": self.operands, "plan": plan, "rows": rows, "loops": loops, "mode": mode}
+        return template.run(
+            "rows" if plan.fits_in_registers else "rows_wide",
+            self.settings | shape,
+            template.buffers_of(self.operands.values()) | (given or {}),
+            layout,
+            programs=programs if loops else rows,
+            warps=plan.warps,
+            also_writes=written or {},
+        )

@@ -8,19 +8,24 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import jinja2
 import sympy
 import torch
-from torch._inductor import ir
+from torch._inductor import ir, lowering
 from torch._inductor.ops_handler import WrapperHandler
 from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
 from torch._inductor.utils import triton_type
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
+
+from fx_quant.cards import Card, card_of
+from fx_quant.lowering.operands import look_up
 
 _environment = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
@@ -51,7 +56,7 @@ class Operand:
         self.buffer_names = list(_inspect(tensor).read_buffers)
 
 
-def buffers_of(operands: Sequence[Operand]) -> list[ir.IRNode]:
+def buffers_of(operands: Iterable[Operand]) -> dict[str, ir.IRNode]:
     """What the operands read, with layouts fixed so that a template can index them."""
     names = dict.fromkeys(name for operand in operands for name in operand.buffer_names)
     buffers: list[Any] = [V.graph.get_buffer(name) for name in names]
@@ -59,7 +64,7 @@ def buffers_of(operands: Sequence[Operand]) -> list[ir.IRNode]:
         if isinstance(buffer, ir.ComputedBuffer):
             buffer.decide_layout()
         buffer.freeze_layout()
-    return buffers
+    return {f"IN{index}": buffer for index, buffer in enumerate(buffers)}
 
 
 def _inspect(tensor: ir.IRNode) -> Any:
@@ -82,7 +87,8 @@ def choice(
 ) -> Any:
     """One way to compute `layout`: ``templates/<name>.py.jinja`` with these settings."""
     template: Any = copy.copy(_template(name))
-    template.kernel_type = functools.partial(_Kernel, {**settings, "inputs": list(inputs)})
+    common = {"inputs": list(inputs), "has_fp8": card(layout.device).has_fp8, "look_up": look_up}
+    template.kernel_type = functools.partial(_Kernel, {**settings, **common})
     return template.generate(
         tuple(inputs.values()),
         layout,
@@ -91,6 +97,39 @@ def choice(
         call_sizes=[sympy.sympify(programs)],
         mutated_inputs=list(also_writes) or None,
     )
+
+
+def run(
+    name: str,
+    settings: Mapping[str, Any],
+    inputs: dict[str, Any],
+    layout: ir.Layout,
+    *,
+    programs: sympy.Expr,
+    warps: int,
+    also_writes: Mapping[str, ir.TensorBox] = MappingProxyType({}),
+) -> ir.TensorBox:
+    """The result of a template that has no rivals, and stores through `output()`."""
+    options: dict[str, Any] = {"programs": programs, "warps": warps, "also_writes": [*also_writes.values()]}
+    result = choice(name, settings, {**inputs, **also_writes}, layout, **options).output_node()
+    forbid_epilogue(result)
+    return result
+
+
+def allocate(layout: ir.Layout) -> ir.TensorBox:
+    return lowering.empty_strided(layout.size, None, dtype=layout.dtype, device=layout.device)
+
+
+def card(device: torch.device) -> Card:
+    found = card_of(device)
+    if found is None:
+        raise RuntimeError(f"The fx_quant ops have no kernels for {device}, which is not an NVIDIA GPU.")
+    return found
+
+
+def contiguous(tensor: ir.TensorBox) -> Any:
+    realize = ir.ExternKernel.realize_input
+    return realize(ir.ExternKernel.require_contiguous(realize(tensor)))
 
 
 def forbid_epilogue(result: ir.TensorBox) -> None:
@@ -120,6 +159,11 @@ class _Kernel(TritonTemplateKernel):
             "read": self._read,
         }
         return super().render(template, {**kwargs, **self._settings, **helpers}, *args, **options)
+
+    def jit_lines(self) -> str:
+        lines = super().jit_lines()
+        # Triton refuses even a pointer to FP8 on a card that has none, so there kernels see bytes.
+        return lines if self._settings["has_fp8"] else re.sub(r"'\*fp8\w+'", "'*u8'", lines)
 
     def _expression(self, size: sympy.Expr) -> str:
         """A size as Triton code. Its symbols become arguments of the kernel."""

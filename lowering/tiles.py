@@ -17,11 +17,16 @@ class Tile:
     tma: bool = False
     # Programs that fit on a processor at once. With two, one stores while the other multiplies.
     residents: int = 1
+    # Each warp sums its own part of a step, so that few rows of the weight keep many warps busy.
+    splits: int = 1
 
     @property
     def kind(self) -> str:
         # A tensor core wants 64 rows, so with fewer the weight takes the input's place.
         return "tma" if self.tma else "small_m" if self.m < 64 else "plain"
+
+    def extent(self, operand: str) -> int:
+        return self.m if operand == "x" else self.n
 
     def count(self, m: int, n: int) -> int:
         return -(-m // self.m) * -(-n // self.n)
@@ -56,7 +61,18 @@ _SMALL_MEMORY = [
 ]
 # Rows that do not start at a multiple of 16 bytes are read through registers, a byte at a time.
 _UNALIGNED = [Tile(16, 64, 64, warps=4, stages=2), Tile(64, 64, 32, warps=4, stages=2)]
-# Exact accumulation keeps a second accumulator, which halves the tile that fits in registers.
+# For operands that are decoded to 16 bits. Decoding takes arithmetic, so small batches need every warp.
+_DECODED = [
+    Tile(16, 32, 512, warps=8, stages=4, splits=8),
+    Tile(32, 64, 128, warps=4, stages=4),
+    Tile(64, 64, 64, warps=4, stages=4),
+    Tile(64, 128, 64, warps=8, stages=4),
+]
+_DECODED_TO_FP32 = [Tile(16, 32, 64, warps=4, stages=2), Tile(64, 32, 32, warps=4, stages=2)]
+# Block-scaled instructions take 128 rows.
+_MX = [Tile(128, 128, 128, warps=8, stages=3)]
+_EMULATED_MX = [Tile(16, 64, 128, warps=4, stages=4), Tile(64, 64, 128, warps=4, stages=3)]
+# Exact accumulation and tile scales keep a second accumulator, which halves the tile that fits in registers.
 _MOST_EXACT_PER_WARP = 2048
 
 _DECODE_ROWS = 16
@@ -64,23 +80,43 @@ _MOST_PER_THREAD = 64
 _LEAST_PER_PROGRAM = 2048
 
 
-def gemm_tiles(card: Card, *, aligned: bool, fast_accum: bool) -> list[Tile]:
-    """The tiles that can run on `card`. `aligned` says that every row starts at a multiple of 16 bytes."""
-    if not aligned:
-        return _UNALIGNED
+def gemm_tiles(
+    card: Card,
+    method: str = "fp8",
+    *,
+    aligned: bool = True,
+    fast_accum: bool = True,
+    longest_step: int = 128,
+    wide: bool = False,
+) -> list[Tile]:
+    """The tiles that can run on `card`, by a method of `spec.method_for`.
+
+    `aligned` says that every row starts at a multiple of 16 bytes, `longest_step` is how much of K is sure
+    to share its scales, and `wide` says that the result is fp32.
+    """
+    if method == "mx":
+        return _MX if card.has_mx else _EMULATED_MX if aligned else _UNALIGNED
+    if method == "decode":
+        tiles = _DECODED_TO_FP32 if wide else _DECODED if aligned else _UNALIGNED
+        is_tight = card.shared_memory < 128 * 1024
+        return [replace(tile, stages=min(tile.stages, 3)) if is_tight else tile for tile in tiles]
     tiles = _LARGE_MEMORY if card.shared_memory >= 227 * 1024 else _SMALL_MEMORY
-    tiles = [tile for tile in tiles if card.has_tma or not tile.tma]
-    return (
-        tiles
-        if fast_accum
-        else [replace(t, m=min(t.m, _MOST_EXACT_PER_WARP * t.warps // t.n)) for t in tiles]
-    )
+    tiles = [tile for tile in tiles if card.has_tma or not tile.tma] if aligned else _UNALIGNED
+    if method == "tiled" or not fast_accum:
+        tiles = [replace(tile, m=min(tile.m, _MOST_EXACT_PER_WARP * tile.warps // tile.n)) for tile in tiles]
+    return [_shortened(tile, longest_step) for tile in tiles] if method == "tiled" else tiles
+
+
+def _shortened(tile: Tile, k: int) -> Tile:
+    # More stages keep as many bytes in flight, up to a point.
+    return tile if tile.k <= k else replace(tile, k=k, stages=min(tile.stages * tile.k // k, 12))
 
 
 def pick(tiles: list[Tile], card: Card, m: int, n: int) -> Tile:
     """The smallest tile that covers the output in one wave of programs, else the largest that it fills."""
-    tallest = min((tile.m for tile in tiles if tile.m >= m), default=tiles[-1].m)
-    fitting = [tile for tile in tiles if min(tallest, 64) <= tile.m <= tallest and tile.n < 2 * max(n, 64)]
+    tallest = min((tile.m for tile in tiles if tile.m >= m), default=max(tile.m for tile in tiles))
+    fitting = [tile for tile in tiles if min(tallest, 64) <= tile.m <= tallest]
+    fitting = [tile for tile in fitting if tile.n < 2 * max(n, 64)] or fitting
     return next((tile for tile in fitting if tile.count(m, n) <= card.processors), fitting[-1])
 
 
@@ -93,8 +129,10 @@ def regimes(tiles: list[Tile], card: Card, n: int) -> list[Regime]:
         room = card.shared_memory // large.residents // ((tile.m + tile.n) * tile.k)
         return replace(tile, warps=large.warps, stages=min(tile.stages, room))
 
+    if len(tiles) == 1:
+        return [Regime(large)]
     found = [Regime(sharing(tiles[0]), _DECODE_ROWS)]
-    for middle in [tile for tile in tiles if (tile.m, tile.n) == (64, 128)][:1]:
+    for middle in [tile for tile in tiles[:-1] if (tile.m, tile.n) == (64, 128)][:1]:
         one_wave = large.residents * card.processors // middle.count(1, n)
         found.append(Regime(sharing(middle), middle.m * max(one_wave, 1)))
     return [*found, Regime(large)]
@@ -122,5 +160,5 @@ def row_plan(width: int, *, few_rows: bool) -> RowPlan:
     # With many rows, long runs per thread keep memory busy. With few, more threads cut the latency.
     most_per_thread = 8 if few_rows else _MOST_PER_THREAD
     warps = next((count for count in (1, 2, 4, 8) if width <= 32 * count * most_per_thread), 16)
-    chunk = min(32 * warps * 8, 1 << (width - 1).bit_length())  # 16 bytes of 16-bit input per thread.
+    chunk = min(32 * warps * 8, max(1 << (width - 1).bit_length(), 2))  # 16 bytes of 16-bit input per thread.
     return RowPlan(warps, chunk, -(-width // chunk))

@@ -86,9 +86,16 @@ class PassContext:
     def _planned_card(self, device: torch.device) -> Card | None:
         return CARDS[self.config.target] if self.config.target else self._card(device)
 
-    def _record(self, owner: Owner, weight: Node, recipe: Recipe | None, reason: str | None) -> None:
+    def _record(
+        self,
+        owner: Owner,
+        weight: Node,
+        recipe: Recipe | None,
+        reason: str | None,
+        notes: tuple[str, ...] = (),
+    ) -> None:
         shape = tuple(size if isinstance(size, int) else size.node.hint or 0 for size in value(weight).shape)
-        self.report._add(Layer(owner.name, owner.parameter, shape, recipe, reason))
+        self.report._add(Layer(owner.name, owner.parameter, shape, recipe, reason, notes))
         if ORIGIN in weight.meta:
             self._positions[owner.parameter] = weight.meta[ORIGIN].position
 

@@ -1,37 +1,48 @@
-"""A cost model: whether FP8 makes a group of linears faster. Times are in microseconds."""
+"""A cost model: whether a recipe makes a group of linears faster. Times are in microseconds."""
 
 from collections.abc import Sequence
 
 from fx_quant.cards import Card
+from fx_quant.formats import FORMATS
+from fx_quant.recipes import Product
+from fx_quant.spec import method_for
 
 DEFAULT_TOKENS = 8192
 
 # Fitted on sm90; `python -m benchmarks sweep` checks them.
 _GEMM_START = 3.0
 _ROW_KERNEL_START = 2.0
-_FP8_RATE = 1.85  # Over the 16-bit rate.
 _SMALLEST_GAIN = 1.05
+# Of each method, over the 16-bit rate.
+_RATES = {"fp8": 1.85, "tiled": 1.4, "mx": 1.85, "decode": 0.8}
 
 
-def speed_up(card: Card, tokens: int, width: int, outputs: Sequence[int], *, fused: bool) -> float:
-    """The 16-bit time over the FP8 time, for linears that share an input.
+def speed_up(
+    card: Card, product: Product, tokens: int, width: int, outputs: Sequence[int], *, fused: bool
+) -> float:
+    """The 16-bit time over the product's, for linears that share an input.
 
     `fused` says that the input is quantized by a kernel that would run anyway.
     """
-    plain = sum(_gemm(card, tokens, count, width, operand_bytes=2, rate=1.0) for count in outputs)
-    fp8 = _gemm(card, tokens, sum(outputs), width, operand_bytes=1, rate=_FP8_RATE)
-    if not fused:
-        fp8 += _ROW_KERNEL_START + 3 * tokens * width / card.bandwidth
-    return plain / fp8
+    plain = sum(_gemm(card, tokens, count, width, (2, 2), rate=1.0) for count in outputs)
+    method = method_for(product.left, product.right)
+    rate = _RATES["decode" if method == "mx" and not card.has_mx else method]
+    sizes = [FORMATS[spec.format].bits / 8 if spec else 2 for spec in (product.left, product.right)]
+    ours = _gemm(card, tokens, sum(outputs), width, sizes, rate=rate)
+    if product.left and not fused:
+        ours += _ROW_KERNEL_START + 3 * tokens * width / card.bandwidth
+    if product.left and product.left.tile[0] != 1:  # Finding a scale that rows share takes a pass.
+        ours += 2 * _ROW_KERNEL_START + 2 * tokens * width / card.bandwidth
+    return plain / ours
 
 
 def pays_off(gain: float) -> bool:
     return gain >= _SMALLEST_GAIN
 
 
-def _gemm(card: Card, m: int, n: int, k: int, *, operand_bytes: int, rate: float) -> float:
+def _gemm(card: Card, m: int, n: int, k: int, operand_bytes: Sequence[float], *, rate: float) -> float:
     arithmetic = 2 * m * n * k / (card.flops * rate)
-    loads = operand_bytes * (m + n) * k / card.bandwidth
+    loads = (operand_bytes[0] * m + operand_bytes[1] * n) * k / card.bandwidth
     stores = 2 * m * n / card.bandwidth
     # Stores overlap the main loop only in part.
     return _GEMM_START + max(arithmetic + stores / 2, loads + stores)

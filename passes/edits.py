@@ -12,6 +12,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.utils._pytree import tree_leaves
 
 from fx_quant.passes.nodes import value
+from fx_quant.quantization import SEEDS
 
 _PROVENANCE = ("nn_module_stack", "source_fn_stack", "stack_trace")
 
@@ -39,6 +40,14 @@ class Builder:
         with tracing_on(like):
             example = like.new_empty((*value(x).shape[:-1], len(value(weight))))
             node.meta["example_value"] = example.requires_grad_(like.requires_grad)
+        return node
+
+    def seed(self) -> Node:
+        """A fresh random seed on every call, from torch's generator for the anchor's device."""
+        node, like = self._add(torch.randint, (SEEDS, (1,))), value(self._anchor)
+        node.kwargs = {"device": like.device}
+        with tracing_on(like):
+            node.meta["example_value"] = like.new_empty(1, dtype=torch.int64)
         return node
 
     def _add(self, target: Callable[..., Any] | str, args: tuple[Any, ...]) -> Node:

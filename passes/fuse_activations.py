@@ -5,10 +5,9 @@ from torch.fx import GraphModule, Node
 from fx_quant import ops
 from fx_quant.passes.activations import match_activation
 from fx_quant.passes.context import PassContext
-from fx_quant.passes.edits import Builder
 from fx_quant.passes.effects import Effects
 from fx_quant.passes.fusion import sites
-from fx_quant.passes.nodes import is_float_cast, value
+from fx_quant.passes.nodes import is_float_cast
 
 
 def fuse_activations(gm: GraphModule, ctx: PassContext) -> None:
@@ -20,15 +19,15 @@ def fuse_activations(gm: GraphModule, ctx: PassContext) -> None:
             continue
         inputs = [activation.x, activation.multiplier]
         if site.can_fuse(inputs, effects):
-            options = activation.kind, activation.multiplier, site.format, value(site.producer).dtype
-            site.replace_with(
-                Builder(site.producer).unpack(ops.activation_fp8, activation.x, *options), inputs
-            )
+            operands = activation.x, activation.kind, activation.multiplier
+            site.replace_with(site.call(site.producer, ops.activation_fp8, *operands), inputs)
 
 
 def _feeds_only_fp8(node: Node) -> bool:
     # The kernel approximates the activation, which only FP8's own rounding makes harmless.
     return all(
-        user.target in (ops.quantize, ops.scaled_mm) or (is_float_cast(user) and _feeds_only_fp8(user))
+        user.target is ops.quantize
+        or (user.target is ops.scaled_mm and user.args[0] is not node)  # A gradient's edge.
+        or (is_float_cast(user) and _feeds_only_fp8(user))
         for user in node.users
     )

@@ -6,7 +6,7 @@ from torch.fx import GraphModule, Node
 from fx_quant import ops
 from fx_quant.numerics import FLOAT_DTYPES
 from fx_quant.passes.context import PassContext
-from fx_quant.passes.edits import Builder, erase_unused, move_before, replace
+from fx_quant.passes.edits import erase_unused, move_before, replace
 from fx_quant.passes.effects import Effects
 from fx_quant.passes.fusion import Site, sites
 from fx_quant.passes.nodes import binary_operands, has_shape, is_contiguous, op_name, operand, value
@@ -31,8 +31,7 @@ def fuse_norms(gm: GraphModule, ctx: PassContext) -> None:
         for parameter in _parameters(norm):
             move_before(parameter, anchor)
         op = ops.layernorm_fp8 if norm.centred else ops.rmsnorm_fp8
-        options = residual, site.format, value(site.producer).dtype
-        outputs = Builder(anchor).unpack(op, x, norm.weight, norm.bias, norm.eps, *options)
+        outputs = site.call(anchor, op, x, norm.weight, norm.bias, norm.eps, residual)
         site.replace_with(outputs, inputs)
         if terms:
             replace(norm.x, outputs[3])

@@ -7,9 +7,9 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from fx_quant import ops
-from fx_quant.passes.edits import erase_unused, replace
+from fx_quant.passes.edits import Builder, erase_unused, move_before, replace
 from fx_quant.passes.effects import Effects
-from fx_quant.passes.nodes import arguments, before_casts, is_contiguous
+from fx_quant.passes.nodes import arguments, before_casts, is_contiguous, value
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Site:
     """A `quantize` node, and the node that produces its input but for casts."""
 
     quantize: Node
-    format: str
+    encoding: list[Any]  # The arguments that follow its input.
     producer: Node
 
     def steps(self, inputs: Sequence[Any]) -> list[Node]:
@@ -37,6 +37,12 @@ class Site:
             and effects.can_move([self.producer, quantized], self.producer, self.quantize)
         )
 
+    def call(self, anchor: Node, op: Any, *args: Any) -> list[Node]:
+        """The outputs of a fused `op`, in front of `anchor`. It quantizes as the site does."""
+        if seed := self.encoding[-1]:
+            move_before(seed, anchor)
+        return Builder(anchor).unpack(op, *args, value(self.producer).dtype, *self.encoding)
+
     def replace_with(self, outputs: Sequence[Node], inputs: Sequence[Any]) -> None:
         """Take the data, the scale and the unquantized result from a fused op's `outputs`."""
         steps = self.steps(inputs)
@@ -52,5 +58,5 @@ class Site:
 
 def sites(gm: GraphModule) -> Iterator[Site]:
     for node in sorted(gm.graph.find_nodes(op="call_function", target=ops.quantize)):
-        x, format = arguments(node, "x", "format", format="e4m3")
-        yield Site(node, format, before_casts(x))
+        x, *encoding = arguments(node, "x", "format", "tile", "scale", "seed", format="e4m3", scale="fp32")
+        yield Site(node, encoding, before_casts(x))

@@ -1,6 +1,7 @@
 """Merge the products of linears that share an input, such as Q, K and V, into one."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,12 +23,16 @@ class Gemm(NamedTuple):
     """The arguments of a `scaled_mm` node."""
 
     x_data: Node
-    x_scale: Node
+    x_scale: Node | None
     weight_data: Node
     weight_scale: Node
     bias: Node | None
     out_dtype: torch.dtype
     fast_accum: bool = True
+    x_format: str | None = None
+    x_tile: Sequence[int] | None = None
+    weight_format: str | None = None
+    weight_tile: Sequence[int] | None = None
     x: Node | None = None
     weight: Node | None = None
 
@@ -43,8 +48,10 @@ def merge_siblings(gm: GraphModule, ctx: PassContext) -> None:
     for node in sorted(gm.graph.find_nodes(op="call_function", target=ops.scaled_mm)):
         gemm = Gemm.of(node)
         if _can_merge(gemm, weights):
-            kinds = value(gemm.weight_data).dtype, gemm.out_dtype, gemm.fast_accum
-            families[gemm.x_data, gemm.x_scale, *kinds].append(node)
+            kinds = value(gemm.weight_data).dtype, value(gemm.weight_scale).dtype, str(gemm[5:11])
+            family = families[gemm.x_data, gemm.x_scale, *kinds]
+            if not family or effects.can_move([gemm.x_data], family[0], node):
+                family.append(node)
     for siblings in families.values():
         if len(siblings) > 1:
             _merge(siblings, effects)
@@ -70,13 +77,21 @@ def _merge(siblings: list[Node], effects: Effects) -> None:
 
     lengths = [len(value(gemm.weight_data)) for gemm in gemms]
     data = concatenate([gemm.weight_data for gemm in gemms])
-    scale = concatenate([gemm.weight_scale for gemm in gemms])
+    scales, tile = [gemm.weight_scale for gemm in gemms], gemms[0].weight_tile
+    if tile and (not tile[0] or any(length % tile[0] for length in lengths[:-1])):
+        # A tile would span two siblings, so each row gets a copy of its own tile's scales.
+        for index, (node, length) in enumerate(zip(siblings, lengths, strict=True)):
+            repeated = Builder(node).call("repeat_interleave", scales[index], tile[0] or length, 0)
+            scales[index] = Builder(node).call("narrow", repeated, 0, 0, length)
+        tile = (1, tile[1])
+    scale = concatenate(scales)
     bias = next((gemm.bias for gemm in gemms if gemm.bias), None)
     if bias is not None:
         move_before(bias, first)
         pairs = zip(gemms, lengths, strict=True)
         bias = concatenate([gemm.bias or build.call("new_zeros", bias, length) for gemm, length in pairs])
-    merged = build.call(ops.scaled_mm, *gemms[0]._replace(weight_data=data, weight_scale=scale, bias=bias))
+    whole = gemms[0]._replace(weight_data=data, weight_scale=scale, weight_tile=tile, bias=bias)
+    merged = build.call(ops.scaled_mm, *whole)
 
     start = 0
     for node, length in zip(siblings, lengths, strict=True):

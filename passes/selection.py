@@ -21,7 +21,8 @@ from fx_quant.passes.nodes import (
     value,
 )
 from fx_quant.passes.norms import match_norm
-from fx_quant.recipes import Recipe
+from fx_quant.recipes import Product, Recipe
+from fx_quant.spec import method_for
 
 # Tensor cores read rows of FP8 at full speed only if they start at a multiple of this many bytes.
 _ALIGNMENT = 16
@@ -30,23 +31,23 @@ _ALIGNMENT = 16
 def select(linears: list[Linear], ctx: PassContext) -> list[tuple[Linear, Recipe]]:
     """The linears to rewrite. The others are left alone, each with its reason."""
     recipes: dict[Linear, Recipe] = {}
-    optional: dict[Node, list[Linear]] = defaultdict(list)
+    optional: dict[tuple[Node, Recipe], list[Linear]] = defaultdict(list)
     for linear in linears:
         rule = ctx._rule_for(linear)
         recipe = resolve_recipe(rule.recipe if rule else ctx.config.recipe)
         is_optional = rule is None and ctx.config.select == "auto"
         if recipe is None:
             ctx.leave_alone(linear, f"the rule {rule.pattern!r} says so" if rule else "no rule names it")
-        elif obstacle := _device_obstacle(linear, ctx) or _obstacle(linear):
+        elif obstacle := _device_obstacle(linear, recipe, ctx) or _obstacle(linear):
             ctx.leave_alone(linear, obstacle)
         elif is_optional and linear._owner.role:
             ctx.leave_alone(linear, f"it is {linear._owner.role}, where FP8 costs much accuracy")
         else:
             recipes[linear] = recipe
             if is_optional:
-                optional[rows_of(linear.input)].append(linear)
-    for source, siblings in optional.items():
-        if objection := _speed_objection(source, siblings, ctx):
+                optional[rows_of(linear.input), recipe].append(linear)
+    for (source, recipe), siblings in optional.items():
+        if objection := _speed_objection(source, siblings, recipe.forward, ctx):
             for linear in siblings:
                 ctx.leave_alone(linear, objection)
                 del recipes[linear]
@@ -64,17 +65,23 @@ def rows_of(x: Node) -> Node:
     return x
 
 
-def _device_obstacle(linear: Linear, ctx: PassContext) -> str | None:
+def _device_obstacle(linear: Linear, recipe: Recipe, ctx: PassContext) -> str | None:
     device = value(linear.node).device
     card = ctx._card(device)
     if card is None and device.type != "cpu":
         obstacle = f"the device {device.type!r} is not supported"
-    elif card is not None and not card.has_fp8:
-        obstacle = f"{card.name} has no FP8 units (they start with sm89)"
+    elif card is not None and card.capability < 80:
+        obstacle = f"{card.name} is not supported (the oldest is sm80)"
+    elif card is not None and not card.has_fp8 and _needs_fp8_units(recipe.forward):
+        obstacle = f"{card.name} has no FP8 units (they start with sm89; weight-only recipes need none)"
     else:
         return None
     ctx._fallbacks.append(f"{obstacle}, so its linears keep the model's own precision.")
     return obstacle
+
+
+def _needs_fp8_units(product: Product) -> bool:
+    return method_for(product.left, product.right) in ("fp8", "tiled")
 
 
 def _obstacle(linear: Linear) -> str | None:
@@ -92,11 +99,13 @@ def _obstacle(linear: Linear) -> str | None:
     return None
 
 
-def _speed_objection(source: Node, siblings: list[Linear], ctx: PassContext) -> str | None:
+def _speed_objection(source: Node, siblings: list[Linear], product: Product, ctx: PassContext) -> str | None:
     card = ctx._planned_card(value(source).device)
     if card is None:
         return None  # A CPU previews accuracy, so nothing is left out for speed.
-    if not card.has_fp8:
+    if not _needs_fp8_units(product) and ctx.config.tokens is None:
+        return None  # Such a recipe is chosen for small batches, for memory or as a preview.
+    if not card.has_fp8 and _needs_fp8_units(product):
         return f"the target {card.name} has no FP8 units"
     width, outputs = siblings[0].in_features, [linear.out_features for linear in siblings]
     if width % _ALIGNMENT:
@@ -104,7 +113,8 @@ def _speed_objection(source: Node, siblings: list[Linear], ctx: PassContext) -> 
     tokens = ctx.config.tokens or costs.DEFAULT_TOKENS
     producer = before_casts(source)
     fused = bool(match_norm(producer) or match_activation(producer))
-    gain = costs.speed_up(card, tokens, width, outputs, fused=fused)
+    gain = costs.speed_up(card, product, tokens, width, outputs, fused=fused)
     if costs.pays_off(gain):
         return None
-    return f"FP8 would be no faster ({gain:.2f}x predicted at {tokens} tokens on {card.name})"
+    what = "FP8" if _needs_fp8_units(product) else "the recipe"
+    return f"{what} would be no faster ({gain:.2f}x predicted at {tokens} tokens on {card.name})"

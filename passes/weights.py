@@ -15,6 +15,7 @@ ORIGIN = "fx_quant_origin"
 # Deterministic, and unaffected by autocast, so they give the same result outside the graph.
 _PREPARING_OPS = (
     {"contiguous", "clone", "detach", "data", "_get_data_attr", "cat", "stack", "expand", "new_zeros"}
+    | {"repeat_interleave"}
     | {"add", "sub", "mul", "div", "neg", "_weight_norm"}
     | CASTS
     | RESHAPES

@@ -80,7 +80,7 @@ def by_meaning(model, *inputs, config=ALL, dynamic=None):
 
 
 def interpreted(model, *inputs, config=ALL, dynamic=None):
-    with _allowing_bare_ops(model):
+    with allowing_bare_ops(model):
         code = generated_code(model, *inputs, config=config, dynamic=dynamic)
     return _checked(code.run, code.report, model)
 
@@ -106,7 +106,7 @@ def _with_layout_on_gpu(x):
 
 def _checked(run, report, model):
     def checked(*inputs):
-        with torch.no_grad(), _allowing_bare_ops(model):
+        with torch.no_grad(), allowing_bare_ops(model):
             result = run(*inputs)
         if isinstance(model, nn.Module):
             assert report().layers and not reasons(report()), report()
@@ -116,7 +116,7 @@ def _checked(run, report, model):
 
 
 @contextlib.contextmanager
-def _allowing_bare_ops(model):
+def allowing_bare_ops(model):
     with warnings.catch_warnings():
         if not isinstance(model, nn.Module):
             warnings.filterwarnings("ignore", "fx_quant: nothing was rewritten")

@@ -51,7 +51,16 @@ def test_opcheck(name, grad, device):
     x, weight = random(2, 3, 16), random(8, 16)
     arguments = {
         "quantize": (x, "e4m3"),
-        "scaled_mm": (*ops.quantize(x), *ops.quantize(weight), random(8), torch.float32, True, x, weight),
+        "scaled_mm": (
+            *ops.quantize(x),
+            *ops.quantize(weight),
+            random(8),
+            torch.float32,
+            True,
+            *[None] * 4,
+            x,
+            weight,
+        ),
         "layernorm_fp8": (x, random(16), random(16), 1e-5, random(2, 3, 16)),
         "rmsnorm_fp8": (x, random(16), None, 1e-5),
         "activation_fp8": (x, "silu", random(2, 3, 16)),
@@ -67,7 +76,7 @@ def test_opcheck(name, grad, device):
         (lambda x, q: ops.quantize(x, "e3m4"), "format must be one of"),
         (
             lambda x, q: ops.scaled_mm(*q, q[0][:, :4], q[1], None, x.dtype),
-            r"x_data must have shape \(4, 4\)",
+            r"weight_data must have shape \(4, 8\)",
         ),
         (lambda x, q: ops.scaled_mm(*q, *q, x[0], x.dtype), r"bias must have shape \(4,\)"),
         (lambda x, q: ops.scaled_mm(x, q[1], *q, None, x.dtype), "takes FP8 data"),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fx_quant import ops
+from fx_quant.lowering import library
 from fx_quant.testing import interpreter
 from fx_quant.testing.kernels import Kernel, extract_kernels
 
@@ -68,4 +69,7 @@ def _library_gemm(
     *options: Any,
     out: Tensor,
 ) -> Tensor:
-    return out.copy_(ops.scaled_mm(x, x_scale, weight.T, weight_scale.T, bias, out.dtype))
+    along = library.BLOCK if x_scale.shape[1] > 1 else 0
+    across = 1 if weight_scale.shape[1] == weight.shape[1] else library.BLOCK
+    tiles = None, (1, along), None, (across, along)
+    return out.copy_(ops.scaled_mm(x, x_scale, weight.T, weight_scale.T, bias, out.dtype, True, *tiles))

@@ -15,6 +15,9 @@ from torch import Tensor
 from torch._inductor.runtime import triton_helpers
 from triton.runtime import interpreter
 
+from fx_quant import ops
+from fx_quant.formats import FORMATS
+from fx_quant.testing import assembly
 from fx_quant.testing.kernels import Kernel
 
 _DTYPES = {
@@ -39,6 +42,9 @@ def launch(kernel: Kernel, args: Sequence[Any]) -> None:
             triton.cdiv(named[f"{axis}numel"], blocks.get(f"{axis.upper()}BLOCK", 1)) for axis in axes
         )
     named = {name: arg.detach() if isinstance(arg, Tensor) else arg for name, arg in named.items()}
+    for name, kind in kernel.options["triton_meta"]["signature"].items():
+        if kind == "*u8":  # A card without FP8 sees its bytes.
+            named[name] = named[name].view(torch.uint8)
     tensors = [arg for arg in named.values() if isinstance(arg, Tensor)]
     interpreted = _interpreted(function.fn)
     with _mended(function.fn.__globals__, tensors), np.errstate(all="ignore"):
@@ -69,6 +75,8 @@ def _mended(kernel_globals: dict[str, Any], tensors: list[Tensor]) -> Iterator[N
         (interpreter, "_patch_lang_tensor", patch_tensor_index),
         (triton.JITFunction, "__call__", call_helper),
         (builder, "create_dot", _dot),
+        (builder, "create_dot_scaled", _dot_scaled),
+        (builder, "create_fmul", _multiplying(builder.create_fmul)),
         (builder, "create_inline_asm", _inline_asm),
         (builder, "create_masked_load", _checked(builder.create_masked_load, 0, tensors)),
         (builder, "create_masked_store", _checked(builder.create_masked_store, 1, tensors)),
@@ -77,7 +85,7 @@ def _mended(kernel_globals: dict[str, Any], tensors: list[Tensor]) -> Iterator[N
     ]
     with contextlib.ExitStack() as patches:
         for owner, name, replacement in replacements:
-            patches.enter_context(mock.patch.object(owner, name, replacement))
+            patches.enter_context(mock.patch.object(owner, name, replacement, create=True))
         # Helpers such as `tl.sum` reach the language through `core`, which a kernel does not name.
         patches.enter_context(mock.patch.dict(kernel_globals, libdevice=_Libdevice(), _core=tl.core))
         yield
@@ -101,11 +109,39 @@ def _dot(builder: Any, left: Any, right: Any, accumulator: Any, *precision: Any)
     return interpreter.TensorHandle(product.float().numpy() + accumulator.data, accumulator.dtype.scalar)
 
 
-def _inline_asm(builder: Any, asm: str, constraints: str, values: list[Any], *details: Any) -> Any:
-    if not asm.startswith("tanh.approx.f32"):
-        raise NotImplementedError(f"The interpreter has no model of {asm!r}.")
-    result = interpreter.TensorHandle(np.tanh(values[0].data), tl.float32)
-    return types.SimpleNamespace(get_result=lambda index: result)
+def _dot_scaled(builder: Any, *args: Any) -> Any:
+    def decoded(data: np.ndarray, scale: Any, format: Any) -> Tensor:
+        name = format.name.lower()
+        codes = torch.from_numpy(np.ascontiguousarray(data).view(np.uint8)).view(FORMATS[name].dtype)
+        scales = torch.from_numpy(np.ascontiguousarray(scale.data))
+        return ops.dequantize(codes, scales, 32 * scales.shape[1], torch.float64, name, (1, 32))
+
+    left, right, accumulator = (
+        decoded(args[0].data, *args[1:3]),
+        decoded(args[3].data.T, *args[4:6]),
+        args[-1],
+    )
+    return interpreter.TensorHandle((left @ right.T).float().numpy() + accumulator.data, tl.float32)
+
+
+def _multiplying(multiply: Callable[..., Any]) -> Callable[..., Any]:
+    def mended(builder: Any, left: Any, right: Any) -> Any:
+        if left.dtype.scalar != tl.bfloat16:
+            return multiply(builder, left, right)
+        product = _as_tensor(left.data, left.dtype) * _as_tensor(right.data, right.dtype)
+        return interpreter.TensorHandle(product.view(torch.uint16).numpy(), tl.bfloat16)
+
+    return mended
+
+
+def _inline_asm(
+    builder: Any, asm: str, constraints: str, values: list[Any], kinds: list[Any], *_: Any
+) -> Any:
+    outputs = zip(assembly.run(asm, values[0].data), (kind.scalar for kind in kinds), strict=True)
+    results = [
+        interpreter.TensorHandle(data.view(interpreter._get_np_dtype(kind)), kind) for data, kind in outputs
+    ]
+    return types.SimpleNamespace(get_result=results.__getitem__)
 
 
 def _checked(access: Callable[..., Any], mask_index: int, tensors: list[Tensor]) -> Callable[..., Any]:
@@ -116,6 +152,8 @@ def _checked(access: Callable[..., Any], mask_index: int, tensors: list[Tensor])
         addresses = pointers.data[mask]
         if addresses.size and not any(s <= addresses.min() and addresses.max() < s + n for s, n in spans):
             raise IndexError("The kernel reads or writes outside its tensors.")
+        # The interpreter leaves a mask as integers if part of it is a scalar.
+        args = (*args[:mask_index], interpreter.TensorHandle(mask, tl.int1), *args[mask_index + 1 :])
         return access(builder, pointers, *args, **kwargs)
 
     return checked

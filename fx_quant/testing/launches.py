@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from fx_quant.testing.kernels import Kernel, extract_kernels
 
-_LIBRARY_GEMM = "extern_kernels.fx_quant_scaled_mm"
+_LIBRARY_GEMMS = {"extern_kernels.fx_quant_scaled_mm": "cublaslt", "extern_kernels.fx_quant_linear": "cublas"}
 _EXTERN_PREFIXES = ("extern_kernels.", "torch.ops.", "aten.")
 
 
@@ -31,8 +31,8 @@ def find_launches(source: str) -> list[Launch]:
         name = ast.unparse(call.func)
         if kernel := kernels.get(name.removesuffix(".run")):
             launches.append(Launch(kernel.kind, kernel.variant, _tidy(kernel.body), kernel))
-        elif name == _LIBRARY_GEMM:
-            launches.append(Launch("scaled_mm", "cublaslt", ast.unparse(call)))
+        elif name in _LIBRARY_GEMMS:
+            launches.append(Launch("scaled_mm", _LIBRARY_GEMMS[name], ast.unparse(call)))
         elif name.startswith(_EXTERN_PREFIXES) or name.endswith(".copy_"):
             op = name.removesuffix(".default").rpartition(".")[2]
             launches.append(Launch("extern", "attention" if "attention" in op else op, ast.unparse(call)))

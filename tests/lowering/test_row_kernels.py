@@ -75,7 +75,7 @@ def test_norm_with_no_affine_part_in_16_bits(kernels, dtype):
 
 def test_norm_of_mixed_types(kernels):
     inputs = torch.randn(6, 64).bfloat16(), torch.randn(64), torch.randn(6, 64)
-    check(kernels, lambda x, w, r: ops.rmsnorm_fp8(x, w, None, 1e-6, r, "e4m3", torch.float16), *inputs)
+    check(kernels, lambda x, w, r: ops.rmsnorm_fp8(x, w, None, 1e-6, r, torch.float16), *inputs)
 
 
 @pytest.mark.parametrize("kind", ACTIVATIONS)

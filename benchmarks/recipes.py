@@ -1,0 +1,51 @@
+"""Each preset's speed and accuracy."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+import transformers
+
+import fx_quant
+from benchmarks import timing, variants
+from benchmarks.output import Row
+from benchmarks.workloads import WORKLOADS
+from examples.demo import kl_per_token, sample_text
+from fx_quant.recipes import PRESETS
+
+SPEED_CASES = [
+    ("llama-prefill", ("fp8_tensorwise", "fp8_blockwise")),
+    ("llama-prefill", ("mxfp8", "mxfp4", "nf4")),
+    ("llama-1-token", ("fp8_tensorwise", "fp8_blockwise", "mxfp4")),
+    ("llama-1-token", ("fp8_weight_only", "nf4", "fp4")),
+]
+_LANGUAGE_MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+
+
+def speed(name: str, presets: tuple[str, ...]) -> Iterator[Row]:
+    model, x = WORKLOADS[name].model(), WORKLOADS[name].input()
+    models = {"bf16": variants.bf16(model)} | {each: variants.ours(model, recipe=each) for each in presets}
+    exact = model(x).float()
+    errors = {key: ((each(x) - exact).norm() / exact.norm()).item() for key, each in models.items()}
+    times = timing.race({key: [functools.partial(each, x)] for key, each in models.items()})
+    for preset in presets:
+        row = {"workload": name, "recipe": preset, "µs": times[preset]}
+        yield row | {"over bf16": times["bf16"] / times[preset], "error": errors[preset]}
+
+
+def accuracy() -> Iterator[Row]:
+    """The KL from the fp32 model, in nats per token. It needs no GPU."""
+    columns = {name.rpartition("/")[2]: _divergences(name) for name in _LANGUAGE_MODELS}
+    for preset in PRESETS:
+        yield {"recipe": preset} | {name: f"{next(column):.4f}" for name, column in columns.items()}
+
+
+@torch.no_grad()
+def _divergences(name: str) -> Iterator[float]:
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokens = sample_text(transformers.AutoTokenizer.from_pretrained(name))
+    exact = model(tokens, use_cache=False).logits
+    for preset in PRESETS:
+        torch.compiler.reset()
+        compiled = torch.compile(model, backend=fx_quant.backend(fx_quant.Config(recipe=preset)))
+        yield kl_per_token(exact, compiled(tokens, use_cache=False).logits)

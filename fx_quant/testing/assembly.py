@@ -1,0 +1,37 @@
+"""The few PTX instructions that the templates write inline, for the interpreter."""
+
+from typing import Any
+
+import numpy as np
+
+
+def run(asm: str, operand: np.ndarray) -> list[np.ndarray]:
+    """A tanh, the split of a word, or bit operations that turn each four bytes into four words."""
+    if asm.startswith("tanh.approx.f32"):
+        return [np.tanh(operand)]
+    if asm.startswith("mov.b32 {$0, $1}"):
+        return [operand.astype(np.uint16), (operand >> 16).astype(np.uint16)]
+    registers = {"$4": np.ascontiguousarray(operand).reshape(-1).view(np.uint32)}
+    for line in asm.strip("{}; ").split(";")[1:]:
+        name, result, *sources = line.replace(",", " ").split()
+        if name not in _INSTRUCTIONS:
+            raise NotImplementedError(f"The interpreter has no model of {name!r}.")
+        operands = [registers[each] if each in registers else np.uint32(int(each, 0)) for each in sources]
+        registers[result] = _INSTRUCTIONS[name](*operands)
+    return [np.stack([registers[f"${index}"] for index in range(4)], -1).reshape(operand.shape)]
+
+
+def _permute(low: Any, high: Any, selector: Any) -> Any:
+    if np.any(selector & 0x8888):
+        raise NotImplementedError("The interpreter has no model of prmt's sign replication.")
+    source = high.astype(np.uint64) << np.uint64(32) | low
+    picked = [(source >> 8 * (selector >> 4 * index & 7) & 0xFF) << 8 * index for index in range(4)]
+    return np.bitwise_or.reduce(picked).astype(np.uint32)
+
+
+_INSTRUCTIONS: dict[str, Any] = {
+    "and.b32": np.bitwise_and,
+    "or.b32": np.bitwise_or,
+    "shr.b32": np.right_shift,
+    "prmt.b32": _permute,
+}

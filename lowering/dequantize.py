@@ -1,0 +1,41 @@
+"""The lowering of `dequantize`."""
+
+import math
+from collections.abc import Sequence
+
+import sympy
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.ir import TensorBox
+from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import CeilDiv
+
+from fx_quant.lowering import template
+from fx_quant.lowering.operands import Side
+from fx_quant.op_arguments import stored_spec
+
+_HEIGHT, _DEPTH = 8, 512
+
+
+def dequantize(
+    data: TensorBox, scale: TensorBox, width: int, dtype: torch.dtype, format: str, tile: Sequence[int] | None
+) -> TensorBox:
+    spec = stored_spec(data.get_dtype(), scale.get_dtype(), format, tile)
+    return decoded(data, scale, Side("x", spec, V.graph.sizevars.guard_int(width)), dtype)
+
+
+def decoded(data: TensorBox, scale: TensorBox, side: Side, dtype: torch.dtype) -> TensorBox:
+    device, leading = data.get_device_or_error(), data.get_size()[:-1]
+    rows, size = math.prod(leading, start=sympy.S.One), [*leading, sympy.Integer(side.width)]
+    if rows == 0:
+        return lowering.empty_strided(size, None, dtype=dtype, device=device)
+    steps = -(-side.width // _DEPTH)
+    settings = {"x": Side("x", side.spec, side.width), "m": rows, "k": side.width, "dtype": dtype}
+    return template.run(
+        "dequantize",
+        settings | {"height": _HEIGHT, "depth": _DEPTH, "steps": steps},
+        {"X": template.contiguous(data), "X_SCALE": template.contiguous(scale)},
+        ir.FixedLayout(device, dtype, size),
+        programs=CeilDiv(rows, _HEIGHT) * steps,
+        warps=4,
+    )

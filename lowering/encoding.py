@@ -1,0 +1,42 @@
+"""What the kernels that quantize have in common."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.ir import TensorBox
+from torch.utils._sympy.functions import CeilDiv
+
+from fx_quant import quantization
+from fx_quant.lowering import template
+from fx_quant.spec import Spec
+
+
+def settings(spec: Spec) -> dict[str, Any]:
+    """For encode.py.jinja."""
+    return {
+        "isolates": quantization.isolates_non_finite(spec),
+        "smallest_scale": quantization.SMALLEST_SCALE,
+        "multipliers": quantization.NOISE_MULTIPLIERS,
+    }
+
+
+def tile_peaks(peaks: TensorBox, across: int | None, along: int | None) -> Any:
+    """The largest of each block of a matrix of peaks. It is small, so Inductor's own kernel will do."""
+    sizes, load = peaks.get_size(), peaks.make_loader()
+    rows, columns = (
+        sympy.sympify(length or size) for length, size in zip((across, along), sizes, strict=True)
+    )
+
+    def element(index: Sequence[sympy.Expr]) -> Any:
+        position = index[0] * rows + index[1], index[2] * columns + index[3]
+        # A shorter last block repeats its edge.
+        return load([sympy.Min(each, size - 1) for each, size in zip(position, sizes, strict=True)])
+
+    shape = [CeilDiv(sizes[0], rows) if across else 1, rows, CeilDiv(sizes[1], columns), columns]
+    blocks = ir.Pointwise.create(
+        device=peaks.get_device(), dtype=torch.float32, inner_fn=element, ranges=sympy.sympify(shape)
+    )
+    return template.contiguous(lowering.lowerings[torch.ops.aten.amax.default](blocks, [1, 3]))

@@ -1,0 +1,82 @@
+"""A stored operand of a product, as the templates see it."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from fx_quant.formats import FORMATS, Format, stored_length
+from fx_quant.spec import Spec, has_byte_scales
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str  # "x" or "weight". Its pointers are NAME and NAME_SCALE.
+    spec: Spec | None  # None if it is not quantized.
+    width: int
+
+    @property
+    def index(self) -> str:
+        """The kernel's variable that numbers this operand's rows."""
+        return "row" if self.name == "x" else "column"
+
+    @property
+    def limit(self) -> str:
+        return "M" if self.name == "x" else "N"
+
+    @property
+    def format(self) -> Format | None:
+        return FORMATS[self.spec.format] if self.spec else None
+
+    @property
+    def packing(self) -> int:
+        """Values per stored element."""
+        return 8 // self.format.bits if self.format else 1
+
+    @property
+    def length(self) -> int:
+        """Stored elements per row."""
+        return stored_length(self.format, self.width) if self.format else self.width
+
+    @property
+    def across(self) -> int | None:
+        return self.spec.tile[0] if self.spec else None
+
+    @property
+    def along(self) -> int | None:
+        return self.spec.tile[1] if self.spec else None
+
+    @property
+    def scales_per_row(self) -> int:
+        return -(-self.width // (self.along or self.width))
+
+    @property
+    def has_byte_scales(self) -> bool:
+        return self.spec is not None and has_byte_scales(self.spec)
+
+    def group(self, step: int) -> int:
+        """The longest run that is sure to share a scale, when a row is read `step` values at a time."""
+        return math.gcd(self.along or step, step)
+
+
+def look_up(format: Format, dtype: torch.dtype, half: int = 0) -> str:
+    """PTX that decodes four bytes of 4-bit codes to four words, each a pair of 16-bit values in order.
+
+    `prmt` picks among eight bytes, so it serves as a table in registers, at under three instructions a
+    value. An fp32 table is read in two halves.
+    """
+    with unset_fake_temporarily():
+        table = torch.tensor(format.values, dtype=dtype, device="cpu").view(torch.uint8).view(16, -1).T
+        planes = table[2 * half : 2 * half + 2].contiguous().view(torch.uint32).tolist()
+    orders = (0x4051, 0x6273) if format.earlier_in_high_nibble else (0x5140, 0x7362)
+    lines = ["and.b32 within, $4, 0x77777777", "shr.b32 side, $4, 1", "and.b32 side, side, 0x44444444"]
+    lines.append("or.b32 side, side, 0x32103210")
+    for first in (0, 2):
+        for name, words in zip(("low", "high"), planes, strict=True):
+            lines.append(f"prmt.b32 {name}, {words[0]:#x}, {words[1]:#x}, within")
+            lines.append(f"prmt.b32 other, {words[2]:#x}, {words[3]:#x}, within")
+            lines.append(f"prmt.b32 {name}, {name}, other, side")
+        lines += [f"prmt.b32 ${first + i}, low, high, {order:#x}" for i, order in enumerate(orders)]
+        lines += [] if first else ["shr.b32 within, within, 16", "shr.b32 side, side, 16"]
+    return f"{{ .reg .b32 within, side, low, high, other; {'; '.join(lines)}; }}"
