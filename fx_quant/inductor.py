@@ -44,6 +44,7 @@ class _LoweringOptions(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for users_pass in self._users_passes:
             users_pass(graph)
+        torch_compat.avoid_inductor_faults(graph)
         for node in graph.nodes:
             node.meta[lowering.TEMPLATES_ONLY] = self._templates_only
 
@@ -65,7 +66,6 @@ def compile_graph(
     gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any], **options: Any
 ) -> Compiled:
     lowering.register()
-    patches = torch_compat.workarounds(inputs) | patches
     return compile_fx.compile_fx(gm, inputs, config_patches=patches, **options)  # type: ignore[return-value]
 
 

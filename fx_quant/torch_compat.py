@@ -1,13 +1,13 @@
 """Torch's private API, where it is obscure or differs between the supported versions."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 _STATIC_INPUT = "_dynamo_static_input_type"
 _isolated = itertools.count()
@@ -77,11 +77,13 @@ def ends_in_graph_break(gm: GraphModule) -> bool:
     return getattr(getattr(gm, "compile_subgraph_reason", None), "graph_break", True)
 
 
-def workarounds(inputs: Sequence[Any]) -> dict[str, Any]:
-    """Inductor's settings that keep a graph with these inputs clear of torch's own faults."""
-    # Older versions write vectorized C++ that does not compile for generate()'s growing attention mask.
-    is_dynamic = any(isinstance(each, torch.SymInt) for each in inputs)
-    return {"cpp.simdlen": 1} if is_dynamic and torch.__version__ < (2, 16) else {}  # type: ignore[operator]
+def avoid_inductor_faults(graph: Graph) -> None:
+    """Older versions write C++ that does not compile for the mask that grows during `generate()`."""
+    if torch.__version__ < (2, 16):  # type: ignore[operator]
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.index.Tensor):
+            result = node.meta["val"]
+            if result.is_cpu and not isinstance(result.numel(), int):
+                node.meta["should_fallback"] = True
 
 
 def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
