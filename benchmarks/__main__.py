@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import kernels, models, output, overheads, processes, recipes, sweep
+from benchmarks import kernels, models, output, overheads, processes, recipes, sweep, training
 from benchmarks.variants import VARIANTS
 from benchmarks.workloads import WORKLOADS
 from fx_quant.cards import card_of
@@ -21,6 +21,7 @@ _MODES = {
     "profile": "list each workload's time by kernel",
     "recipes": "race the other presets against compiled bf16",
     "accuracy": "KL by preset on two small language models (needs no GPU)",
+    "training": "race a training step of llama-train, and list its time by kernel",
     "sweep": "check select='auto' across widths and batch sizes",
     "overheads": "wall time without CUDA graphs, and cold compile time",
     "passes": "time in the passes, by depth of model (needs no GPU)",
@@ -73,6 +74,9 @@ def main() -> None:
         table("recipes", recipes.speed, recipes.SPEED_CASES)
     elif args.mode == "accuracy":
         output.write("accuracy", recipes.accuracy(), args.out)
+    elif args.mode == "training":
+        table("training", training.race, [()])
+        table("training_profile", training.profile, [()])
     elif args.mode == "sweep":
         table("sweep", sweep.race, sweep.CASES)
     elif args.mode == "overheads":

@@ -41,11 +41,14 @@ def profile(name: str, variant: str) -> Iterator[Row]:
         yield {"workload": name, **row}
 
 
-def time_by_kernel(model: Model, x: torch.Tensor, replays: int = 10) -> Iterator[Row]:
-    graph = timing.capture([functools.partial(model, x)])
+def time_by_kernel(model: Model, x: torch.Tensor) -> Iterator[Row]:
+    return kernel_times(timing.capture([functools.partial(model, x)]).replay)
+
+
+def kernel_times(call: timing.Call, replays: int = 10) -> Iterator[Row]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         for _ in range(replays):
-            graph.replay()
+            call()
         torch.cuda.synchronize()
     times = defaultdict(list)
     for event in profiler.events():

@@ -29,22 +29,22 @@ def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
 def race(variants: Mapping[str, Sequence[Call]]) -> dict[str, float]:
     """Each variant's median microseconds per call. A variant is a list of calls that do equal work."""
     graphs = {name: capture(calls) for name, calls in variants.items()}
-    slowest = max(_milliseconds(graph, 2) for graph in graphs.values())
+    slowest = max(milliseconds(graph.replay, 2) for graph in graphs.values())
     replays = max(1, round(_MILLISECONDS_PER_ROUND / slowest))
     times: dict[str, list[float]] = {name: [] for name in graphs}
     for _ in range(ROUNDS):
         # The card throttles under load, so a fixed order would favour whoever runs first.
         for name in random.sample(list(graphs), len(graphs)):
-            times[name].append(1000 * _milliseconds(graphs[name], replays) / len(variants[name]))
+            times[name].append(1000 * milliseconds(graphs[name].replay, replays) / len(variants[name]))
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
-def _milliseconds(graph: torch.cuda.CUDAGraph, replays: int) -> float:
+def milliseconds(call: Call, replays: int) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    graph.replay()
+    call()
     start.record()
     for _ in range(replays):
-        graph.replay()
+        call()
     end.record()
     end.synchronize()
     return start.elapsed_time(end) / replays

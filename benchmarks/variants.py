@@ -26,6 +26,13 @@ def torchao(model: nn.Module) -> Model:
     return torch.compile(model, dynamic=False)
 
 
+def torchao_for_training(model: nn.Module) -> Model:
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    convert_to_float8_training(model, config=Float8LinearConfig.from_recipe_name("rowwise"))
+    return torch.compile(model, dynamic=False)
+
+
 def ours(model: Model, **config: Any) -> Model:
     return torch.compile(model, backend=fx_quant.backend(fx_quant.Config(**config)), dynamic=False)
 

@@ -68,3 +68,4 @@ WORKLOADS = {
     "vit-large": Workload("vit", 1024, 4096, 16, batch=64, tokens=197),
     "gpt2-large": Workload("gpt2", 1280, 5120, 20, batch=16, tokens=1024),
 }
+TRAINING = Workload("llama", 4096, 14336, 32, batch=2, tokens=4096, layers=2)

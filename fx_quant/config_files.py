@@ -94,10 +94,10 @@ def _recipe(value: Any) -> Any:
     if "preset" in value:
         name = checks.choice("preset", value.pop("preset"), PRESETS)
         return _call(PRESETS[name], value, f"the preset {name}")
-    return _call(Recipe, value, "a recipe", forward=_product, dgrad=_product, wgrad=_product)
+    return _call(Recipe, value, "a recipe", forward=product, dgrad=product, wgrad=product)
 
 
-def _product(table: Any) -> Product | None:
+def product(table: Any) -> Product | None:
     return None if table is None else _call(Product, table, "a product", left=_spec, right=_spec)
 
 
@@ -115,9 +115,10 @@ def _tile(value: Any) -> Any:
 
 def _call(make: Callable[..., T], table: Any, what: str, **readers: Callable[[Any], Any]) -> T:
     checks.instance(what, table, dict, "a table")
-    parameters = inspect.signature(make).parameters
+    parameters = dict(inspect.signature(make).parameters)
+    takes_more = parameters.pop("knobs", None)  # A preset checks those itself.
     for key in table:
-        if key not in parameters:
+        if key not in parameters and not takes_more:
             hint = checks.suggestion(key, [*parameters, "version"])
             raise ValueError(f"{what} has no key {key!r}.{hint} Its keys are {', '.join(parameters)}.")
     for name, parameter in parameters.items():

@@ -15,6 +15,7 @@ from torch._ops import OpOverload
 from torch.autograd import Function
 
 from fx_quant import numerics, torch_compat
+from fx_quant.backward import Backward
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -35,7 +36,9 @@ def register(library: torch.library.Library, op: OpOverload, function: type[Func
 class Quantize(Function):
     @staticmethod
     def forward(ctx: Any, op: OpOverload, *args: Any) -> tuple[Tensor, ...]:
-        return _call_row_op(ctx, op, *args)
+        outputs = torch_compat.call_below_autograd(op, *args)
+        ctx.mark_non_differentiable(*outputs)
+        return outputs
 
 
 class Dequantize(Function):
@@ -45,28 +48,54 @@ class Dequantize(Function):
 
 
 class ScaledMM(Function):
-    """Straight-through: the gradients are those of the unquantized linear."""
+    """Straight-through: the gradients are a linear's, each in the precision that `backward` gives it."""
 
     @staticmethod
     def forward(ctx: Any, op: OpOverload, *args: Any) -> Tensor:
-        *operands, x, weight = args
+        *operands, x, weight, text, transposed_data, transposed_scale = args
         if (x is None) != (weight is None):
             raise ValueError("scaled_mm needs both x and weight to compute gradients, or neither.")
-        stored = operands[2:4] if operands[1] is None and x is not None else operands[:4]
+        is_weight_only = operands[1] is None
+        stored = operands[2:4] if is_weight_only and x is not None else operands[:4]
         if any(operand is not None and operand.requires_grad for operand in stored):
             raise ValueError("No gradient flows along FP8 data or scales: pass x and weight to scaled_mm.")
-        needs_x, needs_weight = ctx.needs_input_grad[-2:]
-        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
+        needs_x, needs_weight = ctx.needs_input_grad[12:14]
+        ctx.products = products = Backward() if x is None or _is_empty(x) else Backward.parse(text)
+        ctx.weight_stored_as = (x.shape[-1], *operands[9:11]) if is_weight_only and needs_x else None
+
+        # Each is a 16-bit tensor and None, or quantized data and scales.
+        kept_x = kept_weight = None, None
+        if needs_weight:
+            kept_x = products.transposed_input(x) if products.wgrad else (x, None)
+        if needs_x and products.dgrad:
+            kept_weight = transposed_data, transposed_scale
+        elif needs_x:
+            kept_weight = tuple(operands[2:4]) if is_weight_only else (weight, None)
+        ctx.save_for_backward(*kept_x, *kept_weight)
         return torch_compat.call_below_autograd(op, *operands)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Gradients:
-        (grad,) = grads
-        x, weight = ctx.saved_tensors
+        (grad,), (x, x_scale, weight, weight_scale) = grads, ctx.saved_tensors
+        if torch.is_grad_enabled() and (x_scale is not None or weight_scale is not None):
+            raise RuntimeError("fx_quant does not support double backward through a quantized linear.")
+        if ctx.weight_stored_as and not ctx.products.dgrad:
+            width, *how = ctx.weight_stored_as
+            weight, weight_scale = (
+                torch.ops.fx_quant.dequantize(weight, weight_scale, width, grad.dtype, *how),
+                None,
+            )
+        d_x, d_weight = ctx.products.products(
+            grad,
+            None if weight_scale is None else (weight, weight_scale),
+            None if x_scale is None else (x, x_scale),
+        )
         rows = grad.reshape(-1, grad.shape[-1])
         with torch.autocast(grad.device.type, enabled=False):
-            d_x = None if weight is None else grad @ weight.to(grad.dtype)
-            d_weight = None if x is None else rows.T @ x.reshape(-1, x.shape[-1]).to(grad.dtype)
+            if d_x is None and weight is not None:
+                d_x = grad @ weight.to(grad.dtype)
+            if d_weight is None and x is not None:
+                d_weight = rows.T @ x.reshape(-1, x.shape[-1]).to(grad.dtype)
             d_bias = rows.sum(0) if ctx.needs_input_grad[5] else None
         return _by_position(ctx, {4: d_bias, 11: d_x, 12: d_weight})
 
@@ -114,6 +143,10 @@ class Activation(Function):
 def _by_position(ctx: Any, gradients: dict[int, Tensor | None]) -> Gradients:
     """A gradient for each input of the Function, from those of the op's arguments."""
     return tuple(gradients.get(i) if needed else None for i, needed in enumerate(ctx.needs_input_grad, -1))
+
+
+def _is_empty(x: Tensor) -> bool:
+    return isinstance(count := x.numel(), int) and count == 0
 
 
 def _call_row_op(ctx: Any, op: OpOverload, *args: Any) -> tuple[Tensor, ...]:

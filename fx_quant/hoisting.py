@@ -1,6 +1,7 @@
 """Move all that depends on frozen weights alone out of the graph, so that it runs once."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx import Graph, GraphModule, Node, map_arg
 
@@ -61,7 +62,8 @@ def _frozen_groups(gm: GraphModule) -> list[tuple[Node, ...]]:
     for node in list(gm.graph.nodes):
         if node.target is ops.scaled_mm:
             gemm = Gemm.of(node)
-            candidates = [(gemm.weight_data, gemm.weight_scale), *([(gemm.bias,)] if gemm.bias else [])]
+            parts = gemm[2:4], (gemm.bias,), (gemm.transposed_data, gemm.transposed_scale)
+            candidates: list[Any] = [group for group in parts if None not in group]
             groups += [group for group in candidates if _is_frozen(group, gemm, weights)]
         elif subgraphs.is_rewritable(node):
             for body in subgraphs.bodies(gm, node):

@@ -34,6 +34,7 @@ class Owner:
     attribute: str = "weight"
     role: str | None = None  # "an output head" or "a MoE router"
     is_linear: bool = True  # As far as the module's type tells, before it has run.
+    is_gathered: bool = False  # FSDP fills the weight for each call, and frees it afterwards.
 
     @property
     def parameter(self) -> str:
@@ -61,7 +62,8 @@ class Names:
                 if tensor is None:
                     continue
                 role = "an output head" if id(tensor) in tables else _role(name, modules)
-                owner = Owner(name, parametrized or attribute, role, _is_linear(modules[name], tensor))
+                traits = _is_linear(modules[name], tensor), getattr(module, "_is_fsdp_managed_module", False)
+                owner = Owner(name, parametrized or attribute, role, *traits)
                 self._owners[id(tensor)].append(owner)
                 if tensor.dim() >= 2:
                     self.matrices.append((owner, tensor))

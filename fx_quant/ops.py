@@ -3,6 +3,7 @@
 Run eagerly, on any device, an op is its plain-torch meaning. docs/passes.md lists them.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -53,6 +54,52 @@ def _quantize(
 
 
 @_op
+def _quantize_transposed(
+    x: Tensor,
+    multiple: int,
+    per_sequence: bool,
+    hadamard: bool,
+    format: str,
+    tile: Sequence[int] | None,
+    scale: str,
+    seed: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    quantization.check_quantizable(x)
+    spec = spec_of(format, tile, scale)
+    # What the last sequence's padding must hold whole: Hadamard groups, and tiles and bytes of the others.
+    units = [16 if hadamard else 1, *([spec.tile[1] or 1, 8 // FORMATS[spec.format].bits] * per_sequence)]
+    if multiple < 1 or multiple % math.lcm(*units):
+        raise ValueError(f"multiple must be a positive multiple of {math.lcm(*units)}; got {multiple}.")
+    if not _is_shape_only(x):
+        return _quantize(
+            quantization.transposed(x, multiple, per_sequence, hadamard), format, tile, scale, seed
+        )
+    split = max(x.dim() - 2, 0) if per_sequence else 0
+    padded = (math.prod(x.shape[split:-1]) + multiple - 1) // multiple * multiple
+    return _quantize(x.new_empty(x.shape[-1], math.prod(x.shape[:split]) * padded), format, tile, scale, seed)
+
+
+@_op
+def _quantize_both(
+    x: Tensor,
+    multiple: int,
+    per_sequence: bool,
+    hadamard: bool,
+    transposed_format: str,
+    transposed_tile: Sequence[int] | None,
+    transposed_scale: str,
+    transposed_seed: Tensor | None,
+    format: str,
+    tile: Sequence[int] | None,
+    scale: str,
+    seed: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    encoding = transposed_format, transposed_tile, transposed_scale, transposed_seed
+    columns = _quantize_transposed(x, multiple, per_sequence, hadamard, *encoding)
+    return *columns, *_quantize(x, format, tile, scale, seed)
+
+
+@_op
 def _dequantize(
     data: Tensor, scale: Tensor, width: int, dtype: torch.dtype, format: str, tile: Sequence[int] | None
 ) -> Tensor:
@@ -77,6 +124,9 @@ def _scaled_mm(
     weight_tile: Sequence[int] | None = None,
     x: Tensor | None = None,
     weight: Tensor | None = None,
+    backward: str = "{}",
+    transposed_data: Tensor | None = None,
+    transposed_scale: Tensor | None = None,
 ) -> Tensor:
     if weight_data.dim() != 2 or x_data.dim() == 0:
         raise ValueError(f"scaled_mm takes [..., K] and [N, K]; got {x_data.shape} and {weight_data.shape}.")
@@ -179,6 +229,8 @@ def _check_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> No
 
 
 quantize = torch.ops.fx_quant.quantize.default
+quantize_transposed = torch.ops.fx_quant.quantize_transposed.default
+quantize_both = torch.ops.fx_quant.quantize_both.default
 dequantize = torch.ops.fx_quant.dequantize.default
 scaled_mm = torch.ops.fx_quant.scaled_mm.default
 layernorm_fp8 = torch.ops.fx_quant.layernorm_fp8.default
@@ -186,6 +238,8 @@ rmsnorm_fp8 = torch.ops.fx_quant.rmsnorm_fp8.default
 activation_fp8 = torch.ops.fx_quant.activation_fp8.default
 
 gradients.register(_library, quantize, gradients.Quantize)
+gradients.register(_library, quantize_transposed, gradients.Quantize)
+gradients.register(_library, quantize_both, gradients.Quantize)
 gradients.register(_library, dequantize, gradients.Dequantize)
 gradients.register(_library, scaled_mm, gradients.ScaledMM)
 gradients.register(_library, layernorm_fp8, gradients.Norm)

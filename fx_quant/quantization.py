@@ -20,6 +20,8 @@ from fx_quant.spec import Spec, Tile, fit, has_byte_scales
 # Keeps the scale of an all-zero tile, and its reciprocal, finite and normal.
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 SEEDS = 2**62
+# Bit i says whether the ith value of each sixteen is negated before the Hadamard transform.
+HADAMARD_SIGNS = 0x2B47
 # The multipliers of MurmurHash3's last step.
 NOISE_MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)
 
@@ -77,6 +79,20 @@ def encode(x: Tensor, spec: Spec, seed: Tensor | None) -> Quantized:
     noise = None if seed is None else _noise(seed, x.shape)
     data = formats.store(format, values.clamp_(-format.largest, format.largest), noise)
     return Quantized(data, scale, spec, x.shape[-1])
+
+
+def transposed(x: Tensor, multiple: int, per_sequence: bool, hadamard: bool) -> Tensor:
+    """[..., K] as [K, M] in fp32, with each sequence, or else all of M, padded to a `multiple` with zeros."""
+    sequences = (
+        x.reshape(-1, *x.shape[-2:]) if per_sequence and x.dim() > 2 else x.reshape(1, -1, x.shape[-1])
+    )
+    padding = -sequences.shape[1] % multiple
+    columns = F.pad(sequences.float(), (0, 0, 0, padding)).flatten(0, 1).T
+    if not hadamard:
+        return columns
+    flips = [[((i & j).bit_count() ^ HADAMARD_SIGNS >> i) & 1 for j in range(16)] for i in range(16)]
+    with torch.autocast(x.device.type, enabled=False):
+        return (columns.unflatten(1, (-1, 16)) @ (0.25 - 0.5 * columns.new_tensor(flips))).flatten(1)
 
 
 def allocate(x: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:

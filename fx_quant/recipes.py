@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypedDict, Unpack
 
 from fx_quant import checks
 from fx_quant.spec import INSTRUCTION_DEPTH, Spec, method_for
@@ -25,16 +26,20 @@ __all__ = [
 class Product:
     """One matrix product. In the forward product, `left` is the input and `right` the weight.
 
-    A `left` of None is not quantized. `fast_accum` is on by default wherever tensor cores offer it.
+    In dgrad they are the gradient and the weight, and in wgrad the gradient and the input. A `left` of None
+    is not quantized. `fast_accum` is on by default wherever tensor cores offer it. `hadamard` rotates both
+    operands along the summed axis before they are quantized, which spreads out their outliers.
     """
 
     left: Spec | None
     right: Spec
     fast_accum: bool | None = None
+    hadamard: bool = False
 
     def __post_init__(self) -> None:
         checks.instance("Product.left", self.left, Spec | None, "a Spec or None")
         checks.instance("Product.right", self.right, Spec, "a Spec")
+        checks.flag("Product.hadamard", self.hadamard)
         lengths = [spec.tile[1] or 0 for spec in (self.left, self.right) if spec]
         in_fp8 = method_for(self.left, self.right) in ("fp8", "tiled")
         is_offered = in_fp8 and math.gcd(*lengths, 2 * INSTRUCTION_DEPTH) > INSTRUCTION_DEPTH
@@ -62,8 +67,12 @@ class Recipe:
     def __post_init__(self) -> None:
         checks.instance("Recipe.forward", self.forward, Product, "a Product")
         for field in ("dgrad", "wgrad"):
-            if getattr(self, field) is not None:
-                raise ValueError(f"Recipe.{field} must be None: gradients are computed in high precision.")
+            product = getattr(self, field)
+            checks.instance(f"Recipe.{field}", product, Product | None, "a Product or None")
+            if product and product.left is None:
+                raise ValueError(f"Recipe.{field} must quantize both operands, or be None.")
+        if self.forward.hadamard or (self.dgrad and self.dgrad.hadamard):
+            raise ValueError("hadamard is for Recipe.wgrad only.")
 
     def __str__(self) -> str:
         for name, preset in PRESETS.items():
@@ -73,36 +82,58 @@ class Recipe:
         return f"{self.forward}{'' if is_usual else ', exact accumulation'}"
 
 
+class BackwardKnobs(TypedDict, total=False):
+    """What the presets that quantize both operands also take."""
+
+    use_gradient_sr: bool
+    use_gradient_rht: bool
+    high_precision_wgrad: bool
+    fast_accum_backward: bool
+
+
 def fp8_rowwise(
-    *, tile_size: int | None = None, use_2d_block_weight_scaling: bool = False, fast_accum: bool | None = None
+    *,
+    tile_size: int | None = None,
+    use_2d_block_weight_scaling: bool = False,
+    fast_accum: bool | None = None,
+    **knobs: Unpack[BackwardKnobs],
 ) -> Recipe:
     """e4m3, with one scale per row of the input and per output channel, or per `tile_size` of each."""
     weight = _weight("e4m3", tile_size, use_2d_block_weight_scaling)
-    return Recipe(forward=Product(Spec("e4m3", (1, tile_size)), weight, fast_accum))
+    return _trainable(Product(Spec("e4m3", (1, tile_size)), weight, fast_accum), "e4m3", knobs)
 
 
-def fp8_tensorwise(*, fast_accum: bool = True) -> Recipe:
-    """e4m3, with one scale per tensor."""
+def fp8_tensorwise(*, fast_accum: bool = True, **knobs: Unpack[BackwardKnobs]) -> Recipe:
+    """e4m3, with one scale per tensor, and gradients in e5m2."""
     spec = Spec("e4m3", (None, None))
-    return Recipe(forward=Product(spec, spec, fast_accum))
+    return _trainable(Product(spec, spec, fast_accum), "e5m2", knobs)
 
 
 def fp8_blockwise(
-    *, tile_size: int = 128, use_2d_block_weight_scaling: bool = True, fast_accum: bool | None = None
+    *,
+    tile_size: int = 128,
+    use_2d_block_weight_scaling: bool = True,
+    fast_accum: bool | None = None,
+    **knobs: Unpack[BackwardKnobs],
 ) -> Recipe:
     """e4m3, with the input in tiles of 1 x 128 and the weight in blocks of 128 x 128."""
     weight = _weight("e4m3", tile_size, use_2d_block_weight_scaling, remainder="partial")
-    return Recipe(forward=Product(Spec("e4m3", (1, tile_size), remainder="partial"), weight, fast_accum))
+    x = Spec("e4m3", (1, tile_size), remainder="partial")
+    return _trainable(Product(x, weight, fast_accum), "e4m3", knobs)
 
 
-def mxfp8(*, tile_size: int = 32, use_2d_block_weight_scaling: bool = False) -> Recipe:
+def mxfp8(
+    *, tile_size: int = 32, use_2d_block_weight_scaling: bool = False, **knobs: Unpack[BackwardKnobs]
+) -> Recipe:
     """e4m3, with a power of two for every 32 values."""
-    return _mx("e4m3", tile_size, use_2d_block_weight_scaling)
+    return _trainable(_mx("e4m3", tile_size, use_2d_block_weight_scaling), "e4m3", knobs)
 
 
-def mxfp4(*, tile_size: int = 32, use_2d_block_weight_scaling: bool = False) -> Recipe:
+def mxfp4(
+    *, tile_size: int = 32, use_2d_block_weight_scaling: bool = False, **knobs: Unpack[BackwardKnobs]
+) -> Recipe:
     """e2m1, with a power of two for every 32 values."""
-    return _mx("e2m1", tile_size, use_2d_block_weight_scaling)
+    return _trainable(_mx("e2m1", tile_size, use_2d_block_weight_scaling), "e2m1", knobs)
 
 
 def fp8_weight_only(*, tile_size: int | None = None, use_2d_block_weight_scaling: bool = False) -> Recipe:
@@ -120,11 +151,33 @@ def fp4(*, tile_size: int = 64, use_2d_block_weight_scaling: bool = False) -> Re
     return _code_book("fp4", tile_size, use_2d_block_weight_scaling)
 
 
-def _mx(format: str, tile_size: int, square: bool) -> Recipe:
+def _trainable(forward: Product, gradient_format: str, knobs: BackwardKnobs) -> Recipe:
+    """Each backward product is scaled as the forward one is, along its own summed axis."""
+    for knob, setting in knobs.items():
+        if knob not in BackwardKnobs.__annotations__:
+            known = [*BackwardKnobs.__annotations__, "tile_size", "fast_accum", "use_2d_block_weight_scaling"]
+            hint = checks.suggestion(knob, [each for each in known if each != knob])
+            raise TypeError(f"This preset has no knob {knob!r}.{hint}")
+        checks.flag(knob, setting)
+    x, rotates = forward.left, knobs.get("use_gradient_rht", False)
+    assert x is not None
+    if rotates and knobs.get("high_precision_wgrad"):
+        raise ValueError(
+            "use_gradient_rht acts on a quantized wgrad, so it cannot go with high_precision_wgrad."
+        )
+    rounding = "stochastic" if knobs.get("use_gradient_sr") else "nearest"
+    gradient = replace(x, format=gradient_format, rounding=rounding)
+    # With tiles, the sum leaves the tensor cores after each one anyway.
+    fast_accum = knobs.get("fast_accum_backward", None if x.tile[1] else False)
+    wgrad = None if knobs.get("high_precision_wgrad") else Product(gradient, x, fast_accum, rotates)
+    return Recipe(forward=forward, dgrad=Product(gradient, forward.right, fast_accum), wgrad=wgrad)
+
+
+def _mx(format: str, tile_size: int, square: bool) -> Product:
     if type(tile_size) is not int or tile_size % INSTRUCTION_DEPTH:
         raise ValueError(f"tile_size must be a multiple of {INSTRUCTION_DEPTH} for MX; got {tile_size!r}.")
     weight = _weight(format, tile_size, square, scale="e8m0", remainder="partial")
-    return Recipe(forward=Product(Spec(format, (1, tile_size), "e8m0", "partial"), weight))
+    return Product(Spec(format, (1, tile_size), "e8m0", "partial"), weight)
 
 
 def _code_book(format: str, tile_size: int, square: bool) -> Recipe:

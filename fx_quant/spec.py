@@ -54,10 +54,10 @@ def has_byte_scales(spec: Spec) -> bool:
     return spec.scale.startswith("e8m0")
 
 
-def fit(spec: Spec, rows: int | None, width: int) -> tuple[Spec, list[str]]:
+def fit(spec: Spec, rows: int | None, width: int | None) -> tuple[Spec, list[str]]:
     """`spec` with its `remainder` rule applied, and a sentence for each tile that the rule gave up.
 
-    `rows` is None for a batch, whose last tile is always the shorter one.
+    A size is None if it may change from call to call. The last tile is then always the shorter one.
     """
     tile, notes = list(spec.tile), []
     for axis, (length, size) in enumerate(zip(spec.tile, (rows, width), strict=True)):

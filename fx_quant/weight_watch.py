@@ -32,6 +32,7 @@ _writes: weakref.WeakKeyDictionary[torch.UntypedStorage, _Writes] = weakref.Weak
 
 def stamp(weight: Tensor) -> tuple[Any, ...]:
     """A value that stays equal for as long as `weight` has not changed."""
+    weight = _local(weight)
     storage = weight.untyped_storage()
     writes = _writes.get(storage)
     if writes is None:
@@ -51,6 +52,7 @@ def stamp(weight: Tensor) -> tuple[Any, ...]:
 
 def forgive_read(weight: Tensor) -> None:
     """Restore the mark after a graph that is known only to read `weight`: some reads clear it too."""
+    weight = _local(weight)
     writes = _writes.get(weight.untyped_storage())
     if writes is not None and writes.markable:
         try_to_mark(weight)
@@ -60,6 +62,11 @@ def checksum(weight: Tensor) -> int:
     """A checksum of a CPU tensor's content."""
     dense = weight.detach().contiguous()
     return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
+
+
+def _local(weight: Tensor) -> Tensor:
+    """This rank's shard of a DTensor."""
+    return getattr(weight, "_local_tensor", weight)
 
 
 @functools.cache
@@ -72,7 +79,8 @@ def _count_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
         return  # A compiled step clears the mark like any other kernel.
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if parameter.grad is not None and type(parameter) in (Tensor, torch.nn.Parameter):
-                writes = _writes.get(parameter.untyped_storage()) if not parameter.is_sparse else None
+            local = _local(parameter)
+            if parameter.grad is not None and type(local) in (Tensor, torch.nn.Parameter):
+                writes = _writes.get(local.untyped_storage()) if not local.is_sparse else None
                 if writes is not None:
                     writes.count += 1

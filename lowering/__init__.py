@@ -15,12 +15,14 @@ TEMPLATES_ONLY = "fx_quant_templates_only"
 @functools.cache
 def register() -> None:
     """Teach Inductor the ops. This waits for the first compile, as importing Inductor's lowerings is slow."""
-    from fx_quant.lowering import dequantize, gemm, rows
+    from fx_quant.lowering import blocks, dequantize, gemm, rows
 
     _register(ops.quantize, rows.quantize)
     _register(ops.layernorm_fp8, functools.partial(rows.norm, "layernorm_fp8"))
     _register(ops.rmsnorm_fp8, functools.partial(rows.norm, "rmsnorm_fp8"))
     _register(ops.activation_fp8, rows.activation)
+    _register(ops.quantize_transposed, functools.partial(blocks.quantize_transposed, "quantize_transposed"))
+    _register(ops.quantize_both, functools.partial(blocks.quantize_transposed, "quantize_both"))
     _register(ops.dequantize, dequantize.dequantize)
     _register(ops.scaled_mm, gemm.scaled_mm)
 

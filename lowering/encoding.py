@@ -1,5 +1,6 @@
 """What the kernels that quantize have in common."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,16 +12,20 @@ from torch.utils._sympy.functions import CeilDiv
 
 from fx_quant import quantization
 from fx_quant.lowering import template
-from fx_quant.spec import Spec
+from fx_quant.lowering.operands import Side, ceil_div
+
+# For encode.py.jinja.
+SETTINGS = {"smallest_scale": quantization.SMALLEST_SCALE, "multipliers": quantization.NOISE_MULTIPLIERS}
 
 
-def settings(spec: Spec) -> dict[str, Any]:
-    """For encode.py.jinja."""
-    return {
-        "isolates": quantization.isolates_non_finite(spec),
-        "smallest_scale": quantization.SMALLEST_SCALE,
-        "multipliers": quantization.NOISE_MULTIPLIERS,
-    }
+def layouts(side: Side, leading: Sequence[Any], device: torch.device) -> list[ir.FixedLayout]:
+    """Of the data and of the scales."""
+    assert side.spec and side.format
+    rows = math.prod(leading)
+    scale_rows = leading if side.across == 1 else [ceil_div(rows, side.across) if side.across else 1]
+    shapes = [*leading, side.length], [*scale_rows, side.scales_per_row]
+    dtypes = side.format.dtype, quantization.scale_dtype(side.spec)
+    return [ir.FixedLayout(device, t, sympy.sympify(shape)) for t, shape in zip(dtypes, shapes, strict=True)]
 
 
 def tile_peaks(peaks: TensorBox, across: int | None, along: int | None) -> Any:

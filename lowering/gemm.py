@@ -42,13 +42,14 @@ class _Problem:
     has_epilogue: bool
 
     @property
-    def k(self) -> int:
+    def k(self) -> Any:
         return self.weight.width
 
     @property
     def is_aligned(self) -> bool:
         row_bytes = self.x.length * self.inputs["X"].get_dtype().itemsize, self.weight.length
-        return not any(n % _ALIGNMENT for n in row_bytes) and all(map(_starts_aligned, self.inputs.values()))
+        rows_align = not isinstance(self.k, int) or not any(n % _ALIGNMENT for n in row_bytes)
+        return rows_align and all(map(_starts_aligned, self.inputs.values()))
 
     @property
     def can_store_by_tma(self) -> bool:
@@ -56,7 +57,9 @@ class _Problem:
 
     @property
     def may_use_library(self) -> bool:
-        return not (V.graph.current_node.meta.get(TEMPLATES_ONLY) or V.graph.cpp_wrapper)
+        return isinstance(self.k, int) and not (
+            V.graph.current_node.meta.get(TEMPLATES_ONLY) or V.graph.cpp_wrapper
+        )
 
 
 def scaled_mm(
@@ -78,7 +81,9 @@ def scaled_mm(
     m = math.prod(leading, start=sympy.S.One)
     n = V.graph.sizevars.guard_int(weight_data.get_size()[0])
     k = summed_length(x_data.get_dtype(), x_length, weight_data.get_dtype(), weight_data.get_size()[1])
-    k = V.graph.sizevars.guard_int(k)  # Symbolic, N and K would cost the main loop its pipelining.
+    # Only a padded K stays symbolic: with no known alignment, the main loop would lose its pipelining.
+    if k.is_number or not V.graph.sizevars.statically_known_multiple_of(k, 2 * _ALIGNMENT):
+        k = V.graph.sizevars.guard_int(k)
     size = [*leading, sympy.Integer(n)]
     if m * n == 0:
         return lowering.empty_strided(size, None, dtype=out_dtype, device=device)
@@ -107,11 +112,11 @@ def scaled_mm(
     return lowering.view(result, size)
 
 
-def _sides(card: Card, left: Spec | None, right: Spec, k: int) -> tuple[str, Side, Side]:
+def _sides(card: Card, left: Spec | None, right: Spec, k: Any) -> tuple[str, Side, Side]:
     def simplified(spec: Spec) -> Spec:
         return replace(spec, tile=(spec.tile[0], None)) if (spec.tile[1] or 0) >= k else spec
 
-    if method_for(left, right) != "mx":
+    if method_for(left, right) != "mx" and isinstance(k, int):
         left, right = left and simplified(left), simplified(right)
     return method_for(left, right) if card.has_fp8 else "decode", Side("x", left, k), Side("weight", right, k)
 
@@ -132,7 +137,7 @@ def _choose(problem: _Problem) -> TensorBox:
     is_decoded = problem.method == "decode" or (problem.method == "mx" and not problem.card.has_mx)
     if is_decoded and m >= _DECODE_AHEAD_ROWS and _suits_plain_library(problem):
         return _decoded_ahead(problem)
-    if config.max_autotune or config.max_autotune_gemm:
+    if (config.max_autotune or config.max_autotune_gemm) and isinstance(problem.k, int):
         choices = [_template(problem, [Regime(tile)]) for tile in table if m <= 64 * tile.m or tile.m >= 64]
         # Candidates are measured on the same inputs, which a tensor's one scale would not be.
         if _suits_library(problem) and problem.x.across and problem.weight.across:

@@ -2,11 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
+import sympy
 import torch
+from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._sympy.functions import CeilDiv
 
-from fx_quant.formats import FORMATS, Format, stored_length
+from fx_quant.formats import FORMATS, Format
+from fx_quant.quantization import isolates_non_finite
 from fx_quant.spec import Spec, has_byte_scales
 
 
@@ -14,7 +19,8 @@ from fx_quant.spec import Spec, has_byte_scales
 class Side:
     name: str  # "x" or "weight". Its pointers are NAME and NAME_SCALE.
     spec: Spec | None  # None if it is not quantized.
-    width: int
+    width: Any  # An int, but for the padded batch that a weight's gradient sums over.
+    seed: str | None = None  # The pointer to its seed, if it is being rounded at random.
 
     @property
     def index(self) -> str:
@@ -35,9 +41,9 @@ class Side:
         return 8 // self.format.bits if self.format else 1
 
     @property
-    def length(self) -> int:
+    def length(self) -> Any:
         """Stored elements per row."""
-        return stored_length(self.format, self.width) if self.format else self.width
+        return ceil_div(self.width, self.packing)
 
     @property
     def across(self) -> int | None:
@@ -48,16 +54,30 @@ class Side:
         return self.spec.tile[1] if self.spec else None
 
     @property
-    def scales_per_row(self) -> int:
-        return -(-self.width // (self.along or self.width))
+    def scales_per_row(self) -> Any:
+        return ceil_div(self.width, self.along) if self.along else 1
+
+    @property
+    def isolates(self) -> bool:
+        return self.spec is not None and isolates_non_finite(self.spec)
 
     @property
     def has_byte_scales(self) -> bool:
         return self.spec is not None and has_byte_scales(self.spec)
 
+    def count(self, step: int) -> Any:
+        return ceil_div(self.width, step)
+
+    def has_tail(self, step: int) -> bool:
+        return not V.graph.sizevars.statically_known_multiple_of(sympy.sympify(self.width), step)
+
     def group(self, step: int) -> int:
         """The longest run that is sure to share a scale, when a row is read `step` values at a time."""
         return math.gcd(self.along or step, step)
+
+
+def ceil_div(size: Any, step: int) -> Any:
+    return -(-size // step) if isinstance(size, int) else CeilDiv(size, step)
 
 
 def look_up(format: Format, dtype: torch.dtype, half: int = 0) -> str:

@@ -12,8 +12,6 @@ from torch._inductor.ir import TensorBox
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import CeilDiv
 
-from fx_quant import quantization
-from fx_quant.formats import FORMATS
 from fx_quant.lowering import encoding, template, tiles
 from fx_quant.lowering.operands import Side
 from fx_quant.op_arguments import spec_of
@@ -69,22 +67,21 @@ def _lower(
 ) -> Outputs:
     spec, device = spec_of(format, tile, scale), tensors["x"].get_device()
     *leading, last = tensors["x"].get_size()
-    side = Side("x", spec, V.graph.sizevars.guard_int(last))
+    side = Side("x", spec, V.graph.sizevars.guard_int(last), None if seed is None else "SEED")
     rows = math.prod(leading, start=sympy.S.One)
 
     def layout(leading: Sequence[Any], length: int, dtype: torch.dtype) -> ir.FixedLayout:
         return ir.FixedLayout(device, dtype, [*leading, sympy.Integer(length)])
 
     used = {user.args[1] for user in V.graph.current_node.users}
-    scale_rows = leading if side.across == 1 else [CeilDiv(rows, side.across) if side.across else sympy.S.One]
+    data, scales = encoding.layouts(side, leading, device)
     side_outputs = [
-        template.allocate(layout(scale_rows, side.scales_per_row, quantization.scale_dtype(spec))),
+        template.allocate(scales),
         *(
             template.allocate(layout(leading, side.width, dtype)) if index in used else None
             for index, dtype in enumerate(extra_dtypes, start=2)
         ),
     ]
-    data = layout(leading, side.length, FORMATS[spec.format].dtype)
     if rows == 0:
         return template.allocate(data), *side_outputs
 
@@ -93,7 +90,7 @@ def _lower(
     group = side.group(plan.chunk) if side.scales_per_row > 1 else None
     operands = {name: template.Operand(tensor) for name, tensor in tensors.items() if tensor is not None}
     settings = {"eps": None, "activation": None, "side": side, "width": side.width, "group": group} | settings
-    kernel = _RowKernel(settings | encoding.settings(spec), operands, plan, rows, processors)
+    kernel = _RowKernel(settings | encoding.SETTINGS, operands, plan, rows, processors)
 
     given = {} if seed is None else {"SEED": template.contiguous(seed)}
     if side.across != 1 or group not in (None, side.along):

@@ -167,7 +167,7 @@ class _Kernel(TritonTemplateKernel):
 
     def _expression(self, size: sympy.Expr) -> str:
         """A size as Triton code. Its symbols become arguments of the kernel."""
-        return self.kexpr(self.rename_indexing(size))
+        return self.kexpr(self.rename_indexing(sympy.sympify(size)))
 
     def _output(self) -> str | None:
         """The pointer to the template's own output, or None if only its other outputs are used."""

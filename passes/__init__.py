@@ -10,6 +10,7 @@ from fx_quant.passes.merge import merge_siblings
 from fx_quant.passes.patches import unfold_patches
 from fx_quant.passes.quantize import quantize_linears
 from fx_quant.passes.regions import inline_regions
+from fx_quant.passes.shards import localize_shards
 from fx_quant.passes.tables import store_rotary_tables
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "fuse_activations",
     "fuse_norms",
     "inline_regions",
+    "localize_shards",
     "merge_siblings",
     "quantize_linears",
     "store_rotary_tables",
@@ -37,6 +39,7 @@ def default_passes() -> list[Pass]:
         expand_attention,
         drop_identities,
         canonicalize_linears,
+        localize_shards,
         quantize_linears,
         merge_siblings,
         fuse_norms,

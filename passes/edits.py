@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses.fake_tensor import maybe_get_fake_mode
 from torch.fx import Graph, Node, map_arg
 from torch.utils._pytree import tree_leaves
 
@@ -38,7 +39,7 @@ class Builder:
         """`F.linear`, with the anchor's dtype, which may come from autocast, and its need of a gradient."""
         node, like = self._add(F.linear, (x, weight, bias)), value(self._anchor)
         with tracing_on(like):
-            example = like.new_empty((*value(x).shape[:-1], len(value(weight))))
+            example = value(x).new_empty((*value(x).shape[:-1], len(value(weight))), dtype=like.dtype)
             node.meta["example_value"] = example.requires_grad_(like.requires_grad)
         return node
 
@@ -76,7 +77,7 @@ def retrace(node: Node) -> None:
 @contextlib.contextmanager
 def tracing_on(examples: Any) -> Iterator[None]:
     """Compute on example values, in the mode that made them: Dynamo gives a backend another."""
-    mode = next((leaf.fake_mode for leaf in tree_leaves(examples) if hasattr(leaf, "fake_mode")), None)
+    mode = next(filter(None, map(maybe_get_fake_mode, tree_leaves(examples))), None)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         if mode is not None:

@@ -35,6 +35,9 @@ class Gemm(NamedTuple):
     weight_tile: Sequence[int] | None = None
     x: Node | None = None
     weight: Node | None = None
+    backward: str = "{}"
+    transposed_data: Node | None = None
+    transposed_scale: Node | None = None
 
     @classmethod
     def of(cls, node: Any) -> "Gemm":

@@ -1,19 +1,21 @@
 """Turn each selected linear into `quantize`, then `scaled_mm` with the bias inside."""
 
 from collections.abc import Sequence
+from dataclasses import replace as replace_fields
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from fx_quant import ops
+from fx_quant.backward import Backward
 from fx_quant.op_arguments import stored_as, tile_of
 from fx_quant.passes.context import Linear, PassContext
 from fx_quant.passes.edits import Builder, erase_unused, replace
 from fx_quant.passes.effects import Effects
 from fx_quant.passes.nodes import arguments, operand, same, value
 from fx_quant.passes.selection import rows_of, select
-from fx_quant.recipes import Product
+from fx_quant.recipes import Recipe
 from fx_quant.spec import Spec, fit
 
 
@@ -23,15 +25,8 @@ def quantize_linears(gm: GraphModule, ctx: PassContext) -> None:
     quantizer = _Quantizer(Effects(gm.graph))
     for linear, recipe in selected:
         assert linear._source is not None
-        left, right, notes = _fitted(recipe.forward, linear)
-        _rewrite(linear, left, right, bool(recipe.forward.fast_accum), quantizer)
-        ctx._record(linear._owner, linear._source, recipe, None, notes)
-
-
-def _fitted(product: Product, linear: Linear) -> tuple[Spec | None, Spec, tuple[str, ...]]:
-    left, left_notes = fit(product.left, None, linear.in_features) if product.left else (None, [])
-    right, right_notes = fit(product.right, linear.out_features, linear.in_features)
-    return left, right, tuple(dict.fromkeys(left_notes + right_notes))
+        notes = _rewrite(linear, recipe, quantizer)
+        ctx._record(linear._owner, linear._source, recipe, None, tuple(dict.fromkeys(notes)))
 
 
 class _Quantizer:
@@ -46,10 +41,7 @@ class _Quantizer:
         key, build = (tensor, spec or value(use).dtype), Builder(use)
         if key not in self._done or not self._effects.can_move([tensor], self._done[key][0], use):
             if spec is not None:
-                seed = build.seed() if spec.rounding == "stochastic" else None
-                self._done[key] = build.unpack(
-                    ops.quantize, tensor, spec.format, tile_of(spec), spec.scale, seed
-                )
+                self._done[key] = build.unpack(ops.quantize, tensor, *_encoding(spec, build))
             elif value(tensor).dtype != value(use).dtype:
                 self._done[key] = [build.call("to", tensor, value(use).dtype)]
             else:
@@ -57,15 +49,20 @@ class _Quantizer:
         return [*self._done[key], None][:2]
 
 
-def _rewrite(linear: Linear, left: Spec | None, right: Spec, fast_accum: bool, quantize: _Quantizer) -> None:
-    node, build = linear.node, Builder(linear.node)
+def _rewrite(linear: Linear, recipe: Recipe, quantize: _Quantizer) -> list[str]:
+    """Returns what the report should note."""
+    node, build, product = linear.node, Builder(linear.node), recipe.forward
     # Read afresh: an operand that was itself a linear has been replaced since `linear` was made.
     reshaped, weight, bias = arguments(node, "input", "weight", "bias")
     x = rows_of(reshaped)
+    if value(node).requires_grad and value(x).dim() < value(reshaped).dim():
+        x = reshaped  # The weight's gradient is tiled by sequence.
+    left, notes = fit(product.left, None, linear.in_features) if product.left else (None, [])
+    right, weight_notes = fit(product.right, linear.out_features, linear.in_features)
     operands = *quantize(x, left, node), *quantize(weight, right, node)
-    options = value(node).dtype, fast_accum, *stored_as(left), *stored_as(right)
-    gradient_edges = (x, weight) if value(node).requires_grad else (None, None)
-    result = build.call(ops.scaled_mm, *operands, bias, *options, *gradient_edges)
+    options = value(node).dtype, product.fast_accum, *stored_as(left), *stored_as(right)
+    for_gradients, backward_notes = _for_gradients(linear, x, weight, recipe)
+    result = build.call(ops.scaled_mm, *operands, bias, *options, *for_gradients)
     if not same(value(result).shape, value(node).shape):
         result = build.call("reshape", result, [*_leading_sizes(reshaped, build), linear.out_features])
     replace(node, result)
@@ -74,6 +71,28 @@ def _rewrite(linear: Linear, left: Spec | None, right: Spec, fast_accum: bool, q
         reshapes.append(reshaped)
         reshaped = operand(reshaped)
     erase_unused(reshapes)
+    return notes + weight_notes + backward_notes
+
+
+def _for_gradients(linear: Linear, x: Node, weight: Node, recipe: Recipe) -> tuple[list[Any], list[str]]:
+    """The last arguments of `scaled_mm`. The weight's transpose is a node, so that it can be cached."""
+    if not value(linear.node).requires_grad:
+        return [], []
+    assert linear._source is not None
+    is_trained = value(weight).requires_grad or value(linear._source).requires_grad
+    needed = replace_fields(recipe, wgrad=recipe.wgrad if is_trained else None)
+    sequence = value(x).shape[-2] if value(x).dim() > 1 else 1
+    sizes = linear.out_features, linear.in_features, sequence if isinstance(sequence, int) else None
+    backward, notes = Backward.fitted(needed, *sizes)
+    transposed: list[Node] = []
+    if backward.dgrad:
+        build, spec = Builder(linear.node), backward.dgrad.right
+        transposed = build.unpack(ops.quantize_transposed, weight, 1, False, False, *_encoding(spec, build))
+    return [x, weight, str(backward), *transposed], notes
+
+
+def _encoding(spec: Spec, build: Builder) -> tuple[Any, ...]:
+    return spec.format, tile_of(spec), spec.scale, build.seed() if spec.rounding == "stochastic" else None
 
 
 def _leading_sizes(x: Node, build: Builder) -> list[Any]:

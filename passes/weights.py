@@ -1,6 +1,8 @@
 """Which nodes depend on the model's weights alone."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -22,6 +24,13 @@ _PREPARING_OPS = (
     | SLICES
     | TRANSPOSES
 )
+_PREPARING_FUNCTIONS: set[object] = {ops.quantize, ops.quantize_transposed}
+
+
+def prepares_weights(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a function that a pass puts in graphs as one that may run outside them."""
+    _PREPARING_FUNCTIONS.add(function)
+    return function
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,8 @@ class Weights:
             inputs = node.all_input_nodes
             if node.op == "placeholder" and ORIGIN in node.meta:
                 self._sources[node] = (node,)
-                unwritten = not has_been_written(node)
+                is_gathered = any(owner.is_gathered for owner in node.meta[ORIGIN].owners)
+                unwritten = not (has_been_written(node) or is_gathered)
             elif inputs and all(map(self.sources, inputs)) and _prepares(node):
                 self._sources[node] = tuple(dict.fromkeys(w for i in inputs for w in self._sources[i]))
                 unwritten = self._constants.issuperset(inputs)
@@ -70,4 +80,4 @@ def is_parameter(node: Node | None) -> bool:
 
 
 def _prepares(node: Node) -> bool:
-    return op_name(node) in _PREPARING_OPS or node.target is ops.quantize
+    return op_name(node) in _PREPARING_OPS or node.target in _PREPARING_FUNCTIONS

@@ -1,4 +1,4 @@
-"""Gradients are straight-through: those of the unquantized layers, at the FP8 activations."""
+"""With no backward recipe, gradients are those of the unquantized layers, at the FP8 activations."""
 
 from unittest import mock
 
@@ -10,9 +10,17 @@ from torch.utils.checkpoint import checkpoint
 
 import fx_quant
 from fx_quant.testing import generated_code
-from tests.support import ALL, Module, error, fp8_linear, mlp, rewrite, rewritten
+from tests.support import Module, error, fp8_linear, mlp, rewrite, rewritten
 
 exact_linear = F.linear
+
+
+def forward_only(fast_accum=True):
+    product = fx_quant.recipes.fp8_rowwise(fast_accum=fast_accum).forward
+    return fx_quant.Config(recipe=fx_quant.Recipe(forward=product), select="all")
+
+
+ALL = forward_only()
 
 
 def straight_through(x, weight, bias=None):
@@ -46,16 +54,14 @@ def assert_right_gradients(run, model, *inputs, size=1.0):
 def test_through_fused_ops(device, norm, size):
     model = block(norm(32)).to(device)
     inputs = [torch.randn(2, 9, 32, device=device, requires_grad=True) for _ in range(2)]
-    backend = fx_quant.backend(
-        fx_quant.Config(recipe=fx_quant.recipes.fp8_rowwise(fast_accum=False), select="all")
-    )
+    backend = fx_quant.backend(forward_only(fast_accum=False))
     assert_right_gradients(torch.compile(model, backend=backend), model, *inputs, size=size)
     assert rewritten(backend.report()) == ["gate", "up", "down"]
 
 
 def test_the_generated_forward_stays_fused():
     model, inputs = block(nn.LayerNorm(32)), [torch.randn(17, 32, requires_grad=True) for _ in range(2)]
-    code = generated_code(model, *inputs, grad=True)
+    code = generated_code(model, *inputs, config=ALL, grad=True)
     assert {"layernorm_fp8", "activation_fp8"} < {launch.kind for launch in code.launches}
     assert_right_gradients(code.run, model, *inputs, size=1e-5)
 
@@ -68,7 +74,7 @@ def test_one_trainable_tensor_among_frozen_ones(trainable, rows):
     backends = []
 
     def run(x):
-        result, backend = rewrite(model, x, grad=True)
+        result, backend = rewrite(model, x, config=ALL, grad=True)
         backends.append(backend)
         return result
 

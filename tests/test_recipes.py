@@ -138,7 +138,11 @@ def test_fast_accum_changes_the_result(name, knob):
     ("build", "message"),
     [
         (lambda: recipes.fp8_rowwise(use_2d_block_weight_scaling=True), "needs a tile_size"),
-        (lambda: recipes.fp8_tensorwise(tile_size=128), "tile_size"),
+        (lambda: recipes.fp8_tensorwise(tile_size=128), "no knob 'tile_size'"),
+        (lambda: recipes.mxfp4(use_gradient_rht=True, high_precision_wgrad=True), "cannot go with"),
+        (lambda: recipes.mxfp8(fast_accum_backward=True), "always summed in fp32"),
+        (lambda: recipes.nf4(use_gradient_sr=True), "use_gradient_sr"),
+        (lambda: Recipe(forward=Product(None, Spec("nf4"), hadamard=True)), "wgrad only"),
         (lambda: recipes.fp8_blockwise(tile_size=0), "tile_size must be a positive integer"),
         (lambda: recipes.fp8_blockwise(tile_size=48, fast_accum=True), "always summed in fp32"),
         (lambda: recipes.mxfp8(tile_size=16), "multiple of 32"),

@@ -1,0 +1,116 @@
+"""Two real processes over gloo, against one process."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import fx_quant
+from fx_quant import Config, Rule, weight_cache
+from tests.support import ALL, error, reasons, rewritten
+
+FP8_ERROR = 0.07  # Two layers of it.
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(64), nn.Linear(64, 129), nn.Linear(129, 64)
+        nn.init.normal_(self.down.bias, std=0.2)  # Large enough to show if it were added twice.
+
+    def forward(self, x):
+        return self.down(F.gelu(self.up(self.norm(x))))
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Block(), Block()])
+
+    def forward(self, x):
+        return sum(block(x) for block in self.blocks)
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def assert_trains_alike(compiled, model, single, x, mine):
+    """`mine` picks this rank's part of the batch."""
+    result, exact = compiled(x[mine]), single(x)
+    assert 0.005 < error(result, exact[mine]) < FP8_ERROR
+    for output in (result, exact):
+        output.square().mean().backward()
+    for ours, theirs in zip(model.parameters(), single.parameters(), strict=True):
+        assert error(whole(ours.grad), theirs.grad) < 1.5 * FP8_ERROR
+    with torch.no_grad():
+        for _ in range(2):
+            assert 0.005 < error(compiled(x[mine]), single(x)[mine]) < FP8_ERROR
+            for parameter in (*model.parameters(), *single.parameters()):
+                parameter.neg_()
+
+
+def ddp(model, single, x, rank):
+    backend = fx_quant.backend(Config(select="all", rules=[Rule("blocks.1.down", None)]))
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 1024
+    wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.03)  # Dynamo splits at each bucket.
+    assert_trains_alike(torch.compile(wrapped, backend=backend), model, single, x, rank)
+    assert list(reasons(backend.report())) == ["blocks.1.down"] and len(rewritten(backend.report())) == 3
+
+
+def fsdp(model, single, x, rank):
+    backend, mesh = fx_quant.backend(ALL), init_device_mesh("cpu", (2,))
+    for block in model.blocks:
+        block.compile(backend=backend)
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    assert_trains_alike(model, model, single, x, rank)
+    assert rewritten(backend.report()) == [f"blocks.{i}.{name}" for i in (0, 1) for name in ("up", "down")]
+    assert not weight_cache._entries, "a cached copy of a gathered weight would undo the sharding"
+
+
+def tensor_parallel(model, single, x, rank):
+    backend, mesh = fx_quant.backend(ALL), init_device_mesh("cpu", (2,))
+    plan = {"up": ColwiseParallel(use_local_output=False), "down": RowwiseParallel()}
+    for block in model.blocks:
+        parallelize_module(block, mesh, plan)
+    assert_trains_alike(torch.compile(model, backend=backend), model, single, x, slice(None))
+    assert len(rewritten(backend.report())) == 4 and weight_cache._entries
+    for block in model.blocks:
+        assert block.up.weight.grad.placements == block.up.weight.placements == (Shard(0),)
+        assert block.down.weight.grad.placements == block.down.weight.placements == (Shard(1),), (block.down.weight.grad.placements, block.down.weight.placements)
+
+    block, hidden = model.blocks[0], DTensor.from_local(x, mesh, [Replicate()])
+
+    def bare(hidden):
+        hidden = F.linear(hidden, block.up.weight, block.up.bias)
+        return hidden, F.linear(hidden, block.down.weight)
+
+    with torch.no_grad():
+        for ours, theirs in zip(torch.compile(bare, backend=backend)(hidden), bare(hidden), strict=True):
+            assert ours.placements == theirs.placements
+            assert 0.005 < error(ours.full_tensor(), theirs.full_tensor()) < FP8_ERROR
+
+
+def run(rank, scenario, store):
+    warnings.simplefilter("error", fx_quant.FallbackWarning)
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    model = Stack()
+    scenario(model, copy.deepcopy(model), torch.randn(2, 48, 64), rank)
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("scenario", [ddp, fsdp, tensor_parallel])
+def test_two_ranks_match_one_process(scenario, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(run, (scenario, tmp_path / "store"), nprocs=2)
