@@ -17,8 +17,9 @@ from benchmarks.output import Row
 
 Measure = Callable[..., Iterable[Row]]
 
-# A file, so that several benchmark commands can run side by side too.
-_gpu = FileLock(Path(tempfile.gettempdir()) / "fx_quant_benchmarks.lock")
+# A file, so that several benchmark commands can run side by side too. A backward pass compiles on a thread
+# of its own, so the lock belongs to the process.
+_gpu = FileLock(Path(tempfile.gettempdir()) / "fx_quant_benchmarks.lock", thread_local=False)
 
 
 def in_turn(measure: Measure, cases: Iterable[tuple[Any, ...]], jobs: int) -> Iterator[Row]:

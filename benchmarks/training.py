@@ -12,16 +12,11 @@ from benchmarks import timing, variants
 from benchmarks.models import kernel_times
 from benchmarks.output import Row
 from benchmarks.workloads import TRAINING
-from fx_quant import recipes
 
 _CONTESTANTS: dict[str, Callable[[nn.Module], variants.Model]] = {
     "bf16": variants.bf16,
     "torchao": variants.torchao_for_training,
     "fx_quant": variants.ours,
-    "fx_quant, fast_accum_backward": functools.partial(
-        variants.ours, recipe=recipes.fp8_rowwise(fast_accum_backward=True)
-    ),
-    "fx_quant, fp8_blockwise": functools.partial(variants.ours, recipe="fp8_blockwise"),
 }
 
 

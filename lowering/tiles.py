@@ -63,10 +63,10 @@ _SMALL_MEMORY = [
 _UNALIGNED = [Tile(16, 64, 64, warps=4, stages=2), Tile(64, 64, 32, warps=4, stages=2)]
 # For operands that are decoded to 16 bits. Decoding takes arithmetic, so small batches need every warp.
 _DECODED = [
-    Tile(16, 32, 512, warps=8, stages=4, splits=8),
+    Tile(16, 32, 512, warps=4, stages=4, splits=4),
     Tile(32, 64, 128, warps=4, stages=4),
     Tile(64, 64, 64, warps=4, stages=4),
-    Tile(64, 128, 64, warps=8, stages=4),
+    Tile(64, 128, 64, warps=4, stages=4),
 ]
 _DECODED_TO_FP32 = [Tile(16, 32, 64, warps=4, stages=2), Tile(64, 32, 32, warps=4, stages=2)]
 # Block-scaled instructions take 128 rows.
@@ -97,7 +97,8 @@ def gemm_tiles(
     if method == "mx":
         return _MX if card.has_mx else _EMULATED_MX if aligned else _UNALIGNED
     if method == "decode":
-        tiles = _DECODED_TO_FP32 if wide else _DECODED if aligned else _UNALIGNED
+        # Very short tiles bring so many scales that only short steps fit in shared memory.
+        tiles = _DECODED_TO_FP32 if wide else _DECODED if aligned and longest_step >= 16 else _UNALIGNED
         is_tight = card.shared_memory < 128 * 1024
         return [replace(tile, stages=min(tile.stages, 3)) if is_tight else tile for tile in tiles]
     tiles = _LARGE_MEMORY if card.shared_memory >= 227 * 1024 else _SMALL_MEMORY

@@ -11,6 +11,9 @@ from fx_quant.passes.edits import Builder, replace
 from fx_quant.passes.nodes import arguments, value
 from fx_quant.passes.weights import prepares_weights
 
+# A graph's arguments are plain values, so a placement travels as its axis, or as one of two words.
+Spelled = tuple[int | str, ...]
+
 
 def localize_shards(gm: GraphModule, ctx: PassContext) -> None:
     """Turn each linear of DTensors into one of plain tensors. Its result keeps the placements that it had."""
@@ -72,30 +75,44 @@ def _reduction_of(node: Node) -> Node | None:
     return user
 
 
-# A graph's arguments are plain values, so a placement travels as its axis, or as one of two words.
-def _spelled(placements: Any) -> tuple[int | str, ...]:
+def _spelled(placements: Any) -> Spelled:
     return tuple(p.dim if p.is_shard() else "partial" if p.is_partial() else "whole" for p in placements)
 
 
-def _placements(spelled: tuple[int | str, ...]) -> list[Any]:
+def _placements(spelled: Spelled) -> list[Any]:
     from torch.distributed.tensor import Partial, Replicate, Shard
 
     return [Shard(p) if isinstance(p, int) else Partial() if p == "partial" else Replicate() for p in spelled]
 
 
-def _local(tensor: Any, layout: tuple[int | str, ...], gradient: tuple[int | str, ...]) -> Tensor:
-    return tensor.redistribute(placements=_placements(layout)).to_local(grad_placements=_placements(gradient))
-
-
-def _distributed(local: Tensor, x: Any, weight: Any, layout: tuple[int | str, ...]) -> Tensor:
-    from torch.distributed.tensor import DTensor
-
-    # Shards may be uneven, so the whole shape cannot be told from one.
-    shape = torch.Size([*x.shape[:-1], weight.shape[0]])
-    stride = torch._prims_common.make_contiguous_strides_for(shape)
-    return DTensor.from_local(local, weight.device_mesh, _placements(layout), shape=shape, stride=stride)
+def _local(tensor: Any, layout: Spelled, gradient: Spelled) -> Tensor:
+    return _Shard.apply(tensor.redistribute(placements=_placements(layout)), gradient)
 
 
 @prepares_weights
-def _local_weight(weight: Any, gradient: tuple[int | str, ...]) -> Tensor:
-    return weight.to_local(grad_placements=_placements(gradient))
+def _local_weight(weight: Any, gradient: Spelled) -> Tensor:
+    return _Shard.apply(weight, gradient)
+
+
+def _distributed(local: Tensor, x: Any, weight: Any, layout: Spelled) -> Tensor:
+    return _whole(local, weight.device_mesh, layout, torch.Size([*x.shape[:-1], weight.shape[0]]))
+
+
+def _whole(local: Tensor, mesh: Any, layout: Spelled, shape: torch.Size) -> Tensor:
+    from torch.distributed.tensor import DTensor
+
+    stride = torch._prims_common.make_contiguous_strides_for(shape)
+    return DTensor.from_local(local.contiguous(), mesh, _placements(layout), shape=shape, stride=stride)
+
+
+class _Shard(torch.autograd.Function):
+    """`to_local`, whose own gradient takes shards to be even, and ends up replicated if they are not."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Any, gradient: Spelled) -> Tensor:
+        ctx.whole = tensor.device_mesh, gradient, tensor.shape
+        return tensor.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return _whole(grads[0], *ctx.whole), None

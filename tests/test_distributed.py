@@ -86,7 +86,7 @@ def tensor_parallel(model, single, x, rank):
     assert len(rewritten(backend.report())) == 4 and weight_cache._entries
     for block in model.blocks:
         assert block.up.weight.grad.placements == block.up.weight.placements == (Shard(0),)
-        assert block.down.weight.grad.placements == block.down.weight.placements == (Shard(1),), (block.down.weight.grad.placements, block.down.weight.placements)
+        assert block.down.weight.grad.placements == block.down.weight.placements == (Shard(1),)
 
     block, hidden = model.blocks[0], DTensor.from_local(x, mesh, [Replicate()])
 

@@ -135,6 +135,13 @@ def test_product_on_other_cards(left, right, target):
     assert error(result, function(*inputs), dim=-1) < 6e-3
 
 
+def test_the_scales_of_short_tiles_fit_in_shared_memory():
+    function, inputs = product(*PRODUCTS[4], 3, 72, 1056, torch.bfloat16)
+    with allowing_bare_ops(function):
+        (binary,) = generated_code(function, *inputs, target="sm89").compile()
+    assert binary.shared_memory <= 99 * 1024
+
+
 @pytest.mark.parametrize("format", ["e4m3", "e5m2"])
 def test_a_card_without_fp8_encodes_it_by_hand(format):
     x = torch.randn(4, 100) * torch.logspace(-9, 0, 100)
