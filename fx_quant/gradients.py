@@ -68,6 +68,8 @@ class ScaledMM(Function):
         if needs_weight:
             kept_x = products.transposed_input(x) if products.wgrad else (x, None)
         if needs_x and products.dgrad:
+            if transposed_data is None or transposed_scale is None:
+                raise ValueError("scaled_mm needs the weight's quantized transpose for a quantized dgrad.")
             kept_weight = transposed_data, transposed_scale
         elif needs_x:
             kept_weight = tuple(operands[2:4]) if is_weight_only else (weight, None)

@@ -66,6 +66,9 @@ def compile_graph(
     gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any], **options: Any
 ) -> Compiled:
     lowering.register()
+    if any(getattr(value(node), "requires_grad", False) for node in gm.graph.output_node().all_input_nodes):
+        # Inductor holds a dead buffer until it has a use for it, which is often a whole layer later.
+        patches = {"allow_buffer_reuse": False} | patches
     return compile_fx.compile_fx(gm, inputs, config_patches=patches, **options)  # type: ignore[return-value]
 
 

@@ -92,11 +92,18 @@ def look_up(format: Format, dtype: torch.dtype, half: int = 0) -> str:
     orders = (0x4051, 0x6273) if format.earlier_in_high_nibble else (0x5140, 0x7362)
     lines = ["and.b32 within, $4, 0x77777777", "shr.b32 side, $4, 1", "and.b32 side, side, 0x44444444"]
     lines.append("or.b32 side, side, 0x32103210")
+    # `prmt` takes one constant. With a zero that it cannot foresee, the assembler keeps the other in a
+    # register, instead of loading it anew for each use.
+    lines += ["mov.u32 zero, %nsmid", "mov.u32 other, %laneid", "mul.hi.u32 zero, zero, other"]
+    held = {
+        f"{name}{i}": words[i] for name, words in zip(("low", "high"), planes, strict=True) for i in (0, 2)
+    }
+    lines += [f"or.b32 {register}, zero, {word:#x}" for register, word in held.items()]
     for first in (0, 2):
         for name, words in zip(("low", "high"), planes, strict=True):
-            lines.append(f"prmt.b32 {name}, {words[0]:#x}, {words[1]:#x}, within")
-            lines.append(f"prmt.b32 other, {words[2]:#x}, {words[3]:#x}, within")
+            lines.append(f"prmt.b32 {name}, {name}0, {words[1]:#x}, within")
+            lines.append(f"prmt.b32 other, {name}2, {words[3]:#x}, within")
             lines.append(f"prmt.b32 {name}, {name}, other, side")
         lines += [f"prmt.b32 ${first + i}, low, high, {order:#x}" for i, order in enumerate(orders)]
         lines += [] if first else ["shr.b32 within, within, 16", "shr.b32 side, side, 16"]
-    return f"{{ .reg .b32 within, side, low, high, other; {'; '.join(lines)}; }}"
+    return f"{{ .reg .b32 within, side, low, high, other, zero, {', '.join(held)}; {'; '.join(lines)}; }}"

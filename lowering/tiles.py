@@ -63,6 +63,8 @@ _SMALL_MEMORY = [
 _UNALIGNED = [Tile(16, 64, 64, warps=4, stages=2), Tile(64, 64, 32, warps=4, stages=2)]
 # For operands that are decoded to 16 bits. Decoding takes arithmetic, so small batches need every warp.
 _DECODED = [
+    Tile(8, 16, 512, warps=4, stages=4, residents=4, splits=4),
+    Tile(8, 32, 512, warps=4, stages=3, splits=4),
     Tile(16, 32, 512, warps=4, stages=4, splits=4),
     Tile(32, 64, 128, warps=4, stages=4),
     Tile(64, 64, 64, warps=4, stages=4),
@@ -118,7 +120,9 @@ def pick(tiles: list[Tile], card: Card, m: int, n: int) -> Tile:
     tallest = min((tile.m for tile in tiles if tile.m >= m), default=max(tile.m for tile in tiles))
     fitting = [tile for tile in tiles if min(tallest, 64) <= tile.m <= tallest]
     fitting = [tile for tile in fitting if tile.n < 2 * max(n, 64)] or fitting
-    return next((tile for tile in fitting if tile.count(m, n) <= card.processors), fitting[-1])
+    return next(
+        (tile for tile in fitting if tile.count(m, n) <= tile.residents * card.processors), fitting[-1]
+    )
 
 
 def regimes(tiles: list[Tile], card: Card, n: int) -> list[Regime]:
@@ -132,7 +136,8 @@ def regimes(tiles: list[Tile], card: Card, n: int) -> list[Regime]:
 
     if len(tiles) == 1:
         return [Regime(large)]
-    found = [Regime(sharing(tiles[0]), _DECODE_ROWS)]
+    smallest = {tile.m: tile for tile in tiles if tile.m <= _DECODE_ROWS}
+    found = [Regime(sharing(tile), rows) for rows, tile in smallest.items()]
     for middle in [tile for tile in tiles[:-1] if (tile.m, tile.n) == (64, 128)][:1]:
         one_wave = large.residents * card.processors // middle.count(1, n)
         found.append(Regime(sharing(middle), middle.m * max(one_wave, 1)))

@@ -12,6 +12,7 @@ def run(asm: str, operand: np.ndarray) -> list[np.ndarray]:
     if asm.startswith("mov.b32 {$0, $1}"):
         return [operand.astype(np.uint16), (operand >> 16).astype(np.uint16)]
     registers = {"$4": np.ascontiguousarray(operand).reshape(-1).view(np.uint32)}
+    registers |= {"%nsmid": np.array(132, np.uint32), "%laneid": np.array(31, np.uint32)}
     for line in asm.strip("{}; ").split(";")[1:]:
         name, result, *sources = line.replace(",", " ").split()
         if name not in _INSTRUCTIONS:
@@ -30,6 +31,8 @@ def _permute(low: Any, high: Any, selector: Any) -> Any:
 
 
 _INSTRUCTIONS: dict[str, Any] = {
+    "mov.u32": np.asarray,
+    "mul.hi.u32": lambda a, b: (a.astype(np.uint64) * b >> np.uint64(32)).astype(np.uint32),
     "and.b32": np.bitwise_and,
     "or.b32": np.bitwise_or,
     "shr.b32": np.right_shift,

@@ -44,8 +44,13 @@ def compile_for(
     def load_module(graph: GraphLowering, code: Any) -> Any:
         graph.cache_key, graph.cache_path = codecache.write(code.value, "py")
         graph.cache_linemap = []
-        call = load(code.value)
-        return types.SimpleNamespace(call=lambda args: call([*args, *constants]), __file__=graph.cache_path)
+        loaded = load(code.value)
+
+        def call(args: list[Any]) -> Any:
+            args += constants  # In place: the code empties this list, to free each input after its last use.
+            return loaded(args)
+
+        return types.SimpleNamespace(call=call, __file__=graph.cache_path)
 
     with _pretending(card), mock.patch.object(GraphLowering, "_compile_to_module_lines", load_module):
         with mode:
