@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # A requirement such as torch==2.11.0, to test another release in another VENV.
 TORCH ?= torch
-PYTEST_ARGS ?= -n 2
+PYTEST_ARGS ?= -n 2 --dist worksteal
 
 BIN := $(VENV)/bin
 

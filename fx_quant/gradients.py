@@ -64,7 +64,8 @@ class ScaledMM(Function):
         ctx.weight_stored_as = (x.shape[-1], *operands[9:11]) if is_weight_only and needs_x else None
 
         # Each is a 16-bit tensor and None, or quantized data and scales.
-        kept_x = kept_weight = None, None
+        kept_x: tuple[Any, ...] = None, None
+        kept_weight = kept_x
         if needs_weight:
             kept_x = products.transposed_input(x) if products.wgrad else (x, None)
         if needs_x and products.dgrad:

@@ -47,7 +47,8 @@ def quantize_transposed(
     padded = ceil_div(length, multiple) * multiple
     bands, stripes = ceil_div(padded, _BLOCK), ceil_div(width, _BLOCK)
 
-    copies, seeds = [], {}
+    copies: list[_Copy] = []
+    seeds: dict[str, Any] = {}
     for name, start in [("T_", 0), ("", 4)][: len(encodings) // 4]:
         *fields, seed = encodings[start : start + 4]
         side = Side(
@@ -58,8 +59,8 @@ def quantize_transposed(
         )
         is_local = all(each and _BLOCK % each == 0 for each in (side.across, side.along))
         is_local &= bool(name) or side.across == 1 or sequences == 1
-        shape = ([width], sequences * bands) if name else (leading, stripes)
-        copies.append(_Copy(name, side, *shape, is_transposed=bool(name), is_local=is_local))
+        rows, blocks_along = ([width], sequences * bands) if name else (leading, stripes)
+        copies.append(_Copy(name, side, rows, blocks_along, is_transposed=bool(name), is_local=is_local))
         seeds |= {} if seed is None else {f"{name}SEED": template.contiguous(seed)}
 
     spread = [copy for copy in copies if not copy.is_local]

@@ -17,6 +17,8 @@ import fx_quant
 from fx_quant import Config, Rule, weight_cache
 from tests.support import ALL, error, reasons, rewritten
 
+pytestmark = pytest.mark.slow
+
 FP8_ERROR = 0.07  # Two layers of it.
 
 

@@ -65,6 +65,7 @@ def assert_matches(result, exact, fake, device):
 
 
 @pytest.mark.parametrize("family", MODELS)
+@pytest.mark.slow
 def test_every_linear_is_rewritten_under_its_own_name(family, device):
     model, inputs, backend = build(family, device), inputs_for(family, device), fx_quant.backend(ALL)
     if family == "mixtral":
@@ -79,6 +80,7 @@ def test_every_linear_is_rewritten_under_its_own_name(family, device):
     assert_matches(result, exact, fake, device)
 
 
+@pytest.mark.slow
 def test_experts_are_listed_with_their_share():
     model = build("mixtral").bfloat16()
     backend = fx_quant.backend()

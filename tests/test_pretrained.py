@@ -50,7 +50,9 @@ def test_a_lora_merged_and_unmerged_after_compiling():
     import peft
 
     base = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    lora = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False, lora_alpha=2)
+    lora = peft.LoraConfig(
+        r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False, lora_alpha=16
+    )
     model, tokens = peft.get_peft_model(base, lora).eval(), torch.arange(100, 116)[None]
 
     # Each block is compiled on its own, which keeps five compiles of thirty layers quick.

@@ -57,6 +57,7 @@ def test_a_special_row_touches_no_other(engine, name, value):
 
 @pytest.mark.parametrize("name", PRESETS)
 @pytest.mark.parametrize("rows", [4, 4096])
+@pytest.mark.slow
 def test_the_bias_is_inside_and_the_kernels_fit(name, rows):
     model, x = one_linear(1024, 2048).bfloat16(), torch.empty(rows, 1024, dtype=torch.bfloat16)
     for target in ("sm90", "sm100"):
@@ -72,6 +73,7 @@ def test_the_bias_is_inside_and_the_kernels_fit(name, rows):
 
 @pytest.mark.parametrize("recipe", ["fp8_weight_only", "nf4", "fp4", "mxfp4", WEIGHT_ONLY_MXFP4], ids=str)
 @pytest.mark.parametrize("target", ["sm80", "sm89"])
+@pytest.mark.slow
 def test_older_cards(recipe, target):
     model, x = one_linear(512, 64).bfloat16(), torch.randn(4, 512).bfloat16()
     code = generated_code(model, x, config=Config(recipe=recipe), target=target, dynamic=True)

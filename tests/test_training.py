@@ -14,6 +14,8 @@ from fx_quant.recipes import PRESETS
 from fx_quant.testing import generated_code
 from tests.support import ALL, EagerBackend, Module, error, mlp, one_linear, rewrite, rewritten
 
+pytestmark = pytest.mark.slow
+
 
 def everywhere(recipe):
     return Config(recipe=recipe, select="all")

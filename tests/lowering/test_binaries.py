@@ -45,6 +45,7 @@ def test_tile_fits_and_uses_fp8_tensor_cores(target, tile, aligned, fast_accum, 
 
 
 @pytest.mark.parametrize("target", ["sm100", "sm120"])
+@pytest.mark.slow
 def test_later_cards_compile(target):
     x = torch.empty(2, 8, 1024, dtype=torch.bfloat16)
     binaries = generated_code(mlp(1024, 4096).bfloat16(), x, target=target, dynamic=True).compile()
@@ -81,6 +82,7 @@ def test_kernels_for_any_batch_size_fit(target, dtype):
 
 @pytest.mark.parametrize("width", [768, 1280, 5120, 14336, 28672, 53248])
 @pytest.mark.parametrize("rows", [1, 4096])
+@pytest.mark.slow
 def test_row_kernels_fit(width, rows):
     def forward(m, x, y):
         total = x + y

@@ -24,6 +24,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("extras", [False, True], ids=["plain", "noise and rotation"])
+@pytest.mark.slow
 def test_both_copies(kernels, case, extras):
     spec, multiple, per_sequence = CASES[case]
 

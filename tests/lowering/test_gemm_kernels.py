@@ -106,6 +106,7 @@ def test_fused_epilogue(kernels, shape):
 
 @pytest.mark.parametrize("first", [3, 2000])
 @pytest.mark.parametrize("epilogue", [False, True])
+@pytest.mark.slow
 def test_one_kernel_serves_every_batch_size(kernels, first, epilogue):
     def function(x, x_scale, weight, weight_scale):
         result = ops.scaled_mm(x, x_scale, weight, weight_scale, None, torch.bfloat16)

@@ -75,6 +75,7 @@ def assert_agree(fused, model, x):
 
 @settings(max_examples=60)
 @given(cases())
+@pytest.mark.slow
 def test_by_meaning(case):
     torch.compiler.reset()
     assert_agree(rewrite(*case, passes=fx_quant.default_passes())[0], *case)

@@ -94,6 +94,7 @@ def test_kernel_bodies():
     assert snapshot == path.read_text()
 
 
+@pytest.mark.slow
 def test_a_snapshot_is_the_same_in_another_process(tmp_path, request):
     script = "from tests.testing.test_snapshots import mlp_snapshot; print(mlp_snapshot(8), end='')"
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "PYTHONHASHSEED": "7"}
