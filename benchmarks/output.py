@@ -43,7 +43,7 @@ def chart(rows: list[Row], card: str, path: Path) -> None:
     axes.axhline(1, color="black", linewidth=0.8, linestyle=":")
     axes.set_xticks(range(len(rows)), [row["workload"] for row in rows])
     axes.set(ylabel="speed over compiled bf16", title=f"Rowwise FP8 inference, {card}")
-    axes.margins(y=0.12)
+    axes.margins(y=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, ncols=2, loc="upper right")
     figure.savefig(path, dpi=130)

@@ -1,5 +1,6 @@
 """Fused and unfused pass lists agree on random graphs, shapes, strides, types and value ranges."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
