@@ -63,7 +63,7 @@ _SMALL_MEMORY = [
 _UNALIGNED = [Tile(16, 64, 64, warps=4, stages=2), Tile(64, 64, 32, warps=4, stages=2)]
 # For operands that are decoded to 16 bits. Decoding takes arithmetic, so small batches need every warp.
 _DECODED = [
-    Tile(8, 16, 512, warps=4, stages=4, residents=4, splits=4),
+    Tile(8, 16, 1024, warps=4, stages=3, residents=4, splits=4),
     Tile(8, 32, 512, warps=4, stages=3, splits=4),
     Tile(16, 32, 512, warps=4, stages=4, splits=4),
     Tile(32, 64, 128, warps=4, stages=4),
