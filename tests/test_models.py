@@ -112,7 +112,12 @@ def test_nn_transformer(batch_first, device):
 
 
 @pytest.mark.parametrize(
-    ("family", "cache"), [("llama", None), ("llama", "static"), ("t5", None), ("t5", "static")]
+    ("family", "cache"),
+    [
+        ("llama", None),
+        ("llama", "static"),
+        *(pytest.param("t5", c, marks=pytest.mark.slow) for c in (None, "static")),
+    ],
 )
 def test_generate(family, cache, device):
     model, tokens = build(family, device), torch.randint(2, 96, (2, 7), device=device)

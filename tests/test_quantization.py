@@ -111,6 +111,7 @@ def test_a_tile_that_does_not_divide_becomes_the_whole_axis():
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.slow
 def test_stochastic_rounding(engine, format):
     levels = torch.tensor(FORMATS[format].values)
     levels = levels[levels.isfinite()].unique()

@@ -30,6 +30,7 @@ def fake_linear(x, layer, recipe):
 
 @pytest.mark.parametrize("name", PRESETS)
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_preset_with_merged_siblings_and_a_fused_norm(engine, name, dynamic):
     parts = {"norm": nn.LayerNorm(192), "a": nn.Linear(192, 40), "b": nn.Linear(192, 136, False)}
     model = Module(lambda m, x: (lambda h: (m.a(h).relu(), m.b(h).relu()))(m.norm(x)), **parts)

@@ -116,6 +116,7 @@ def test_product(kernels, left, right, m, n, k, dtype):
 
 @pytest.mark.parametrize(("left", "right"), [PRODUCTS[0], PRODUCTS[1], PRODUCTS[6], PRODUCTS[10]], ids=str)
 @pytest.mark.parametrize("config", [TEMPLATES, Config(select="all")], ids=["template", "library"])
+@pytest.mark.slow
 def test_large_product(kernels, left, right, config):
     function, inputs = product(left, right, 1028, 2048, 512, torch.bfloat16)
     if config is TEMPLATES:  # The interpreter is slow.

@@ -12,6 +12,7 @@ from tests.support import EagerBackend, Module, error, rewrite, rewritten
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_sines_are_computed_once_for_all_heads(dynamic):
     workload = Workload("llama", width=64, mlp=64, heads=4, batch=2, tokens=5, layers=2)
     model, x = workload.model("cpu"), workload.input("cpu")

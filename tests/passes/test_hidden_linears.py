@@ -64,6 +64,7 @@ def test_encoder_layer_on_its_fast_path(masks, norm_first, activation):
 
 # Under a CPU's autocast, torch's own fast path raises.
 @pytest.mark.parametrize(("training", "autocast"), [(False, False), (True, False), (True, True)])
+@pytest.mark.slow
 def test_encoder_with_padding_through_inductor(training, autocast):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, 0.0, batch_first=True), 1).train(
         training
