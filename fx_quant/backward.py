@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fx_quant import config_files, quantization
-from fx_quant.op_arguments import stored_as, tile_of
+from fx_quant.op_arguments import encoding_of, stored_as
 from fx_quant.recipes import Product, Recipe
 from fx_quant.spec import INSTRUCTION_DEPTH, Spec, fit
 
@@ -55,21 +55,22 @@ class Backward:
 
     def transposed_input(self, x: Tensor) -> Stored:
         assert self.wgrad is not None
-        return torch.ops.fx_quant.quantize_transposed(x, *self._layout(), *_encoding(self.wgrad.right, x))
+        encoding = encoding_of(self.wgrad.right, functools.partial(quantization.new_seed, x.device))
+        return torch.ops.fx_quant.quantize_transposed(x, *self._layout(), *encoding)
 
     def products(self, grad: Tensor, weight: Stored | None, x: Stored | None) -> list[Tensor | None]:
         """dX if given the weight's transpose, and dW if given the input's. `grad` is read once for both."""
         ops, dgrad, wgrad = torch.ops.fx_quant, weight and self.dgrad, x and self.wgrad
-        rows = columns = None
+        seed, rows, columns = functools.partial(quantization.new_seed, grad.device), None, None
         if dgrad and wgrad:
             both = ops.quantize_both(
-                grad, *self._layout(), *_encoding(wgrad.left, grad), *_encoding(dgrad.left, grad)
+                grad, *self._layout(), *encoding_of(wgrad.left, seed), *encoding_of(dgrad.left, seed)
             )
             columns, rows = both[:2], both[2:]
         elif dgrad:
-            rows = ops.quantize(grad, *_encoding(dgrad.left, grad))
+            rows = ops.quantize(grad, *encoding_of(dgrad.left, seed))
         elif wgrad:
-            columns = ops.quantize_transposed(grad, *self._layout(), *_encoding(wgrad.left, grad))
+            columns = ops.quantize_transposed(grad, *self._layout(), *encoding_of(wgrad.left, seed))
         return [_multiply(*each, grad.dtype) for each in ((dgrad, rows, weight), (wgrad, columns, x))]
 
     def _layout(self) -> tuple[int, bool, bool]:
@@ -90,11 +91,6 @@ def _within(asked: Any, fitted: Spec, sequence: int | None) -> Spec:
 def _with(product: Product, left: Spec, right: Spec) -> Product:
     # A shortened tile may leave nothing to accumulate.
     return replace(product, left=left, right=right, fast_accum=None if product.fast_accum else False)
-
-
-def _encoding(spec: Any, like: Tensor) -> tuple[Any, ...]:
-    seed = quantization.new_seed(like.device) if spec.rounding == "stochastic" else None
-    return spec.format, tile_of(spec), spec.scale, seed
 
 
 def _multiply(product: Any, left: Any, right: Any, dtype: torch.dtype) -> Tensor | None:

@@ -16,9 +16,10 @@ from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
-from fx_quant import lowering, torch_compat
+from fx_quant import lowering, ops, torch_compat
+from fx_quant.passes.merge import Gemm
 from fx_quant.passes.nodes import value
-from fx_quant.passes.subgraphs import copy_graph
+from fx_quant.passes.subgraphs import copy_graph, walk
 
 Compiled = Callable[..., Any]
 Compile = Callable[[GraphModule, Sequence[Any]], Compiled]
@@ -66,10 +67,17 @@ def compile_graph(
     gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any], **options: Any
 ) -> Compiled:
     lowering.register()
-    if any(getattr(value(node), "requires_grad", False) for node in gm.graph.output_node().all_input_nodes):
+    if _has_quantized_gradients(gm):
         # Inductor holds a dead buffer until it has a use for it, which is often a whole layer later.
         patches = {"allow_buffer_reuse": False} | patches
     return compile_fx.compile_fx(gm, inputs, config_patches=patches, **options)  # type: ignore[return-value]
+
+
+def _has_quantized_gradients(gm: GraphModule) -> bool:
+    products = [
+        n for part in walk(gm) for n in part.graph.find_nodes(op="call_function", target=ops.scaled_mm)
+    ]
+    return any(Gemm.of(product).weight is not None for product in products)
 
 
 class LateVariant:

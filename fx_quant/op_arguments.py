@@ -3,7 +3,7 @@
 There, 0 stands for a whole axis, no tile means one scale per row, and a last tile may be shorter.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,11 @@ from fx_quant.spec import ROWWISE, Spec
 
 def tile_of(spec: Spec) -> tuple[int, ...] | None:
     return None if spec.tile == ROWWISE else tuple(length or 0 for length in spec.tile)
+
+
+def encoding_of(spec: Any, new_seed: Callable[[], Any]) -> tuple[Any, ...]:
+    """The format, tile, scale and seed, as the ops that quantize take them."""
+    return spec.format, tile_of(spec), spec.scale, new_seed() if spec.rounding == "stochastic" else None
 
 
 def stored_as(spec: Spec | None) -> tuple[str | None, tuple[int, ...] | None]:

@@ -24,84 +24,106 @@ _WARPS = 8
 class _Copy:
     """One quantized copy of the input."""
 
-    name: str  # In front of its pointers' names.
+    is_transposed: bool
     side: Side
+    seed: TensorBox | None
     leading: Sequence[Any]
     blocks_along: Any
-    is_transposed: bool
     is_local: bool  # Whether each of its tiles lies within a block.
+
+    @property
+    def name(self) -> str:
+        """What stands in front of its pointers' names."""
+        return _prefix(self.is_transposed)
 
     @property
     def groups(self) -> Any:
         """The peaks per row that the first launch stores."""
-        return ceil_div(self.side.width, self.side.group(_BLOCK)) if self.side.along else self.blocks_along
+        return self.side.count(self.side.group(_BLOCK)) if self.side.along else self.blocks_along
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """The input as `sequences` matrices of `length` x `width`, each padded and cut into blocks."""
+
+    leading: Sequence[Any]
+    sequences: sympy.Expr
+    length: sympy.Expr
+    padded: sympy.Expr
+    width: int
+
+    @property
+    def bands(self) -> Any:
+        return ceil_div(self.padded, _BLOCK)
+
+    @property
+    def stripes(self) -> int:
+        return ceil_div(self.width, _BLOCK)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        fills = (
+            V.graph.sizevars.statically_known_multiple_of(self.length, _BLOCK) and self.width % _BLOCK == 0
+        )
+        sizes = {name: getattr(self, name) for name in ("width", "length", "padded", "bands", "stripes")}
+        return sizes | {"block": _BLOCK, "is_ragged": not fills or self.padded != self.length}
+
+    def copy(
+        self, is_transposed: bool, format: str, tile: Sequence[int] | None, scale: str, seed: TensorBox | None
+    ) -> _Copy:
+        width = self.sequences * self.padded if is_transposed else self.width
+        pointer = None if seed is None else f"{_prefix(is_transposed)}SEED"
+        side = Side("x", spec_of(format, tile, scale), width, pointer)
+        is_local = all(each and _BLOCK % each == 0 for each in (side.across, side.along))
+        if is_transposed:
+            return _Copy(True, side, seed, [self.width], self.sequences * self.bands, is_local)
+        is_local &= side.across == 1 or self.sequences == 1
+        return _Copy(False, side, seed, self.leading, self.stripes, is_local)
 
 
 def quantize_transposed(
     kind: str, x: TensorBox, multiple: int, per_sequence: bool, hadamard: bool, *encodings: Any
 ) -> tuple[TensorBox, ...]:
     """`encodings` is a format, tile, scale and seed for the transpose, and maybe four more for `x` itself."""
-    device, (*leading, last) = x.get_device_or_error(), x.get_size()
-    width, split = V.graph.sizevars.guard_int(last), max(len(leading) - 1, 0) if per_sequence else 0
-    sequences, length = (math.prod(sizes, start=sympy.S.One) for sizes in (leading[:split], leading[split:]))
-    padded = ceil_div(length, multiple) * multiple
-    bands, stripes = ceil_div(padded, _BLOCK), ceil_div(width, _BLOCK)
-
-    copies: list[_Copy] = []
-    seeds: dict[str, Any] = {}
-    for name, start in [("T_", 0), ("", 4)][: len(encodings) // 4]:
-        *fields, seed = encodings[start : start + 4]
-        side = Side(
-            "x",
-            spec_of(*fields),
-            sequences * padded if name else width,
-            None if seed is None else f"{name}SEED",
-        )
-        is_local = all(each and _BLOCK % each == 0 for each in (side.across, side.along))
-        is_local &= bool(name) or side.across == 1 or sequences == 1
-        rows, blocks_along = ([width], sequences * bands) if name else (leading, stripes)
-        copies.append(_Copy(name, side, rows, blocks_along, is_transposed=bool(name), is_local=is_local))
-        seeds |= {} if seed is None else {f"{name}SEED": template.contiguous(seed)}
-
+    device, grid = x.get_device_or_error(), _grid(x, multiple, per_sequence)
+    copies = [grid.copy(start == 0, *encodings[start : start + 4]) for start in range(0, len(encodings), 4)]
     spread = [copy for copy in copies if not copy.is_local]
     if spread and len(template.Operand(x).buffer_names) > 1:
         x.realize()  # It is read twice, which costs more than storing it.
     operand = template.Operand(x)
-    is_whole = V.graph.sizevars.statically_known_multiple_of(length, _BLOCK) and width % _BLOCK == 0
-    settings = {
-        "kind": kind,
-        "x": operand,
-        "width": width,
-        "block": _BLOCK,
-        "is_ragged": not is_whole or padded != length,
-    }
-    settings |= {"length": length, "padded": padded, "bands": bands, "stripes": stripes}
-    settings |= {"hadamard": hadamard, "signs": quantization.HADAMARD_SIGNS, **encoding.SETTINGS}
+    settings = {"kind": kind, "x": operand, "hadamard": hadamard, "signs": quantization.HADAMARD_SIGNS}
+    settings |= grid.settings | encoding.SETTINGS
 
     def launch(these: list[_Copy], given: dict[str, Any], layouts: dict[str, Any]) -> list[TensorBox]:
         (_, first), *others = layouts.items()
         written = {name: template.allocate(layout) for name, layout in others}
         own = {"copies": these, "finds_peaks": these is spread}
-        inputs, programs = template.buffers_of([operand]) | given, sequences * bands * stripes
+        inputs, programs = template.buffers_of([operand]) | given, grid.sequences * grid.bands * grid.stripes
         options: dict[str, Any] = {"programs": programs, "warps": _WARPS, "also_writes": written}
         return [template.run("blocks", settings | own, inputs, first, **options), *written.values()]
 
-    given = dict(seeds)
-    if spread:
-        layouts = {
-            f"{copy.name}PEAKS": ir.FixedLayout(
-                device, torch.float32, sympy.sympify([math.prod(copy.leading), copy.groups])
-            )
-            for copy in spread
-        }
-        for name, copy, peaks in zip(layouts, spread, launch(spread, {}, layouts), strict=True):
-            side = copy.side
-            given[name] = encoding.tile_peaks(
-                peaks, side.across, side.along and side.along // side.group(_BLOCK)
-            )
-    layouts = {}
-    for copy in copies:
-        layouts[f"{copy.name}DATA"], layouts[f"{copy.name}SCALE"] = encoding.layouts(
-            copy.side, copy.leading, device
-        )
-    return tuple(launch(copies, given, layouts))
+    given = {f"{copy.name}SEED": template.contiguous(copy.seed) for copy in copies if copy.seed is not None}
+    layouts = {f"{copy.name}PEAKS": _peaks_layout(copy, device) for copy in spread}
+    found = launch(spread, {}, layouts) if spread else []
+    for name, copy, peaks in zip(layouts, spread, found, strict=True):
+        side = copy.side
+        given[name] = encoding.tile_peaks(peaks, side.across, side.along and side.along // side.group(_BLOCK))
+    names = [f"{copy.name}{part}" for copy in copies for part in ("DATA", "SCALE")]
+    outputs = [layout for copy in copies for layout in encoding.layouts(copy.side, copy.leading, device)]
+    return tuple(launch(copies, given, dict(zip(names, outputs, strict=True))))
+
+
+def _grid(x: TensorBox, multiple: int, per_sequence: bool) -> _Grid:
+    *leading, width = x.get_size()
+    split = max(len(leading) - 1, 0) if per_sequence else 0
+    sequences, length = (math.prod(sizes, start=sympy.S.One) for sizes in (leading[:split], leading[split:]))
+    padded = ceil_div(length, multiple) * multiple
+    return _Grid(leading, sequences, length, padded, V.graph.sizevars.guard_int(width))
+
+
+def _peaks_layout(copy: _Copy, device: torch.device) -> ir.FixedLayout:
+    return ir.FixedLayout(device, torch.float32, sympy.sympify([math.prod(copy.leading), copy.groups]))
+
+
+def _prefix(is_transposed: bool) -> str:
+    return "T_" if is_transposed else ""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import sympy
 import torch
-from torch._inductor import ir, lowering
+from torch._inductor import ir
 from torch._inductor.ir import TensorBox
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import CeilDiv
@@ -25,17 +25,18 @@ def dequantize(
 
 
 def decoded(data: TensorBox, scale: TensorBox, side: Side, dtype: torch.dtype) -> TensorBox:
-    device, leading = data.get_device_or_error(), data.get_size()[:-1]
-    rows, size = math.prod(leading, start=sympy.S.One), [*leading, sympy.Integer(side.width)]
+    leading = data.get_size()[:-1]
+    rows = math.prod(leading, start=sympy.S.One)
+    layout = ir.FixedLayout(data.get_device_or_error(), dtype, [*leading, sympy.Integer(side.width)])
     if rows == 0:
-        return lowering.empty_strided(size, None, dtype=dtype, device=device)
-    steps = -(-side.width // _DEPTH)
+        return template.allocate(layout)
+    steps = side.count(_DEPTH)
     settings = {"x": Side("x", side.spec, side.width), "m": rows, "k": side.width, "dtype": dtype}
     return template.run(
         "dequantize",
         settings | {"height": _HEIGHT, "depth": _DEPTH, "steps": steps},
         {"X": template.contiguous(data), "X_SCALE": template.contiguous(scale)},
-        ir.FixedLayout(device, dtype, size),
+        layout,
         programs=CeilDiv(rows, _HEIGHT) * steps,
         warps=4,
     )

@@ -94,7 +94,7 @@ def _lower(
 
     given = {} if seed is None else {"SEED": template.contiguous(seed)}
     if side.across != 1 or group not in (None, side.along):
-        peaks = kernel.run("peaks", layout([rows], -(-side.width // (group or side.width)), torch.float32))
+        peaks = kernel.run("peaks", layout([rows], side.count(group or side.width), torch.float32))
         given["PEAKS"] = encoding.tile_peaks(peaks, side.across, (side.along or 1) // group if group else 1)
     written = {name: out for name, out in zip(_SIDE_OUTPUTS, side_outputs, strict=False) if out is not None}
     return kernel.run("given" if "PEAKS" in given else "whole", data, given, written), *side_outputs

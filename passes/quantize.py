@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 
 from fx_quant import ops
 from fx_quant.backward import Backward
-from fx_quant.op_arguments import stored_as, tile_of
+from fx_quant.op_arguments import encoding_of, stored_as
 from fx_quant.passes.context import Linear, PassContext
 from fx_quant.passes.edits import Builder, erase_unused, replace
 from fx_quant.passes.effects import Effects
@@ -41,7 +41,7 @@ class _Quantizer:
         key, build = (tensor, spec or value(use).dtype), Builder(use)
         if key not in self._done or not self._effects.can_move([tensor], self._done[key][0], use):
             if spec is not None:
-                self._done[key] = build.unpack(ops.quantize, tensor, *_encoding(spec, build))
+                self._done[key] = build.unpack(ops.quantize, tensor, *encoding_of(spec, build.seed))
             elif value(tensor).dtype != value(use).dtype:
                 self._done[key] = [build.call("to", tensor, value(use).dtype)]
             else:
@@ -87,12 +87,10 @@ def _for_gradients(linear: Linear, x: Node, weight: Node, recipe: Recipe) -> tup
     transposed: list[Node] = []
     if backward.dgrad:
         build, spec = Builder(linear.node), backward.dgrad.right
-        transposed = build.unpack(ops.quantize_transposed, weight, 1, False, False, *_encoding(spec, build))
+        transposed = build.unpack(
+            ops.quantize_transposed, weight, 1, False, False, *encoding_of(spec, build.seed)
+        )
     return [x, weight, str(backward), *transposed], notes
-
-
-def _encoding(spec: Spec, build: Builder) -> tuple[Any, ...]:
-    return spec.format, tile_of(spec), spec.scale, build.seed() if spec.rounding == "stochastic" else None
 
 
 def _leading_sizes(x: Node, build: Builder) -> list[Any]:

@@ -20,6 +20,10 @@ from fx_quant.testing import generated_code
 ALL = Config(select="all")
 
 
+def everywhere(recipe, **fields):
+    return Config(recipe=recipe, select="all", **fields)
+
+
 class Module(nn.Module):
     """A model from a function `(self, *inputs)` and its parts. Tensors become parameters."""
 

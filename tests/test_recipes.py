@@ -13,13 +13,9 @@ from fx_quant import Config, Product, Recipe, Rule, Spec, recipes
 from fx_quant.cards import CARDS
 from fx_quant.recipes import PRESETS
 from fx_quant.testing import generated_code
-from tests.support import Module, error, mlp, one_linear, reasons, rewrite, rewritten
+from tests.support import Module, error, everywhere, mlp, one_linear, reasons, rewrite, rewritten
 
 WEIGHT_ONLY_MXFP4 = Recipe(forward=Product(None, Spec("e2m1", (1, 32), "e8m0", "partial")))
-
-
-def everywhere(recipe, **fields):
-    return Config(recipe=recipe, select="all", **fields)
 
 
 def fake_linear(x, layer, recipe):

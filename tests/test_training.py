@@ -12,13 +12,9 @@ import fx_quant
 from fx_quant import Config, quantize, recipes
 from fx_quant.recipes import PRESETS
 from fx_quant.testing import generated_code
-from tests.support import ALL, EagerBackend, Module, error, mlp, one_linear, rewrite, rewritten
+from tests.support import ALL, EagerBackend, Module, error, everywhere, mlp, one_linear, rewrite, rewritten
 
 pytestmark = pytest.mark.slow
-
-
-def everywhere(recipe):
-    return Config(recipe=recipe, select="all")
 
 
 @pytest.fixture(params=["meaning", "interpreted", pytest.param("gpu", marks=pytest.mark.gpu)])
