@@ -3,13 +3,16 @@ VENV ?= .venv
 # A requirement such as torch==2.11.0, to test another release in another VENV.
 TORCH ?= torch
 PYTEST_ARGS ?= -n 2 --dist worksteal
+MODEL ?= openai-community/gpt2
 
 BIN := $(VENV)/bin
+HAS_FP8 := from torch import cuda; exit(not (cuda.is_available() and cuda.get_device_capability() >= (8, 9)))
 
 .PHONY: demo test lint bench
 
 demo: $(VENV)/.installed
-	$(BIN)/python examples/demo.py
+	$(BIN)/fx-quant report $(MODEL) --prompt "The best way to make a program faster is"
+	@if $(BIN)/python -c "$(HAS_FP8)"; then $(BIN)/fx-quant bench $(MODEL); fi
 
 test: $(VENV)/.installed
 	$(BIN)/python -m pytest $(PYTEST_ARGS)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import kernels, models, output, overheads, processes, recipes, sweep, training
+from benchmarks import deployment, kernels, models, output, overheads, processes, recipes, sweep, training
 from benchmarks.variants import VARIANTS
 from benchmarks.workloads import WORKLOADS
 from fx_quant.cards import card_of
@@ -22,6 +22,9 @@ _MODES = {
     "recipes": "race the other presets against compiled bf16",
     "accuracy": "KL by preset on two small language models (needs no GPU)",
     "training": "race a training step of llama-train, and list its time by kernel",
+    "compression": "memory and speed of compressed models",
+    "centring": "what centring costs in speed",
+    "tuning": "what tune gains on unseen text, and how long it takes (needs no GPU)",
     "sweep": "check select='auto' across widths and batch sizes",
     "overheads": "wall time without CUDA graphs, and cold compile time",
     "passes": "time in the passes, by depth of model (needs no GPU)",
@@ -31,7 +34,7 @@ _MODES = {
 def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
-        epilog="\n".join(f"{mode:<10} {purpose}" for mode, purpose in _MODES.items()),
+        epilog="\n".join(f"{mode:<12} {purpose}" for mode, purpose in _MODES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("mode", nargs="?", choices=_MODES, default="models")
@@ -43,13 +46,13 @@ def main() -> None:
     modes_of = {
         "workloads": "models profile overheads",
         "variant": "profile",
-        "jobs": "models kernels profile recipes sweep",
+        "jobs": "models kernels profile recipes compression centring sweep",
     }
     for option, modes in modes_of.items():
         if getattr(args, option) is not None and args.mode not in modes.split():
             parser.error(f"--{option} does not apply to {args.mode}")
     card = card_of(torch.device("cuda")) if torch.cuda.is_available() else None
-    if args.mode not in ("passes", "accuracy") and not (card and card.has_fp8):
+    if args.mode not in ("passes", "accuracy", "tuning") and not (card and card.has_fp8):
         sys.exit("This benchmark needs an NVIDIA GPU with FP8 units (sm89 or later).")
     # Bare ops, and models too small to gain, are measured on purpose. Worker processes inherit this.
     os.environ["PYTHONWARNINGS"] = "ignore:fx_quant"
@@ -77,6 +80,12 @@ def main() -> None:
     elif args.mode == "training":
         table("training", training.race, [()])
         table("training_profile", training.profile, [()])
+    elif args.mode == "compression":
+        table("compression", deployment.compression, deployment.COMPRESSION_CASES)
+    elif args.mode == "centring":
+        table("centring", deployment.centring, deployment.CENTRING_CASES)
+    elif args.mode == "tuning":
+        output.write("tuning", deployment.tuning(), args.out)
     elif args.mode == "sweep":
         table("sweep", sweep.race, sweep.CASES)
     elif args.mode == "overheads":

@@ -15,10 +15,10 @@ import torch
 from torch.fx import GraphModule
 
 import fx_quant
-from benchmarks import timing
 from benchmarks.output import Row
 from benchmarks.variants import VARIANTS
 from benchmarks.workloads import WORKLOADS, Workload
+from fx_quant.cli.timing import ROUNDS
 
 _CALLS = 50
 
@@ -30,7 +30,7 @@ def wall_time() -> Iterator[Row]:
     x = workload.input()
     times: dict[str, list[float]] = {name: [] for name in models}
     with torch.no_grad():
-        for _ in range(timing.ROUNDS):
+        for _ in range(ROUNDS):
             for name in random.sample(list(models), len(models)):
                 models[name](x)
                 torch.cuda.synchronize()

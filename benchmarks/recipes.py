@@ -4,13 +4,12 @@ import functools
 from collections.abc import Iterator
 
 import torch
-import transformers
 
 import fx_quant
 from benchmarks import timing, variants
 from benchmarks.output import Row
 from benchmarks.workloads import WORKLOADS
-from examples.demo import kl_per_token, sample_text
+from fx_quant.cli import pretrained, text
 from fx_quant.recipes import PRESETS
 
 SPEED_CASES = [
@@ -19,7 +18,7 @@ SPEED_CASES = [
     ("llama-1-token", ("fp8_tensorwise", "fp8_blockwise", "mxfp4")),
     ("llama-1-token", ("fp8_weight_only", "nf4", "fp4")),
 ]
-_LANGUAGE_MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+LANGUAGE_MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 
 def speed(name: str, presets: tuple[str, ...]) -> Iterator[Row]:
@@ -35,17 +34,21 @@ def speed(name: str, presets: tuple[str, ...]) -> Iterator[Row]:
 
 def accuracy() -> Iterator[Row]:
     """The KL from the fp32 model, in nats per token. It needs no GPU."""
-    columns = {name.rpartition("/")[2]: _divergences(name) for name in _LANGUAGE_MODELS}
+    columns = {name.rpartition("/")[2]: _divergences(name) for name in LANGUAGE_MODELS}
     for preset in PRESETS:
         yield {"recipe": preset} | {name: f"{next(column):.4f}" for name, column in columns.items()}
 
 
-@torch.no_grad()
-def _divergences(name: str) -> Iterator[float]:
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    tokens = sample_text(transformers.AutoTokenizer.from_pretrained(name))
-    exact = model(tokens, use_cache=False).logits
+def language_model(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
+    """In fp32, with rows of text for it."""
+    return pretrained.model(name, torch.device("cpu"), torch.float32), text.sequences(
+        pretrained.tokenizer(name)
+    )
+
+
+def _divergences(name: str) -> Iterator[float | None]:
+    model, rows = language_model(name)
+    samples = [pretrained.arguments(model, text.for_testing(rows))]
     for preset in PRESETS:
         torch.compiler.reset()
-        compiled = torch.compile(model, backend=fx_quant.backend(fx_quant.Config(recipe=preset)))
-        yield kl_per_token(exact, compiled(tokens, use_cache=False).logits)
+        yield fx_quant.compare(model, samples, fx_quant.Config(recipe=preset)).kl

@@ -1,15 +1,11 @@
 """The method: variants race in one process, replayed from CUDA graphs, in shuffled order."""
 
-import random
-import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
-ROUNDS = 11
-_MILLISECONDS_PER_ROUND = 10
-
-Call = Callable[[], object]
+from fx_quant.cli import timing
+from fx_quant.cli.timing import Call
 
 
 def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
@@ -26,25 +22,7 @@ def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def race(variants: Mapping[str, Sequence[Call]]) -> dict[str, float]:
+def race(variants: Mapping[str, Sequence[Call]], rounds: int = timing.ROUNDS) -> dict[str, float]:
     """Each variant's median microseconds per call. A variant is a list of calls that do equal work."""
-    graphs = {name: capture(calls) for name, calls in variants.items()}
-    slowest = max(milliseconds(graph.replay, 2) for graph in graphs.values())
-    replays = max(1, round(_MILLISECONDS_PER_ROUND / slowest))
-    times: dict[str, list[float]] = {name: [] for name in graphs}
-    for _ in range(ROUNDS):
-        # The card throttles under load, so a fixed order would favour whoever runs first.
-        for name in random.sample(list(graphs), len(graphs)):
-            times[name].append(1000 * milliseconds(graphs[name].replay, replays) / len(variants[name]))
-    return {name: statistics.median(samples) for name, samples in times.items()}
-
-
-def milliseconds(call: Call, replays: int) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    call()
-    start.record()
-    for _ in range(replays):
-        call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / replays
+    times = timing.race({name: capture(calls).replay for name, calls in variants.items()}, rounds)
+    return {name: time / len(variants[name]) for name, time in times.items()}

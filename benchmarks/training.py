@@ -1,17 +1,16 @@
 """A training step, forward and backward, with no CUDA graph."""
 
 import functools
-import random
-import statistics
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from benchmarks import timing, variants
+from benchmarks import variants
 from benchmarks.models import kernel_times
 from benchmarks.output import Row
 from benchmarks.workloads import TRAINING
+from fx_quant.cli import timing
 
 _CONTESTANTS: dict[str, Callable[[nn.Module], variants.Model]] = {
     "bf16": variants.bf16,
@@ -32,11 +31,7 @@ def race() -> Iterator[Row]:
         before = torch.cuda.memory_allocated()
         steps[name]()
         peaks[name] = torch.cuda.max_memory_allocated() - before
-    samples: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(timing.ROUNDS):
-        for name in random.sample(list(steps), len(steps)):
-            samples[name].append(1000 * timing.milliseconds(steps[name], 2))
-    times = {name: statistics.median(each) for name, each in samples.items()}
+    times = timing.race(steps)
     for name, time in times.items():
         yield {
             "variant": name,

@@ -23,6 +23,7 @@ class Workload:
     batch: int
     tokens: int
     layers: int = 4
+    queries_per_key: int = 4
 
     def config(self) -> Any:
         if self.family == "gpt2":
@@ -35,7 +36,7 @@ class Workload:
                 "num_hidden_layers": self.layers,
             }
         if self.family == "llama":
-            sizes["num_key_value_heads"] = max(self.heads // 4, 1)
+            sizes["num_key_value_heads"] = max(self.heads // self.queries_per_key, 1)
         return transformers.AutoConfig.for_model(self.family, use_cache=False, **sizes)
 
     def model(self, device: str = "cuda") -> nn.Module:
@@ -67,5 +68,10 @@ WORKLOADS = {
     "bert-large": Workload("bert", 1024, 4096, 16, batch=32, tokens=512),
     "vit-large": Workload("vit", 1024, 4096, 16, batch=64, tokens=197),
     "gpt2-large": Workload("gpt2", 1280, 5120, 20, batch=16, tokens=1024),
+}
+# The sizes of the two models that accuracy is measured on.
+SMALL_MODELS = {
+    "gpt2": Workload("gpt2", 768, 3072, 12, batch=16, tokens=1024),
+    "smollm2": Workload("llama", 576, 1536, 9, batch=16, tokens=1024, queries_per_key=3),
 }
 TRAINING = Workload("llama", 4096, 14336, 32, batch=2, tokens=4096, layers=2)

@@ -2,7 +2,11 @@
 
 from fx_quant import ops as ops  # Registers torch.ops.fx_quant.
 from fx_quant import recipes
+from fx_quant.accuracy.comparison import compare
+from fx_quant.accuracy.tuning import tune
+from fx_quant.checkpoints import load, save
 from fx_quant.compiler import backend
+from fx_quant.compression import compress
 from fx_quant.config import Config, Rule
 from fx_quant.fallbacks import FallbackError, FallbackWarning
 from fx_quant.in_place import compile
@@ -22,10 +26,15 @@ __all__ = [
     "Rule",
     "Spec",
     "backend",
+    "compare",
     "compile",
+    "compress",
     "default_passes",
+    "load",
     "quantize",
     "recipes",
     "refresh",
     "report",
+    "save",
+    "tune",
 ]

@@ -58,6 +58,11 @@ class Backward:
         encoding = encoding_of(self.wgrad.right, functools.partial(quantization.new_seed, x.device))
         return torch.ops.fx_quant.quantize_transposed(x, *self._layout(), *encoding)
 
+    def transposed_weight(self, weight: Tensor) -> Stored:
+        assert self.dgrad is not None
+        encoding = encoding_of(self.dgrad.right, functools.partial(quantization.new_seed, weight.device))
+        return torch.ops.fx_quant.quantize_transposed(weight, 1, False, False, *encoding)
+
     def products(self, grad: Tensor, weight: Stored | None, x: Stored | None) -> list[Tensor | None]:
         """dX if given the weight's transpose, and dW if given the input's. `grad` is read once for both."""
         ops, dgrad, wgrad = torch.ops.fx_quant, weight and self.dgrad, x and self.wgrad

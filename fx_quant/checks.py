@@ -26,6 +26,11 @@ def instance(field: str, value: object, kind: type | UnionType, description: str
         raise TypeError(f"{field} must be {description}; got {value!r}.")
 
 
+def positive(field: str, value: object) -> None:
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{field} must be a positive integer; got {value!r}.")
+
+
 def flag(field: str, value: object) -> None:
     instance(field, value, bool, "True or False")
 

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from fx_quant import checks, inductor
 from fx_quant.cards import Card
-from fx_quant.config import Config
+from fx_quant.config import Config, or_default
 from fx_quant.ledger import Ledger
 from fx_quant.passes import Pass, default_passes
 from fx_quant.reporting import Report
@@ -24,8 +24,8 @@ class Backend:
     _simulated: Card | None = None
 
     def __init__(self, config: Config | None, passes: Iterable[Pass] | None, model: nn.Module | None) -> None:
-        self.config = Config() if config is None else config
-        checks.instance("cfg", self.config, Config, "a Config or None")
+        self.config = or_default(config)
+        self._follows_storage = config is None
         self._passes = default_passes() if passes is None else _checked_passes(passes)
         self._ledger = Ledger(self.config)
         self._model: Callable[[], nn.Module | None] = lambda: None
@@ -67,8 +67,8 @@ def backend(
 ) -> Backend:
     """A backend for ``torch.compile(model, backend=...)``.
 
-    `passes` replaces `default_passes()`. `model` is where layer names come from; it is needed only if
-    compiled parts of it are called from outside it.
+    With no `cfg`, a compressed model runs as it was compressed. `passes` replaces `default_passes()`. `model`
+    is where layer names come from; it is needed only if compiled parts of it are called from outside it.
     """
     return Backend(cfg, passes, model)
 

@@ -3,11 +3,14 @@
 import fnmatch
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from fx_quant import checks, config_files
 from fx_quant.cards import CARDS
+from fx_quant.means import Means
 from fx_quant.recipes import PRESETS, Recipe
 
 _REGEX_PREFIX = "re:"
@@ -48,6 +51,7 @@ class Config:
     target: str | None = None
     gemm: str = "auto"
     strict: bool = False
+    means: Mapping[str, Tensor] | None = None
 
     def __post_init__(self) -> None:
         checks.flag("Config.strict", self.strict)
@@ -61,6 +65,7 @@ class Config:
             "select": checks.choice("Config.select", self.select, ["auto", "all"]),
             "gemm": checks.choice("Config.gemm", self.gemm, ["auto", "triton"]),
             "target": None if self.target is None else checks.choice("Config.target", self.target, CARDS),
+            "means": None if self.means is None else Means(self.means) or None,
         }
         for field, value in normalized.items():
             object.__setattr__(self, field, value)
@@ -72,12 +77,17 @@ class Config:
     def load(cls, path: str | os.PathLike[str]) -> "Config":
         """Read a config from a .toml or .json file."""
         with config_files.naming(path):
-            return config_files.build(config_files.read(path), cls, Rule)
+            return config_files.build(path, cls, Rule)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write this config to a .toml or .json file."""
+        """Write this config to a .toml or .json file, and any means to a safetensors file beside it."""
         with config_files.naming(path):
-            config_files.write(path, config_files.describe(self))
+            config_files.write(path, self)
+
+
+def or_default(cfg: Config | None) -> Config:
+    checks.instance("cfg", cfg, Config | None, "a Config or None")
+    return Config() if cfg is None else cfg
 
 
 def resolve_recipe(recipe: Recipe | str | None, field: str = "recipe") -> Recipe | None:

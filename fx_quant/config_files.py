@@ -5,20 +5,23 @@ import dataclasses
 import inspect
 import json
 import os
+import re
 import tomllib
-import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+import safetensors.torch
 import tomli_w
 
-from fx_quant import checks
+from fx_quant import checks, files
+from fx_quant.means import Means
 from fx_quant.recipes import PRESETS, Product, Recipe
 from fx_quant.spec import Spec
 
 VERSION = 1
 LARGEST_FILE = 1_000_000
+_DIGITS = 12  # Of the digest in the name of a file of means.
 
 Table = dict[str, Any]
 T = TypeVar("T")
@@ -34,7 +37,7 @@ def naming(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def read(path: str | os.PathLike[str]) -> Table:
-    is_toml = _is_toml(path)
+    as_toml = is_toml(path)
     with open(path, "rb") as file:
         content = file.read(LARGEST_FILE + 1)
     if len(content) > LARGEST_FILE:
@@ -43,20 +46,17 @@ def read(path: str | os.PathLike[str]) -> Table:
     text = content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise ValueError("the file is empty.")
-    return _tidy(tomllib.loads(text) if is_toml else json.loads(text, object_pairs_hook=_unique_keys))
+    return _tidy(tomllib.loads(text) if as_toml else json.loads(text, object_pairs_hook=_unique_keys))
 
 
-def write(path: str | os.PathLike[str], table: Table) -> None:
-    table = {"version": VERSION, **table}
-    text = tomli_w.dumps(table) if _is_toml(path) else json.dumps(table, indent=2) + "\n"
-    destination = Path(path).resolve()
-    # A failed write must not cost the file that was there.
-    draft = destination.with_name(f".{destination.name}.{uuid.uuid4().hex}")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(destination)
-    finally:
-        draft.unlink(missing_ok=True)
+def write(path: str | os.PathLike[str], config: Any) -> None:
+    table, as_toml = {"version": VERSION, **describe(config)}, is_toml(path)
+    if config.means:
+        # Named by its content, so it never replaces a file that an earlier config needs.
+        table["means"] = f"{Path(path).stem}.{config.means.digest[:_DIGITS]}.safetensors"
+        files.write_whole(files.beside(path, table["means"]), config.means.to_bytes())
+    text = tomli_w.dumps(table) if as_toml else json.dumps(table, indent=2) + "\n"
+    files.write_whole(Path(path), text.encode())
 
 
 def describe(value: Any) -> Any:
@@ -74,8 +74,9 @@ def describe(value: Any) -> Any:
     return value
 
 
-def build(table: Table, config: Callable[..., T], rule: Callable[..., Any]) -> T:
-    """The inverse of `describe`, given the constructors of a config and of a rule."""
+def build(path: str | os.PathLike[str], config: Callable[..., T], rule: Callable[..., Any]) -> T:
+    """The inverse of `write`, given the constructors of a config and of a rule."""
+    table = read(path)
     checks.instance("the file's content", table, dict, "a table of settings")
     version = table.pop("version", VERSION)
     if isinstance(version, bool) or version != VERSION:
@@ -83,12 +84,26 @@ def build(table: Table, config: Callable[..., T], rule: Callable[..., Any]) -> T
 
     def rules(tables: Any) -> list[Any]:
         checks.instance("rules", tables, list, "a list of tables with a pattern and a recipe")
-        return [_call(rule, table, "a rule", recipe=_recipe) for table in tables]
+        return [_call(rule, table, "a rule", recipe=recipe) for table in tables]
 
-    return _call(config, table, "the config", recipe=_recipe, rules=rules)
+    return _call(
+        config, table, "the config", recipe=recipe, rules=rules, means=lambda name: _means(path, name)
+    )
 
 
-def _recipe(value: Any) -> Any:
+def _means(config_path: str | os.PathLike[str], name: Any) -> Means | None:
+    if name is None:
+        return None
+    path = files.beside(config_path, name)
+    with files.reading(path):
+        means = Means(safetensors.torch.load(path.read_bytes()))
+    digest = re.search(rf"\.([0-9a-f]{{{_DIGITS}}})\.safetensors$", name)
+    if digest and not means.digest.startswith(digest[1]):
+        raise ValueError(f"{path} does not hold the means that it was saved with.")
+    return means
+
+
+def recipe(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     if "preset" in value:
@@ -145,7 +160,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> Table:
     return table
 
 
-def _is_toml(path: str | os.PathLike[str]) -> bool:
+def is_toml(path: str | os.PathLike[str]) -> bool:
     suffix = Path(path).suffix.lower()
     if suffix not in (".toml", ".json"):
         raise ValueError("a config file's name ends in .toml or .json.")

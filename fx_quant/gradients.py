@@ -53,27 +53,29 @@ class ScaledMM(Function):
     @staticmethod
     def forward(ctx: Any, op: OpOverload, *args: Any) -> Tensor:
         *operands, x, weight, text, transposed_data, transposed_scale = args
-        if (x is None) != (weight is None):
-            raise ValueError("scaled_mm needs both x and weight to compute gradients, or neither.")
+        if x is None and weight is not None:
+            raise ValueError("scaled_mm needs x as well as weight to compute gradients.")
         is_weight_only = operands[1] is None
         stored = operands[2:4] if is_weight_only and x is not None else operands[:4]
         if any(operand is not None and operand.requires_grad for operand in stored):
             raise ValueError("No gradient flows along FP8 data or scales: pass x and weight to scaled_mm.")
         needs_x, needs_weight = ctx.needs_input_grad[12:14]
         ctx.products = products = Backward() if x is None or _is_empty(x) else Backward.parse(text)
-        ctx.weight_stored_as = (x.shape[-1], *operands[9:11]) if is_weight_only and needs_x else None
+        ctx.weight_stored_as = None
 
         # Each is a 16-bit tensor and None, or quantized data and scales.
         kept_x: tuple[Any, ...] = None, None
         kept_weight = kept_x
         if needs_weight:
             kept_x = products.transposed_input(x) if products.wgrad else (x, None)
-        if needs_x and products.dgrad:
+        if needs_x and products.dgrad and weight is not None:
             if transposed_data is None or transposed_scale is None:
                 raise ValueError("scaled_mm needs the weight's quantized transpose for a quantized dgrad.")
             kept_weight = transposed_data, transposed_scale
+        elif needs_x and (is_weight_only or weight is None):  # A compressed weight has only its stored form.
+            kept_weight, ctx.weight_stored_as = tuple(operands[2:4]), (x.shape[-1], *operands[9:11])
         elif needs_x:
-            kept_weight = tuple(operands[2:4]) if is_weight_only else (weight, None)
+            kept_weight = weight, None
         ctx.save_for_backward(*kept_x, *kept_weight)
         return torch_compat.call_below_autograd(op, *operands)
 
@@ -82,11 +84,11 @@ class ScaledMM(Function):
         (grad,), (x, x_scale, weight, weight_scale) = grads, ctx.saved_tensors
         if torch.is_grad_enabled() and (x_scale is not None or weight_scale is not None):
             raise RuntimeError("fx_quant does not support double backward through a quantized linear.")
-        if ctx.weight_stored_as and not ctx.products.dgrad:
+        if ctx.weight_stored_as:
             width, *how = ctx.weight_stored_as
+            weight = torch.ops.fx_quant.dequantize(weight, weight_scale, width, grad.dtype, *how)
             weight, weight_scale = (
-                torch.ops.fx_quant.dequantize(weight, weight_scale, width, grad.dtype, *how),
-                None,
+                ctx.products.transposed_weight(weight) if ctx.products.dgrad else (weight, None)
             )
         d_x, d_weight = ctx.products.products(
             grad,

@@ -10,7 +10,7 @@ from fx_quant.passes import subgraphs
 from fx_quant.passes.edits import erase_unused
 from fx_quant.passes.merge import Gemm
 from fx_quant.passes.nodes import value
-from fx_quant.passes.weights import ORIGIN, Weights
+from fx_quant.passes.weights import AHEAD, JOINED, ORIGIN, STORED, Weights
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Preparation:
 
     program: Graph
     positions: tuple[int, ...]
+    # Whether it only concatenates compressed weights, which can then share the result's memory.
+    joins: bool
 
 
 @dataclass(frozen=True)
@@ -27,54 +29,69 @@ class Hoisted:
 
     preparations: list[Preparation]
     kept: list[int]
-    # Those kept weights that a preparation depends on too, such as an embedding tied to a head.
+    # The weights that the graph reads and a copy was made from too, such as an embedding tied to a head.
     also_read: list[int]
 
 
 def hoist(gm: GraphModule) -> Hoisted:
     arguments = list(gm.graph.find_nodes(op="placeholder"))
     groups = _frozen_groups(gm)
-    preparations = []
-    for group in groups:
-        steps = _ancestry(group)
-        sources = [step for step in steps if step.op == "placeholder"]
-        preparations.append(
-            Preparation(_program(steps, group), tuple(s.meta[ORIGIN].position for s in sources))
-        )
-    prepared = {position for preparation in preparations for position in preparation.positions}
-    steps = [step for group in groups for step in _ancestry(group) if step.op != "placeholder"]
+    preparations = list(map(_preparation, groups))
+    steps = [step for group in groups for step in _ancestry(group)]
     for node in (node for group in groups for node in group):
         with gm.graph.inserting_before(arguments[0]):
             node.replace_all_uses_with(_placeholder_for(node, gm.graph))
-    erase_unused(steps)
     # Left in, a weight would be read by CUDA graphs' address check, which looks like a write.
-    kept = [i for i, argument in enumerate(arguments) if argument.users or i not in prepared]
-    erase_unused([arguments[position] for position in prepared])
+    erase_unused(steps)
+    kept = [position for position, argument in enumerate(arguments) if not argument._erased]
     for part in subgraphs.walk(gm):
+        for name in {str(step.target) for step in steps if step.op == "get_attr"} & part._buffers.keys():
+            delattr(part, name)  # AOTAutograd refuses a buffer that Dynamo does not know.
         part.recompile()
-    return Hoisted(preparations, kept, sorted(prepared.intersection(kept)))
+    copied, joined = (
+        {i for p in preparations if p.joins == kind for i in p.positions} for kind in (False, True)
+    )
+    return Hoisted(preparations, kept, sorted(copied & joined.union(kept)))
+
+
+def _preparation(group: tuple[Node, ...]) -> Preparation:
+    steps = _ancestry(group)
+    positions = tuple(step.meta[ORIGIN].position for step in steps if ORIGIN in step.meta)
+    return Preparation(_program(steps, group), positions, joins=group[0].meta.get(JOINED, False))
 
 
 def _frozen_groups(gm: GraphModule) -> list[tuple[Node, ...]]:
-    """The operands of each product that can be prepared ahead, lifted out of any subgraph."""
-    weights = Weights(gm.graph)
+    """What can be prepared ahead, lifted out of any subgraph."""
+    weights, nodes = Weights(gm.graph), list(gm.graph.nodes)
     groups: list[tuple[Node, ...]] = []
-    for node in list(gm.graph.nodes):
+    for node in nodes:
         if node.target is ops.scaled_mm:
             gemm = Gemm.of(node)
-            parts = gemm[2:4], (gemm.bias,), (gemm.transposed_data, gemm.transposed_scale)
-            candidates: list[Any] = [group for group in parts if None not in group]
-            groups += [group for group in candidates if _is_frozen(group, gemm, weights)]
+            groups += [group for group in _operands(gemm) if _is_frozen(group, gemm, weights)]
         elif subgraphs.is_rewritable(node):
             for body in subgraphs.bodies(gm, node):
                 groups += _lift(gm, node, body, weights)
+    hoisted = {step for group in groups for step in _ancestry(group)}
+    for node in reversed(nodes):
+        if node.meta.get(AHEAD) and weights.is_constant(node) and not hoisted.issuperset(node.users):
+            groups.append((node,))
+            hoisted.update(_ancestry((node,)))
     return list(dict.fromkeys(groups))
 
 
+def _operands(gemm: Gemm) -> list[Any]:
+    """In the groups that are computed together."""
+    is_stored = STORED in gemm.weight_data.meta or gemm.weight_data.meta.get(JOINED)
+    weight = [(gemm.weight_data,), (gemm.weight_scale,)] if is_stored else [gemm[2:4]]
+    groups = *weight, (gemm.bias,), (gemm.transposed_data, gemm.transposed_scale)
+    return [group for group in groups if None not in group]
+
+
 def _is_frozen(group: tuple[Node, ...], gemm: Gemm, weights: Weights) -> bool:
-    needs_gradients = gemm.weight is not None
+    needs_gradients = gemm.x is not None
     return all(
         node.op != "placeholder"
+        and STORED not in node.meta
         and weights.is_constant(node)
         and not (needs_gradients and any(value(source).requires_grad for source in weights.sources(node)))
         for node in group
@@ -124,7 +141,7 @@ def _ancestry(group: tuple[Node, ...]) -> list[Node]:
 def _program(steps: list[Node], results: tuple[Node, ...]) -> Graph:
     """The steps as a graph with neutral names, so that equal programs print alike."""
     program = Graph()
-    copies = {s: program.placeholder(f"weight{i}") for i, s in enumerate(steps) if s.op == "placeholder"}
+    copies = {s: program.placeholder(f"weight{i}") for i, s in enumerate(steps) if ORIGIN in s.meta}
     for index, step in enumerate(steps):
         if step not in copies:
             args, kwargs = map_arg((step.args, step.kwargs), copies.__getitem__)

@@ -77,7 +77,7 @@ def _has_quantized_gradients(gm: GraphModule) -> bool:
     products = [
         n for part in walk(gm) for n in part.graph.find_nodes(op="call_function", target=ops.scaled_mm)
     ]
-    return any(Gemm.of(product).weight is not None for product in products)
+    return any(Gemm.of(product).x is not None for product in products)
 
 
 class LateVariant:

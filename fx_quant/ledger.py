@@ -1,15 +1,14 @@
 """What a backend has run so far, and what the user should be told about it."""
 
-import difflib
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fx_quant import reporting
+from fx_quant.choice import unmatched
 from fx_quant.config import Config
 from fx_quant.fallbacks import Announcer
-from fx_quant.naming import Names, Owner
+from fx_quant.naming import Names
 from fx_quant.passes import PassContext
 from fx_quant.reporting import Layer, Report
 
@@ -36,7 +35,9 @@ def outcome_of(ctx: PassContext, names: Names, args: Sequence[Any], *, covers_mo
             f"names. Pass it as {_PASS_THE_MODEL}."
         )
     elif owners:
-        fallbacks += _unmatched_rules(ctx.config, owners)
+        fallbacks += unmatched(
+            ctx.config, owners, f" If these lack a prefix, pass the whole model as {_PASS_THE_MODEL}."
+        )
     elsewhere = set() if covers_model else {owner.parameter for owner in owners if owner.is_linear}
     if not covers_model and not owners:
         elsewhere = {"a model that this graph does not show"}
@@ -57,27 +58,9 @@ class Ledger:
                 self.announce.warn(f"{note}.")  # The spec asks for this, so it is no error even if strict.
         for message in outcome.fallbacks:
             self.announce(message)
-        layers = self.report().layers
-        is_complete = outcome.elsewhere <= self._layers.keys()
-        if is_complete and not outcome.fallbacks and not any(layer.rewritten for layer in layers):
-            reasons = Counter(layer.reason for layer in layers).most_common(3)
-            details = "; ".join(f"{count} because {reason}" for reason, count in reasons)
-            self.announce(
-                f"nothing was rewritten. {f'Left alone: {details}' if details else 'No linear ran'}."
-            )
+        report, is_complete = self.report(), outcome.elsewhere <= self._layers.keys()
+        if is_complete and not outcome.fallbacks and not any(layer.rewritten for layer in report.layers):
+            self.announce(f"nothing was rewritten. {report._commonest_reasons() or 'No linear ran.'}")
 
     def report(self) -> Report:
         return Report(self._layers.copy().values())
-
-
-def _unmatched_rules(config: Config, owners: list[Owner]) -> list[str]:
-    names = list(dict.fromkeys(name for owner in owners for name in owner.rule_names))
-    messages = []
-    for rule in config.rules:
-        if not any(map(rule.matches, names)):
-            nearest = ", ".join(map(repr, difflib.get_close_matches(rule.pattern, names, cutoff=0)))
-            messages.append(
-                f"the rule {rule.pattern!r} matches no layer. A pattern must match a whole name; the nearest "
-                f"are {nearest}. If these lack a prefix, pass the whole model as {_PASS_THE_MODEL}."
-            )
-    return messages

@@ -10,6 +10,9 @@ from types import CodeType, FrameType
 from torch import Tensor, nn
 
 from fx_quant import torch_compat
+from fx_quant.storage import Storage, storages_of
+
+HEAD, ROUTER = "an output head", "a MoE router"
 
 # Wrappers put these in a name, though the user's model has no such module.
 _WRAPPER_PARTS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -32,9 +35,10 @@ class Owner:
 
     name: str
     attribute: str = "weight"
-    role: str | None = None  # "an output head" or "a MoE router"
+    role: str | None = None  # HEAD or ROUTER
     is_linear: bool = True  # As far as the module's type tells, before it has run.
     is_gathered: bool = False  # FSDP fills the weight for each call, and frees it afterwards.
+    is_compressed: bool = False
 
     @property
     def parameter(self) -> str:
@@ -52,16 +56,22 @@ class Names:
     def __init__(self, model: nn.Module) -> None:
         self._owners: dict[int, list[Owner]] = defaultdict(list)
         self.matrices: list[tuple[Owner, Tensor]] = []
-        named = unwrap(model).named_modules(remove_duplicate=False)
-        modules = {_clean(name): module for name, module in named}
+        self.storages: dict[str, Storage] = {}  # By the name of the parameter that each has replaced.
+        self.modules = modules = modules_by_name(model)
         tables = {id(m._parameters.get("weight")) for m in modules.values() if isinstance(m, nn.Embedding)}
         for path, module in modules.items():
             name, _, parametrized = f".{path}".partition(".parametrizations.")
             name = name.removeprefix(".")
+            for attribute, storage in storages_of(module).items():
+                owner = Owner(name, attribute, _role(name, modules), is_compressed=True)
+                self._owners[id(storage.data)].append(owner)
+                self._owners[id(storage.scale)].append(owner)
+                self.matrices.append((owner, storage.data))
+                self.storages[owner.parameter] = storage
             for attribute, tensor in (module._parameters | module._buffers).items():
                 if tensor is None:
                     continue
-                role = "an output head" if id(tensor) in tables else _role(name, modules)
+                role = HEAD if id(tensor) in tables else _role(name, modules)
                 traits = _is_linear(modules[name], tensor), getattr(module, "_is_fsdp_managed_module", False)
                 owner = Owner(name, parametrized or attribute, role, *traits)
                 self._owners[id(tensor)].append(owner)
@@ -70,6 +80,20 @@ class Names:
 
     def owners(self, tensor: Tensor) -> tuple[Owner, ...]:
         return tuple(self._owners.get(id(tensor), ()))
+
+    def shape(self, owner: Owner, weight: Tensor) -> tuple[int, ...]:
+        """The shape that a weight has, or had before it was compressed."""
+        return self.storages[owner.parameter].packing.shape if owner.is_compressed else tuple(weight.shape)
+
+    def is_transposed(self, owner: Owner) -> bool:
+        """Whether a linear's weight is [K, N]."""
+        return _is_conv1d(self.modules[owner.name])
+
+
+def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
+    """The user's modules, under each of their names."""
+    named = unwrap(model).named_modules(remove_duplicate=False)
+    return {_clean(name): module for name, module in named if not isinstance(module, Storage)}
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -131,18 +155,22 @@ def _clean(name: str) -> str:
 
 
 def _is_linear(module: nn.Module, tensor: Tensor) -> bool:
-    known = isinstance(module, nn.Linear | nn.MultiheadAttention) or type(module).__name__ == "Conv1D"
+    known = isinstance(module, nn.Linear | nn.MultiheadAttention) or _is_conv1d(module)
     experts = type(module).__name__.endswith("Experts")
     return (known and tensor.dim() == 2) or (experts and tensor.dim() == 3)
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    return type(module).__name__ == "Conv1D"  # Hugging Face's name for a linear with a transposed weight.
 
 
 def _role(name: str, modules: dict[str, nn.Module]) -> str | None:
     parts = name.removesuffix(".base_layer").split(".")
     if parts[-1] in _HEAD_NAMES and not any(part.isdigit() for part in parts):
-        return "an output head"
+        return HEAD
     if "router" in parts:
-        return "a MoE router"
+        return ROUTER
     for depth, part in enumerate(parts):
         if part.endswith("gate") and ".".join([*parts[:depth], "experts"]) in modules:
-            return "a MoE router"
+            return ROUTER
     return None

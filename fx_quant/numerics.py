@@ -40,6 +40,11 @@ def scaled_mm(
     return (product if bias is None else product + bias.float()).to(out_dtype)
 
 
+def response_to(mean: Tensor, weight: Tensor) -> Tensor:
+    """The weight times `mean`, in fp32 whatever autocast and TF32 say. No gradient flows through it."""
+    return (weight.detach().float() * mean.float()).sum(-1)
+
+
 def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, *, centred: bool) -> Tensor:
     """LayerNorm if `centred`, else RMSNorm, over the last axis and in fp32."""
     x = x.float()

@@ -44,12 +44,16 @@ def _quantize(
     tile: Sequence[int] | None = None,
     scale: str = "fp32",
     seed: Tensor | None = None,
+    mean: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     spec = spec_of(format, tile, scale)
     quantization.check_quantizable(x)
     if seed is not None and (seed.dtype, seed.shape) != (torch.int64, (1,)):
         raise ValueError(f"seed must be one int64; got {seed.dtype} of shape {tuple(seed.shape)}.")
-    data, scales = quantization.allocate(x, spec) if _is_shape_only(x) else quantization.encode(x, spec, seed)
+    _check_shape("mean", mean, x.shape[-1:])
+    if _is_shape_only(x):
+        return quantization.allocate(x, spec)
+    data, scales = quantization.encode(x if mean is None else x.float() - mean.float(), spec, seed)
     return data, scales
 
 
@@ -155,9 +159,10 @@ def _layernorm_fp8(
     tile: Sequence[int] | None = None,
     scale: str = "fp32",
     seed: Tensor | None = None,
+    mean: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     normed, total = _norm(x, weight, bias, eps, residual, centred=True)
-    return *_quantize(normed, format, tile, scale, seed), normed.to(out_dtype or total.dtype), total
+    return *_quantize(normed, format, tile, scale, seed, mean), normed.to(out_dtype or total.dtype), total
 
 
 @_op
@@ -172,9 +177,10 @@ def _rmsnorm_fp8(
     tile: Sequence[int] | None = None,
     scale: str = "fp32",
     seed: Tensor | None = None,
+    mean: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     normed, total = _norm(x, weight, bias, eps, residual, centred=False)
-    return *_quantize(normed, format, tile, scale, seed), normed.to(out_dtype or total.dtype), total
+    return *_quantize(normed, format, tile, scale, seed, mean), normed.to(out_dtype or total.dtype), total
 
 
 @_op
@@ -187,12 +193,14 @@ def _activation_fp8(
     tile: Sequence[int] | None = None,
     scale: str = "fp32",
     seed: Tensor | None = None,
+    mean: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if kind not in ACTIVATIONS:
         raise ValueError(f"kind must be one of {list(ACTIVATIONS)}.{checks.suggestion(kind, ACTIVATIONS)}")
     _check_shape("multiplier", multiplier, x.shape)
     activated = x.new_empty(x.shape) if _is_shape_only(x) else numerics.activation(x, kind, multiplier)
-    return *_quantize(activated, format, tile, scale, seed), activated.to(out_dtype or x.dtype).contiguous()
+    result = activated.to(out_dtype or x.dtype).contiguous()
+    return *_quantize(activated, format, tile, scale, seed, mean), result
 
 
 def _norm(

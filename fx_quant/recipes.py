@@ -188,8 +188,8 @@ def _code_book(format: str, tile_size: int, square: bool) -> Recipe:
 
 def _weight(format: str, tile_size: int | None, square: bool, **fields: str) -> Spec:
     checks.flag("use_2d_block_weight_scaling", square)
-    if tile_size is not None and (type(tile_size) is not int or tile_size < 1):
-        raise ValueError(f"tile_size must be a positive integer; got {tile_size!r}.")
+    if tile_size is not None:
+        checks.positive("tile_size", tile_size)
     if square and tile_size is None:
         raise ValueError("use_2d_block_weight_scaling needs a tile_size, the side of its blocks.")
     return Spec(format, (tile_size if square else 1, tile_size), **fields)

@@ -1,7 +1,8 @@
 """What happened to each linear."""
 
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
@@ -51,24 +52,29 @@ class Report:
         return sum(layer.weights for layer in self.layers if layer.rewritten) / max(total, 1)
 
     def __str__(self) -> str:
-        rows = [("layer", "weight", "runs as")]
+        rows = []
         for layer in self.layers:
-            name = layer.parameter.removesuffix(".weight") if layer.parameter != "weight" else "(the model)"
             outcome = str(layer.recipe) if layer.rewritten else f"left alone: {layer.reason}"
-            rows.append((name, " x ".join(map(str, layer.shape)), "; ".join([outcome, *layer.notes])))
-        names, shapes = (max(len(row[column]) for row in rows) for column in (0, 1))
-        lines = [f"{name:<{names}}  {shape:>{shapes}}  {outcome}" for name, shape, outcome in rows]
-        rewritten = sum(layer.rewritten for layer in self.layers)
-        summary = f"{rewritten} of {len(self.layers)} linears rewritten, {self.coverage:.1%} of their weights"
-        return "\n".join([*lines, summary]) if self.layers else "No linear has reached the backend."
+            shape = " x ".join(map(str, layer.shape))
+            rows.append((label_of(layer.parameter), shape, "; ".join([outcome, *layer.notes])))
+        lines = [*table(("layer", "weight", "runs as"), rows), self._summary()]
+        return "\n".join(lines) if self.layers else "No linear has reached the backend."
 
     __repr__ = __str__
 
+    def _summary(self) -> str:
+        rewritten = sum(layer.rewritten for layer in self.layers)
+        return f"{rewritten} of {len(self.layers)} linears rewritten, {self.coverage:.1%} of their weights"
+
+    def _commonest_reasons(self) -> str:
+        reasons = Counter(layer.reason for layer in self.layers).most_common(3)
+        details = "; ".join(f"{count} because {reason}" for reason, count in reasons)
+        return f"Left alone: {details}." if details else ""
+
     def _completed_by(self, model: nn.Module) -> "Report":
-        linears = [(owner, weight) for owner, weight in Names(model).matrices if owner.is_linear]
-        unmet = [
-            _never_ran(owner, weight) for owner, weight in linears if owner.parameter not in self._layers
-        ]
+        names = Names(model)
+        linears = [(owner, weight) for owner, weight in names.matrices if owner.is_linear]
+        unmet = [_never_ran(names, *each) for each in linears if each[0].parameter not in self._layers]
         return Report([*self.layers, *unmet])
 
     def _add(self, layer: Layer) -> None:
@@ -76,6 +82,19 @@ class Report:
         earlier = self._layers.get(layer.parameter)
         if earlier is None or earlier.rewritten:
             self._layers[layer.parameter] = layer
+
+
+def label_of(parameter: str) -> str:
+    return parameter.removesuffix(".weight") if parameter != "weight" else "(the model)"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lines with a name, then figures that are aligned to the right, then free text."""
+    first, *middle, _ = (max(map(len, column)) for column in zip(header, *rows, strict=True))
+    return [
+        "  ".join([name.ljust(first), *map(str.rjust, figures, middle), text])
+        for name, *figures, text in (header, *rows)
+    ]
 
 
 # For each live weight, the latest record of each of its uses, whichever backend ran it.
@@ -97,9 +116,12 @@ def report(model: nn.Module) -> Report:
         if ran:
             layers.append(replace(ran[-1], name=owner.name, parameter=owner.parameter))
         elif owner.is_linear:
-            layers.append(_never_ran(owner, weight))
+            layers.append(_never_ran(names, owner, weight))
     return Report(layers)
 
 
-def _never_ran(owner: Owner, weight: Tensor) -> Layer:
-    return Layer(owner.name, owner.parameter, tuple(weight.shape), None, NEVER_RAN)
+def _never_ran(names: Names, owner: Owner, weight: Tensor) -> Layer:
+    notes = (
+        (f"compressed as {names.storages[owner.parameter].packing.recipe}",) if owner.is_compressed else ()
+    )
+    return Layer(owner.name, owner.parameter, names.shape(owner, weight), None, NEVER_RAN, notes)

@@ -43,6 +43,8 @@ class _Binding:
     compiled: Compiled
     hoisted: Hoisted
     entries: list[weight_cache.Entry]
+    # The tensors that passes added. Entries hold them only weakly.
+    given: list[Tensor]
     # What the first call is to record and warn of. Raised while compiling, an error would come wrapped.
     outcome: Outcome | None
 
@@ -85,10 +87,11 @@ class GraphRunner:
             key = self._key(args)
             if key in self._bindings:
                 return self._bindings[key]
-            gm, outcome = self._rewrite(args)
+            arguments = list(args)
+            gm, outcome = self._rewrite(arguments)
             hoisted = hoist(gm)
             entries = [
-                weight_cache.entry_for(step.program, [args[position] for position in step.positions])
+                weight_cache.entry_for(step.program, [arguments[i] for i in step.positions], joins=step.joins)
                 for step in hoisted.preparations
             ]
             text = _fingerprint(gm, hoisted)
@@ -99,13 +102,16 @@ class GraphRunner:
                     if is_tracing
                     else LateVariant(gm, self._compile)
                 )
-            self._bindings[key] = _Binding(self._variants[text], hoisted, entries, outcome)
+            self._bindings[key] = _Binding(
+                self._variants[text], hoisted, entries, arguments[len(args) :], outcome
+            )
             for position in self._weight_positions:
                 # A freed tensor's id is soon reused.
                 weakref.finalize(args[position], _forget, weakref.ref(self), key)
             return self._bindings[key]
 
-    def _rewrite(self, args: Sequence[Any]) -> tuple[GraphModule, Outcome]:
+    def _rewrite(self, args: list[Any]) -> tuple[GraphModule, Outcome]:
+        """The passes may append to `args`."""
         weights = [args[position] for position in self._weight_positions]
         running = naming.running_modules()
         names, model = self._find_names(weights, running)
@@ -114,8 +120,11 @@ class GraphRunner:
         for position, weight in zip(self._weight_positions, weights, strict=True):
             placeholders[position].meta[ORIGIN] = Origin(position, names.owners(weight))
         device = weights[0].device if weights else torch.device("cpu")
-        ctx = PassContext(self._backend.config, device, self._backend._simulated)
-        run_passes(gm, self._backend._passes, ctx)
+        backend = self._backend
+        ctx = PassContext(
+            backend.config, device, backend._simulated, args, names.storages, backend._follows_storage
+        )
+        run_passes(gm, backend._passes, ctx)
         if self._is_last_compile and self._code is not None:
             ctx._fallbacks.append(_AT_THE_LIMIT.format(self._code.co_qualname))
         covers_model = self._is_whole_frame and all(naming.unwrap(m) is model for m in running)

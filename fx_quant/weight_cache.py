@@ -55,14 +55,44 @@ class Entry:
                 old.data.copy_(new)
 
 
+class _Joined(Entry):
+    """Compressed weights that one GEMM reads. They move into one buffer, so there is no copy to refresh."""
+
+    def current(self, *, force: bool = False) -> list[Tensor]:
+        parts = self.live_weights()
+        if list(map(_place, parts)) != self._stamps:
+            with torch.inference_mode(parts[0].is_inference()):
+                self._tensors = [_as_one(parts)]
+            self._stamps = list(map(_place, parts))
+        return self._tensors
+
+
+def _place(tensor: Tensor) -> tuple[int, int]:
+    return tensor.untyped_storage()._cdata, int(tensor.storage_offset())
+
+
+def _as_one(parts: Sequence[Tensor]) -> Tensor:
+    first, lengths = parts[0], [len(part) for part in parts]
+    buffer, start = _place(first)
+    starts = itertools.accumulate((part.numel() for part in parts[:-1]), initial=start)
+    if all(
+        part.is_contiguous() and _place(part) == (buffer, at) for part, at in zip(parts, starts, strict=True)
+    ):
+        return first.detach().as_strided((sum(lengths), first.shape[1]), (first.shape[1], 1))
+    whole = torch.cat(list(parts))
+    for part, view in zip(parts, whole.split(lengths), strict=True):
+        part.data = view
+    return whole
+
+
 _entries: dict[tuple[str, tuple[int, ...]], Entry] = {}
 
 
-def entry_for(program: fx.Graph, weights: Sequence[Tensor]) -> Entry:
+def entry_for(program: fx.Graph, weights: Sequence[Tensor], *, joins: bool) -> Entry:
     key = str(program), tuple(map(id, weights))
     with lock:
         if key not in _entries:
-            _entries[key] = Entry(program, weights)
+            _entries[key] = (_Joined if joins else Entry)(program, weights)
             for weight in weights:
                 weakref.finalize(weight, _entries.pop, key, None)
         return _entries[key]

@@ -64,6 +64,7 @@ def _lower(
     tile: Sequence[int] | None,
     scale: str,
     seed: TensorBox | None,
+    mean: TensorBox | None,
 ) -> Outputs:
     spec, device = spec_of(format, tile, scale), tensors["x"].get_device()
     *leading, last = tensors["x"].get_size()
@@ -88,6 +89,7 @@ def _lower(
     processors = template.card(device).processors
     plan = tiles.row_plan(side.width, few_rows=V.graph.sizevars.statically_known_leq(rows, processors))
     group = side.group(plan.chunk) if side.scales_per_row > 1 else None
+    tensors = tensors | {"mean": mean}
     operands = {name: template.Operand(tensor) for name, tensor in tensors.items() if tensor is not None}
     settings = {"eps": None, "activation": None, "side": side, "width": side.width, "group": group} | settings
     kernel = _RowKernel(settings | encoding.SETTINGS, operands, plan, rows, processors)

@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fx_quant import ops
 from fx_quant.passes.context import PassContext
 from fx_quant.passes.edits import inline, tracing_on
 from fx_quant.passes.nodes import value
+from fx_quant.passes.weights import is_parameter
 
 # How torch's fast path says that a mask is [batch, keys].
 _PADDING_MASK = 1
@@ -36,7 +38,8 @@ def _expand(call: Node, meaning: Callable[..., Any]) -> None:
     examples = [value(source) for source in inputs]
     result = value(call)[0] if isinstance(value(call), tuple) else value(call)
     # Autocast leaves no node, but shows in a result that is narrower than the weights.
-    is_cast = any(isinstance(e, torch.nn.Parameter) and e.dtype != result.dtype for e in examples)
+    weights = [value(node) for node in inputs if is_parameter(node) or node.target is ops.dequantize]
+    is_cast = any(weight.dtype != result.dtype for weight in weights)
     autocast = torch.autocast(result.device.type, result.dtype if is_cast else None, is_cast, False)
     with tracing_on(examples), torch.set_grad_enabled(result.requires_grad), autocast:
         body = make_fx(run, pre_dispatch=True)(*examples).graph

@@ -1,19 +1,21 @@
 """What a pass is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from fx_quant.cards import CARDS, Card, card_of
-from fx_quant.config import Config, Rule
+from fx_quant.config import Config
 from fx_quant.naming import Owner, closest
 from fx_quant.passes.edits import fill_in_values
 from fx_quant.passes.nodes import arguments, is_tensor, module_path, op_name, value
 from fx_quant.passes.weights import ORIGIN, Weights
 from fx_quant.recipes import Recipe
 from fx_quant.reporting import Layer, Report
+from fx_quant.storage import Storage
 
 _LEFT_ALONE = "fx_quant_left_alone"
 
@@ -42,12 +44,22 @@ class Linear:
     def out_features(self) -> int:
         return value(self.weight).shape[0]
 
+    @property
+    def _is_trained(self) -> bool:
+        weight = arguments(self.node, "input", "weight")[1]
+        return any(node is not None and value(node).requires_grad for node in (weight, self._source))
+
 
 @dataclass
 class PassContext:
     config: Config
     _device: torch.device
     _simulated: Card | None = None
+    # The call's arguments, then any tensors that passes have added to them.
+    _arguments: list[Any] = field(default_factory=list)
+    _storages: Mapping[str, Storage] = field(default_factory=dict)
+    # Whether compressed weights say what to rewrite, as no config was given.
+    _follows_storage: bool = False
     report: Report = field(default_factory=Report)
     # The position of each recorded layer's weight among the graph's arguments.
     _positions: dict[str, int] = field(default_factory=dict)
@@ -76,10 +88,6 @@ class PassContext:
         keep_unreported(linear.node)
         self._record(linear._owner, linear._source or linear.weight, None, reason)
 
-    def _rule_for(self, linear: Linear) -> Rule | None:
-        names = linear._owner.rule_names
-        return next((rule for rule in self.config.rules if any(map(rule.matches, names))), None)
-
     def _card(self, device: torch.device) -> Card | None:
         return self._simulated or card_of(device)
 
@@ -95,6 +103,7 @@ class PassContext:
         notes: tuple[str, ...] = (),
     ) -> None:
         shape = tuple(size if isinstance(size, int) else size.node.hint or 0 for size in value(weight).shape)
+        shape = self._storages[owner.parameter].packing.shape if owner.is_compressed else shape
         self.report._add(Layer(owner.name, owner.parameter, shape, recipe, reason, notes))
         if ORIGIN in weight.meta:
             self._positions[owner.parameter] = weight.meta[ORIGIN].position

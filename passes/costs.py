@@ -8,6 +8,8 @@ from fx_quant.recipes import Product
 from fx_quant.spec import method_for
 
 DEFAULT_TOKENS = 8192
+# Tensor cores read rows of FP8 at full speed only if they start at a multiple of this many bytes.
+_ALIGNMENT = 16
 
 # Fitted on sm90; `python -m benchmarks sweep` checks them.
 _GEMM_START = 3.0
@@ -15,6 +17,28 @@ _ROW_KERNEL_START = 2.0
 _SMALLEST_GAIN = 1.05
 # Of each method, over the 16-bit rate.
 _RATES = {"fp8": 1.85, "tiled": 1.4, "mx": 1.85, "decode": 0.8}
+
+
+def objection(
+    card: Card, product: Product, tokens: int | None, width: int, outputs: Sequence[int], *, fused: bool
+) -> str | None:
+    """Why linears that share an input are better left alone, if they are."""
+    if not needs_fp8_units(product) and tokens is None:
+        return None  # Such a recipe is chosen for small batches, for memory or as a preview.
+    if not card.has_fp8 and needs_fp8_units(product):
+        return f"the target {card.name} has no FP8 units"
+    if width % _ALIGNMENT:
+        return f"FP8 would be slower: its {width} inputs are no multiple of {_ALIGNMENT}"
+    tokens = tokens or DEFAULT_TOKENS
+    gain = speed_up(card, product, tokens, width, outputs, fused=fused)
+    if pays_off(gain):
+        return None
+    what = "FP8" if needs_fp8_units(product) else "the recipe"
+    return f"{what} would be no faster ({gain:.2f}x predicted at {tokens} tokens on {card.name})"
+
+
+def needs_fp8_units(product: Product) -> bool:
+    return method_for(product.left, product.right) in ("fp8", "tiled")
 
 
 def speed_up(

@@ -51,6 +51,17 @@ class Builder:
             node.meta["example_value"] = like.new_empty(1, dtype=torch.int64)
         return node
 
+    def constant(self, name: str, tensor: Tensor) -> Node:
+        graph, like = self._anchor.graph, value(self._anchor)
+        assert graph.owning_module is not None
+        graph.owning_module.register_buffer(name, tensor)
+        with graph.inserting_before(self._anchor), tracing_on(like):
+            node = graph.get_attr(name)
+            node.meta["example_value"] = like.new_empty(
+                tensor.shape, dtype=tensor.dtype, device=tensor.device
+            )
+        return node
+
     def _add(self, target: Callable[..., Any] | str, args: tuple[Any, ...]) -> Node:
         graph = self._anchor.graph
         with graph.inserting_before(self._anchor):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._ops import HigherOrderOperator
 from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fx_quant.passes.nodes import op_name, operand, value
 
@@ -27,15 +28,23 @@ _AUGMENTED = {"iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "
 class Effects:
     def __init__(self, graph: Graph) -> None:
         self._switches = [node for node in graph.nodes if op_name(node) in _MODE_SWITCHES]
+        # Making such an input's example value counts as a write.
+        self._set_once = set(map(storage, filter(_is_set_in_a_buffer, graph.find_nodes(op="placeholder"))))
         self._writers: dict[int | None, list[Node]] = defaultdict(list)
         for node in graph.nodes:
-            for written in written_operands(node):
+            suspects = filter(self.has_been_written, node.all_input_nodes)
+            for written in suspects if _is_opaque(node) else written_operands(node):
                 self._writers[storage(written)].append(node)
         self._writers.pop(None, None)
 
     def is_written(self, tensor: Node) -> bool:
         """Whether anything in the graph writes to `tensor`, or to an alias of it."""
         return storage(tensor) in self._writers
+
+    def has_been_written(self, node: Node) -> bool:
+        """Whether tracing moved the tensor's version counter, which a composite op may also do."""
+        tensor, start = value(node), int(storage(node) in self._set_once)
+        return isinstance(tensor, Tensor) and not tensor.is_inference() and tensor._version > start
 
     def can_move(self, reads: list[Any], start: Node, end: Node) -> bool:
         """Whether an op on `reads` gives the same result at `start` as at `end`."""
@@ -53,23 +62,27 @@ def storage(node: Node) -> int | None:
     return tensor.untyped_storage()._cdata
 
 
-def has_been_written(node: Node) -> bool:
-    """Whether tracing moved the tensor's version counter, which a composite op may also do."""
-    tensor = value(node)
-    return isinstance(tensor, Tensor) and not tensor.is_inference() and tensor._version > 0
+def _is_set_in_a_buffer(placeholder: Node) -> bool:
+    """Whether the input is part of a larger storage, without being a view of a tensor."""
+    tensor = value(placeholder)
+    if storage(placeholder) is None or tensor._base is not None:
+        return False
+    return statically_known_true(tensor.numel() * tensor.itemsize < tensor.untyped_storage().nbytes())
+
+
+def _is_opaque(node: Node) -> bool:
+    """Whether it is a call that may write to its inputs without saying so."""
+    if not node.op.startswith("call") or (op_name(node) and not isinstance(node.target, HigherOrderOperator)):
+        return False
+    schema = getattr(node.target, "_schema", None)
+    return schema is None or schema.is_mutable
 
 
 def written_operands(node: Node) -> list[Node]:
-    if node.op in ("placeholder", "get_attr", "output"):
-        return []
-    name = op_name(node)
-    if not name or isinstance(node.target, HigherOrderOperator):
-        schema = getattr(node.target, "_schema", None)
-        is_pure = schema is not None and not schema.is_mutable
-        return [] if is_pure else list(filter(has_been_written, node.all_input_nodes))
+    """What one of torch's ops writes to."""
     written: list[Node] = []
     map_arg(node.kwargs.get("out"), written.append)
-    if _is_in_place(node, name):
+    if op_name(node) and _is_in_place(node, op_name(node)):
         map_arg(operand(node), written.append)
     return written
 

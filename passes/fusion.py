@@ -39,8 +39,8 @@ class Site:
 
     def call(self, anchor: Node, op: Any, *args: Any) -> list[Node]:
         """The outputs of a fused `op`, in front of `anchor`. It quantizes as the site does."""
-        if seed := self.encoding[-1]:
-            move_before(seed, anchor)
+        for seed_or_mean in filter(None, self.encoding[-2:]):
+            move_before(seed_or_mean, anchor)
         return Builder(anchor).unpack(op, *args, value(self.producer).dtype, *self.encoding)
 
     def replace_with(self, outputs: Sequence[Node], inputs: Sequence[Any]) -> None:
@@ -58,5 +58,6 @@ class Site:
 
 def sites(gm: GraphModule) -> Iterator[Site]:
     for node in sorted(gm.graph.find_nodes(op="call_function", target=ops.quantize)):
-        x, *encoding = arguments(node, "x", "format", "tile", "scale", "seed", format="e4m3", scale="fp32")
+        names = "x", "format", "tile", "scale", "seed", "mean"
+        x, *encoding = arguments(node, *names, format="e4m3", scale="fp32")
         yield Site(node, encoding, before_casts(x))

@@ -11,12 +11,13 @@ from fx_quant import ops
 from fx_quant.passes.context import PassContext
 from fx_quant.passes.edits import Builder, move_before, replace
 from fx_quant.passes.effects import Effects, storage
-from fx_quant.passes.nodes import RESHAPES, SLICES, TRANSPOSES, op_name, value
-from fx_quant.passes.weights import Weights
+from fx_quant.passes.nodes import VIEWS, op_name, value
+from fx_quant.passes.weights import JOINED, STORED, Weights
 
 # Attention kernels need each slice of the merged result to start at a multiple of 16 bytes.
 _ALIGNMENT = 8
-_LAYOUT_BLIND_VIEWS = RESHAPES | SLICES | TRANSPOSES | {"contiguous", "expand", "detach"}
+# Kernels take it that a weight starts at such a multiple too.
+_BYTE_ALIGNMENT = 16
 
 
 class Gemm(NamedTuple):
@@ -52,7 +53,7 @@ def merge_siblings(gm: GraphModule, ctx: PassContext) -> None:
         gemm = Gemm.of(node)
         if _can_merge(gemm, weights):
             kinds = value(gemm.weight_data).dtype, value(gemm.weight_scale).dtype, str(gemm[5:11])
-            family = families[gemm.x_data, gemm.x_scale, *kinds]
+            family = families[gemm.x_data, gemm.x_scale, *kinds, STORED in gemm.weight_data.meta]
             if not family or effects.can_move([gemm.x_data], family[0], node):
                 family.append(node)
     for siblings in families.values():
@@ -62,11 +63,16 @@ def merge_siblings(gm: GraphModule, ctx: PassContext) -> None:
 
 def _can_merge(gemm: Gemm, weights: Weights) -> bool:
     return (
-        gemm.weight is None  # With gradients, the backward pass would concatenate on every step.
+        gemm.x is None  # With gradients, the backward pass would concatenate on every step.
         and len(gemm.weight_data.users) == 1  # A weight that is used again keeps its one copy.
         and len(value(gemm.weight_data)) % _ALIGNMENT == 0
         and all(weights.is_constant(part) for part in gemm[2:5] if isinstance(part, Node))
+        and (STORED not in gemm.weight_data.meta or _can_share_a_buffer(gemm.weight_data))
     )
+
+
+def _can_share_a_buffer(part: Node) -> bool:
+    return STORED in part.meta and part.op == "placeholder" and value(part).nbytes % _BYTE_ALIGNMENT == 0
 
 
 def _merge(siblings: list[Node], effects: Effects) -> None:
@@ -76,7 +82,9 @@ def _merge(siblings: list[Node], effects: Effects) -> None:
     def concatenate(parts: list[Any]) -> Node:
         for part in parts:
             move_before(part, first)
-        return build.call(torch.cat, parts)
+        whole = build.call(torch.cat, parts)
+        whole.meta[JOINED] = all(map(_can_share_a_buffer, parts))
+        return whole
 
     lengths = [len(value(gemm.weight_data)) for gemm in gemms]
     data = concatenate([gemm.weight_data for gemm in gemms])
@@ -113,7 +121,7 @@ def _loosen_views(node: Node) -> bool:
             name = op_name(user)
             if not name and getattr(user.target, "namespace", None) != "fx_quant":
                 return False  # The graph's output, a subgraph or someone's own kernel.
-            if name in _LAYOUT_BLIND_VIEWS:
+            if name in VIEWS:
                 aliases.append(user)
                 if name in ("view", "view_as"):
                     views.append(user)

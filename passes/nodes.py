@@ -14,6 +14,7 @@ CASTS = {"to", "type", "type_as", "double", "float", "half", "bfloat16", "_to_co
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"}
 TRANSPOSES = {"t", "T", "mT", "numpy_T", "transpose", "swapaxes", "swapdims", "permute", "movedim"}
 SLICES = {"getitem", "narrow", "select", "slice", "chunk", "split", "split_with_sizes", "unbind"}
+VIEWS = RESHAPES | SLICES | TRANSPOSES | {"contiguous", "expand", "detach"}
 
 _SYNONYMS = {
     "truediv": "div",

@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch.fx import Node
 
-from fx_quant.config import resolve_recipe
+from fx_quant.choice import Choice, choose
 from fx_quant.numerics import FLOAT_DTYPES
 from fx_quant.passes import costs
 from fx_quant.passes.activations import match_activation
@@ -22,10 +22,6 @@ from fx_quant.passes.nodes import (
 )
 from fx_quant.passes.norms import match_norm
 from fx_quant.recipes import Product, Recipe
-from fx_quant.spec import method_for
-
-# Tensor cores read rows of FP8 at full speed only if they start at a multiple of this many bytes.
-_ALIGNMENT = 16
 
 
 def select(linears: list[Linear], ctx: PassContext) -> list[tuple[Linear, Recipe]]:
@@ -33,25 +29,35 @@ def select(linears: list[Linear], ctx: PassContext) -> list[tuple[Linear, Recipe
     recipes: dict[Linear, Recipe] = {}
     optional: dict[tuple[Node, Recipe], list[Linear]] = defaultdict(list)
     for linear in linears:
-        rule = ctx._rule_for(linear)
-        recipe = resolve_recipe(rule.recipe if rule else ctx.config.recipe)
-        is_optional = rule is None and ctx.config.select == "auto"
-        if recipe is None:
-            ctx.leave_alone(linear, f"the rule {rule.pattern!r} says so" if rule else "no rule names it")
-        elif obstacle := _device_obstacle(linear, recipe, ctx) or _obstacle(linear):
+        choice = _choose(linear, ctx)
+        if choice.recipe is None:
+            ctx.leave_alone(linear, choice.reason)
+        elif obstacle := _device_obstacle(linear, choice.recipe, ctx) or _obstacle(linear):
             ctx.leave_alone(linear, obstacle)
-        elif is_optional and linear._owner.role:
-            ctx.leave_alone(linear, f"it is {linear._owner.role}, where FP8 costs much accuracy")
         else:
-            recipes[linear] = recipe
-            if is_optional:
-                optional[rows_of(linear.input), recipe].append(linear)
+            recipes[linear] = choice.recipe
+            if choice.is_optional:
+                optional[rows_of(linear.input), choice.recipe].append(linear)
     for (source, recipe), siblings in optional.items():
         if objection := _speed_objection(source, siblings, recipe.forward, ctx):
             for linear in siblings:
                 ctx.leave_alone(linear, objection)
                 del recipes[linear]
     return list(recipes.items())
+
+
+def _choose(linear: Linear, ctx: PassContext) -> Choice:
+    storage = ctx._storages.get(linear._owner.parameter)
+    if ctx._follows_storage and ctx._storages:
+        return Choice(storage.packing.recipe) if storage else Choice(None, "it is not compressed")
+    choice = choose(ctx.config, linear._owner)
+    if storage and choice.recipe and storage.packing.spec_under(choice.recipe) != storage.packing.spec:
+        ctx._fallbacks.append(
+            f"weights that are compressed as {storage.packing.recipe} run as that, and not as "
+            f"{choice.recipe}. Give the config that compressed them, or none."
+        )
+        return Choice(storage.packing.recipe)
+    return choice
 
 
 def rows_of(x: Node) -> Node:
@@ -72,16 +78,12 @@ def _device_obstacle(linear: Linear, recipe: Recipe, ctx: PassContext) -> str | 
         obstacle = f"the device {device.type!r} is not supported"
     elif card is not None and card.capability < 80:
         obstacle = f"{card.name} is not supported (the oldest is sm80)"
-    elif card is not None and not card.has_fp8 and _needs_fp8_units(recipe.forward):
+    elif card is not None and not card.has_fp8 and costs.needs_fp8_units(recipe.forward):
         obstacle = f"{card.name} has no FP8 units (they start with sm89; weight-only recipes need none)"
     else:
         return None
     ctx._fallbacks.append(f"{obstacle}, so its linears keep the model's own precision.")
     return obstacle
-
-
-def _needs_fp8_units(product: Product) -> bool:
-    return method_for(product.left, product.right) in ("fp8", "tiled")
 
 
 def _obstacle(linear: Linear) -> str | None:
@@ -103,18 +105,6 @@ def _speed_objection(source: Node, siblings: list[Linear], product: Product, ctx
     card = ctx._planned_card(value(source).device)
     if card is None:
         return None  # A CPU previews accuracy, so nothing is left out for speed.
-    if not _needs_fp8_units(product) and ctx.config.tokens is None:
-        return None  # Such a recipe is chosen for small batches, for memory or as a preview.
-    if not card.has_fp8 and _needs_fp8_units(product):
-        return f"the target {card.name} has no FP8 units"
-    width, outputs = siblings[0].in_features, [linear.out_features for linear in siblings]
-    if width % _ALIGNMENT:
-        return f"FP8 would be slower: its {width} inputs are no multiple of {_ALIGNMENT}"
-    tokens = ctx.config.tokens or costs.DEFAULT_TOKENS
-    producer = before_casts(source)
+    producer, outputs = before_casts(source), [linear.out_features for linear in siblings]
     fused = bool(match_norm(producer) or match_activation(producer))
-    gain = costs.speed_up(card, product, tokens, width, outputs, fused=fused)
-    if costs.pays_off(gain):
-        return None
-    what = "FP8" if _needs_fp8_units(product) else "the recipe"
-    return f"{what} would be no faster ({gain:.2f}x predicted at {tokens} tokens on {card.name})"
+    return costs.objection(card, product, ctx.config.tokens, siblings[0].in_features, outputs, fused=fused)

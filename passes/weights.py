@@ -9,10 +9,14 @@ from torch.fx import Graph, Node
 
 from fx_quant import ops
 from fx_quant.naming import Owner
-from fx_quant.passes.effects import Effects, has_been_written
+from fx_quant.passes.effects import Effects
 from fx_quant.passes.nodes import CASTS, RESHAPES, SLICES, TRANSPOSES, op_name, value
 
+# Keys of a node's metadata.
 ORIGIN = "fx_quant_origin"
+STORED = "fx_quant_stored"  # It is a compressed weight's data or scales, to be read where they lie.
+JOINED = "fx_quant_joined"  # If true, it concatenates such tensors, which can then share its memory.
+AHEAD = "fx_quant_ahead"  # If true, it is worth computing once, though it is no operand of a product.
 
 # Deterministic, and unaffected by autocast, so they give the same result outside the graph.
 _PREPARING_OPS = (
@@ -24,7 +28,7 @@ _PREPARING_OPS = (
     | SLICES
     | TRANSPOSES
 )
-_PREPARING_FUNCTIONS: set[object] = {ops.quantize, ops.quantize_transposed}
+_PREPARING_FUNCTIONS: set[object] = {ops.quantize, ops.quantize_transposed, ops.dequantize}
 
 
 def prepares_weights(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -35,7 +39,7 @@ def prepares_weights(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @dataclass(frozen=True)
 class Origin:
-    """Stands in the metadata of a placeholder that is a parameter or a buffer."""
+    """Stands in the metadata of a node that is a parameter, a buffer or a tensor that a pass gave."""
 
     position: int  # Among the arguments of the outermost graph.
     owners: tuple[Owner, ...]
@@ -50,10 +54,10 @@ class Weights:
         self._constants: set[Node] = set()
         for node in graph.nodes:
             inputs = node.all_input_nodes
-            if node.op == "placeholder" and ORIGIN in node.meta:
+            if ORIGIN in node.meta:
                 self._sources[node] = (node,)
                 is_gathered = any(owner.is_gathered for owner in node.meta[ORIGIN].owners)
-                unwritten = not (has_been_written(node) or is_gathered)
+                unwritten = not (effects.has_been_written(node) or is_gathered)
             elif inputs and all(map(self.sources, inputs)) and _prepares(node):
                 self._sources[node] = tuple(dict.fromkeys(w for i in inputs for w in self._sources[i]))
                 unwritten = self._constants.issuperset(inputs)
@@ -76,7 +80,11 @@ class Weights:
 
 
 def is_parameter(node: Node | None) -> bool:
-    return node is not None and isinstance(value(node), torch.nn.Parameter)
+    """Whether `node` is a parameter, or stores one that was compressed."""
+    owners = node.meta[ORIGIN].owners if node is not None and ORIGIN in node.meta else ()
+    return any(owner.is_compressed for owner in owners) or isinstance(
+        node and value(node), torch.nn.Parameter
+    )
 
 
 def _prepares(node: Node) -> bool:

@@ -8,12 +8,14 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import fx_quant
 from fx_quant import Config
 from fx_quant.compiler import Backend
+from fx_quant.naming import Names
 from fx_quant.passes import subgraphs
 from fx_quant.testing import generated_code
 
@@ -44,6 +46,25 @@ def mlp(width=32, hidden=64, activation=F.gelu):
 
 def one_linear(k, n, bias=True):
     return Module(lambda m, x: m.fc(x), fc=nn.Linear(k, n, bias))
+
+
+def tiny_lm(family="llama", **sizes):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 96} | sizes
+    sizes |= {"intermediate_size": 128} if family == "llama" else {"bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.AutoConfig.for_model(
+        family, **{"tie_word_embeddings": True, "use_cache": False} | sizes
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def compressed(model):
+    """The recipe of each compressed weight."""
+    return {name: str(storage.packing.recipe) for name, storage in Names(model).storages.items()}
+
+
+def bytes_held(model, *tensors):
+    storages = [each.untyped_storage() for each in (*model.parameters(), *model.buffers(), *tensors)]
+    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
 
 
 class EagerBackend(Backend):

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import runpy
 import statistics
 
 import pytest
@@ -11,6 +10,8 @@ import transformers
 
 import fx_quant
 from fx_quant import Config
+from fx_quant.accuracy.metrics import kl_divergence
+from fx_quant.cli import text
 from tests.support import error, reasons, rewritten
 
 pytestmark = pytest.mark.pretrained
@@ -31,16 +32,13 @@ SENTENCES = [
 @pytest.mark.parametrize(
     ("name", "linears", "largest_kl"), [("openai-community/gpt2", 48, 0.03), (SMOL, 210, 0.04)]
 )
-def test_language_model_on_a_cpu(name, linears, largest_kl, request):
-    demo = runpy.run_path(request.config.rootpath / "examples" / "demo.py")
+def test_language_model_on_a_cpu(name, linears, largest_kl):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    tokens, backend = (
-        demo["sample_text"](transformers.AutoTokenizer.from_pretrained(name)),
-        fx_quant.backend(),
-    )
+    tokens = text.for_testing(text.sequences(transformers.AutoTokenizer.from_pretrained(name)))
+    backend = fx_quant.backend()
     with torch.no_grad():
         logits = torch.compile(model, backend=backend)(tokens, use_cache=False).logits
-        kl = demo["kl_per_token"](model(tokens, use_cache=False).logits, logits)
+        kl = kl_divergence(model(tokens, use_cache=False).logits, logits).mean()
     print(f"{name}: KL {kl:.4f}")
     assert len(rewritten(backend.report())) == linears and list(reasons(backend.report())) == ["lm_head"]
     assert 0 < kl < largest_kl

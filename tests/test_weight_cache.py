@@ -13,7 +13,7 @@ from torch import nn
 
 import fx_quant
 from fx_quant import weight_cache
-from tests.support import ALL, EagerBackend, Module, assert_is_fp8, rewrite
+from tests.support import ALL, EagerBackend, Module, assert_is_fp8, mlp, rewrite
 
 
 def siblings():
@@ -216,3 +216,11 @@ def test_several_threads(device):
     with ThreadPoolExecutor(8) as pool:
         for index, result in enumerate(pool.map(run, range(200))):
             torch.testing.assert_close(result, expected[index % 2], rtol=0.01, atol=0.002)
+
+
+def test_weights_that_lie_in_one_flat_buffer_are_cached():
+    model, x = mlp(), torch.randn(4, 32)
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(model.parameters()), model.parameters())
+    actual, backend = rewrite(model, x)
+    assert backend.ops == {"layernorm_fp8": 1, "activation_fp8": 1, "scaled_mm": 2}
+    assert_is_fp8(actual, model, x)

@@ -1,0 +1,1 @@
+"""What a config costs in accuracy, and how to lower that."""

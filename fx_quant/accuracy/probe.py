@@ -1,0 +1,124 @@
+"""A model whose chosen linears call back into Python.
+
+The backend's own passes find and select the linears, so these are the ones that it would rewrite. The graph
+is traced once and not compiled, and each run may compute them in another way.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from fx_quant import checks, numerics, quantization, torch_compat
+from fx_quant.accuracy.samples import Sample
+from fx_quant.compiler import Backend
+from fx_quant.config import Config
+from fx_quant.naming import Names, Owner, unwrap
+from fx_quant.passes import PassContext, default_passes, quantize_linears
+from fx_quant.passes.selection import select
+from fx_quant.recipes import Recipe
+from fx_quant.reporting import Report
+from fx_quant.spec import fit
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a linear. `recipe` is what the config gives it."""
+
+    owner: Owner
+    recipe: Recipe
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+    def exact(self) -> Tensor:
+        return F.linear(self.x, self.weight, self.bias)
+
+    def quantized(self, recipe: Recipe | None, mean: Tensor | None) -> Tensor:
+        """What the backend's ops would give."""
+        if recipe is None:
+            return self.exact()
+        left, right, device = recipe.forward.left, recipe.forward.right, self.x.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.x.dtype
+        x, bias = self.x, self.bias
+        if left and mean is not None and len(mean) == x.shape[-1]:
+            mean = mean.to(x.device)
+            x, offset = x.float() - mean.float(), numerics.response_to(mean, self.weight)
+            bias = (offset if bias is None else offset + bias).to(dtype)
+        weight = quantization.quantize(self.weight, fit(right, *self.weight.shape)[0])
+        operand = quantization.quantize(x, fit(left, None, x.shape[-1])[0]) if left else x.to(dtype)
+        return numerics.scaled_mm(operand, weight, bias, dtype)
+
+
+Compute = Callable[[Call], Tensor]
+
+
+class Probe:
+    def __init__(self, model: nn.Module, config: Config, samples: Sequence[Sample]) -> None:
+        checks.instance("model", model, nn.Module, "an nn.Module")
+        self.model = model = unwrap(model)
+        if compressed := list(Names(model).storages):
+            raise ValueError(f"{compressed[0]} is compressed. Accuracy is measured on the original model.")
+
+        def call(sample: Sample) -> Any:
+            return model(*sample.args, **sample.kwargs)
+
+        torch_compat.isolate(call)
+        self._backend, is_dynamic = _Probing(config, model), len({sample.shapes for sample in samples}) > 1
+        self._call = torch.compile(call, backend=self._backend, dynamic=is_dynamic)
+
+    @property
+    def layers(self) -> dict[str, tuple[Owner, Recipe]]:
+        """The chosen linears that have run, by their weights' names."""
+        return self._backend.layers
+
+    def run(self, sample: Sample, compute: Compute, *, grad: bool = False) -> Any:
+        """The model's output, in eval mode, with `compute` in the place of each chosen linear."""
+        self._backend.compute = compute
+        try:
+            with _evaluating(self.model), torch.inference_mode(False), torch.set_grad_enabled(grad):
+                return self._call(sample)
+        finally:
+            self._backend.compute = Call.exact
+
+    def report(self) -> Report:
+        return self._backend.report()
+
+
+class _Probing(Backend):
+    """Dynamo keeps a backend for good, so between runs this holds no tensor."""
+
+    def __init__(self, config: Config, model: nn.Module) -> None:
+        passes = default_passes()
+        super().__init__(config, [*passes[: passes.index(quantize_linears)], self._attach], model)
+        self.layers: dict[str, tuple[Owner, Recipe]] = {}
+        self.compute: Compute = Call.exact
+
+    def _attach(self, gm: GraphModule, ctx: PassContext) -> None:
+        def probed(parameter: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            return self.compute(Call(*self.layers[parameter], x, weight.detach(), bias))
+
+        for linear, recipe in select(ctx.linears(gm), ctx):
+            assert linear._source is not None
+            self.layers[linear._owner.parameter] = linear._owner, recipe
+            linear.node.target, linear.node.args = probed, (linear._owner.parameter, *linear.node.args)
+            ctx._record(linear._owner, linear._source, recipe, None)
+
+    def _compile(self, gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
+        return gm.forward
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

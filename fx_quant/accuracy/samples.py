@@ -1,0 +1,76 @@
+"""The inputs that accuracy is measured on, and the part of a model's output that counts."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fx_quant import checks
+from fx_quant.naming import HEAD, Names
+
+
+@dataclass(frozen=True)
+class Sample:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        leaves = tree_leaves((self.args, self.kwargs))
+        return tuple(tuple(leaf.shape) for leaf in leaves if isinstance(leaf, Tensor))
+
+    def rows(self, tensor: Tensor) -> Tensor:
+        """`tensor` as a matrix in fp32, without the rows of padding."""
+        rows, mask = tensor.reshape(-1, tensor.shape[-1]).float(), self.kwargs.get("attention_mask")
+        is_padding_mask = isinstance(mask, Tensor) and mask.dim() == 2 and mask.numel() == len(rows)
+        return rows[mask.flatten().to(rows.device) != 0] if is_padding_mask else rows  # type: ignore[union-attr]
+
+
+def as_samples(samples: Iterable[Any]) -> list[Sample]:
+    description = "a list of tensors, of tuples of arguments or of dicts of keyword arguments"
+    if isinstance(samples, Tensor | Mapping | str) or not isinstance(samples, Iterable):
+        raise TypeError(f"samples must be {description}; got one {type(samples).__name__}. Put it in a list.")
+    found = []
+    args: tuple[Any, ...]
+    for sample in samples:
+        checks.instance("Each sample", sample, Tensor | tuple | list | Mapping, "a tensor, a tuple or a dict")
+        if isinstance(sample, Mapping):
+            args, kwargs = (), dict(sample)
+        else:
+            args, kwargs = (sample,) if isinstance(sample, Tensor) else tuple(sample), {}
+        found.append(Sample(*tree_map_only(Tensor, _differentiable, (args, kwargs))))
+    if not found:
+        raise ValueError("samples is empty.")
+    return found
+
+
+def main_output(output: Any) -> Tensor:
+    """The logits if they are named, else the first floating-point tensor that is no single number."""
+    for leaf in (_named_logits(output), *tree_leaves(output)):
+        if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.dim():
+            return leaf
+    raise ValueError(
+        f"The model must return a floating-point tensor to compare; got {type(output).__name__}."
+    )
+
+
+def has_logits(output: Any, model: nn.Module) -> bool:
+    """Whether the main output is named so, or is as wide as an output head or a vocabulary."""
+    width, names = main_output(output).shape[-1], Names(model)
+    if _named_logits(output) is not None:
+        return width > 1
+    if hasattr(output, "last_hidden_state"):
+        return False
+    return width > 1 and any(owner.role == HEAD and len(weight) == width for owner, weight in names.matrices)
+
+
+@torch.inference_mode(False)
+def _differentiable(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.is_inference() else tensor
+
+
+def _named_logits(output: Any) -> Any:
+    return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)

@@ -1,0 +1,60 @@
+"""Each layer's share of the KL, from one backward pass instead of a forward pass per layer.
+
+To second order, an error d in a layer's output costs E[(g . d)^2] / 2, where g is the gradient of the log
+probability of a class drawn from the model's own prediction. Rows' errors are taken as independent.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fx_quant.accuracy.probe import Call, Probe
+from fx_quant.accuracy.samples import Sample, main_output
+from fx_quant.recipes import Recipe
+
+
+class Sensitivities:
+    """`costs[parameter, recipe]` is in proportion to the KL that the layer would add under that recipe."""
+
+    def __init__(
+        self, probe: Probe, means: Mapping[str, Tensor], candidates: Callable[[Recipe], Sequence[Recipe]]
+    ) -> None:
+        self.costs: dict[tuple[str, Recipe], float] = defaultdict(float)
+        self._probe, self._means, self._candidates = probe, means, candidates
+        self._generator = torch.Generator().manual_seed(0)
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def add(self, sample: Sample) -> None:
+        # Gradients are taken for this alone, so the model's own `.grad`s stay as they are.
+        anchor = torch.zeros((), requires_grad=True)
+
+        def watched(call: Call) -> Tensor:
+            output = call.exact() + anchor
+            if output.requires_grad:
+                output.register_hook(functools.partial(self._weigh, replace(call, x=call.x.detach())))
+            return output
+
+        if any(weight.is_inference() for weight in self._probe.model.parameters()):
+            raise ValueError("max_kl ranks layers by gradients, so build the model outside inference mode.")
+        logits = sample.rows(main_output(self._probe.run(sample, watched, grad=True)))
+        if not logits.requires_grad:
+            raise ValueError("max_kl ranks layers by gradients, and the model's forward turns them off.")
+        torch.autograd.grad(logits, anchor, self._direction(logits.detach()), allow_unused=True)
+
+    def _direction(self, logits: Tensor) -> Tensor:
+        """Has the covariance of that gradient, without the heavy tails that drawing a rare class gives."""
+        probabilities = logits.softmax(-1)
+        signs = torch.randint(2, logits.shape, generator=self._generator, dtype=torch.int8).to(logits.device)
+        spread = probabilities.sqrt().mul_(2 * signs - 1)
+        return spread.sub_(probabilities.mul_(spread.sum(-1, keepdim=True)))
+
+    def _weigh(self, call: Call, gradient: Tensor) -> None:
+        parameter, exact = call.owner.parameter, call.exact().float()
+        for recipe in (call.recipe, *self._candidates(call.recipe)):
+            error = call.quantized(recipe, self._means.get(parameter)).float() - exact
+            self.costs[parameter, recipe] += (error * gradient).sum(-1).square().sum().item()

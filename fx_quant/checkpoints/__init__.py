@@ -1,0 +1,62 @@
+"""`save` and `load`: compressed models as safetensors files. docs/deployment.md gives the formats."""
+
+import os
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from fx_quant import checks
+from fx_quant.checkpoints import folders, hub, native
+from fx_quant.checkpoints.contents import contents_of
+from fx_quant.checkpoints.filling import fill
+from fx_quant.compression import Model
+
+LAYOUTS = ("native", *hub.LAYOUTS)
+
+
+def save(
+    model: nn.Module, dir: str | os.PathLike[str], layout: str = "native", *, shard_bytes: int = 5 * 10**9
+) -> None:
+    """Write a compressed model to the folder `dir`. If that fails, what was there stays as it was.
+
+    `layout` is "native", or one of the Hugging Face hub's: "compressed-tensors" for `fp8_rowwise`, and "fp8"
+    for `fp8_blockwise`.
+    """
+    checks.instance("model", model, nn.Module, "an nn.Module")
+    layout = checks.choice("layout", layout, LAYOUTS)
+    checks.positive("shard_bytes", shard_bytes)
+    contents, config = contents_of(model), hub.model_config(model)
+    if not contents.storages:
+        raise ValueError("The model has no compressed weight. Call fx_quant.compress on it first.")
+    if layout == "native":
+        folders.write(Path(dir), folders.NATIVE_STEM, *native.pack(contents), config, shard_bytes)
+    else:
+        tensors, settings = hub.pack(contents, model, layout)
+        folders.write(
+            Path(dir), folders.HUB_STEM, tensors, {}, config | {hub.SETTINGS: settings}, shard_bytes
+        )
+
+
+def load(model: Model, dir: str | os.PathLike[str], device: torch.device | str | None = None) -> Model:
+    """Fill `model`, which may be on the meta device, from a checkpoint in any layout, and return it.
+
+    Tensors take the checkpoint's dtypes. They go to `device`; by default each stays where it is, and one on
+    the meta device goes to the CPU. If the checkpoint is refused, the model stays as it was.
+    """
+    checks.instance("model", model, nn.Module, "an nn.Module")
+    folder, target = Path(dir), None if device is None else torch.device(device)
+    if target is not None and target.type == "meta":
+        raise ValueError("device is where the values go, so it cannot be the meta device.")
+    with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+        stem = folders.find(folder)
+        try:
+            tensors, metadata = folders.read(folder, stem)
+            if stem == folders.NATIVE_STEM:
+                contents = native.unpack(tensors, metadata)
+            else:
+                contents = hub.unpack(tensors, folders.read_json(folder / folders.CONFIG), model)
+            fill(model, contents, target)
+        except ValueError as error:
+            raise ValueError(f"Cannot load {folder}: {error}") from None
+    return model

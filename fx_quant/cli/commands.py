@@ -1,0 +1,164 @@
+"""What each command does. Its docstring is its help."""
+
+import functools
+import math
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import fx_quant
+from fx_quant import config_files
+from fx_quant.cli import pretrained, text, timing
+from fx_quant.compression import Plan
+from fx_quant.config import Config
+from fx_quant.reporting import Report
+
+_NEW_TOKENS = 24
+_WARM_UP_CALLS = 3  # A CUDA graph is recorded on the second.
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    data: dict[str, Any]
+
+
+def report(args: Namespace) -> Result:
+    """List what each linear would run as, and what that costs in accuracy."""
+    config = _config(args)
+    _check_folder_of(args.plot)
+    model, tokenizer, samples = _model_and_samples(args, text.for_testing)
+    if args.prompt is not None and not model.can_generate():
+        raise ValueError(f"--prompt needs a model that generates text, and this is a {type(model).__name__}.")
+    found = fx_quant.compare(model, samples, config)
+    if args.plot:
+        found.plot(args.plot)
+    tokens = sum(sample["input_ids"].numel() for sample in samples)
+    errors = {layer.parameter: layer.error for layer in found.layers}
+    data = {name: _finite(getattr(found, name)) for name in ("kl", "top1", "cosine", "sqnr")}
+    data |= {"tokens": tokens, **_described(found.report, errors)}
+    sections = [str(found.report), f"{found}, over {tokens} tokens"]
+    if args.prompt is not None:
+        data["generated"] = {"original": _continued(model, tokenizer, args.prompt)}
+        fx_quant.compile(model, config)
+        data["generated"]["quantized"] = _continued(model, tokenizer, args.prompt)
+        sections += [f"{name.capitalize()}: {continued!r}" for name, continued in data["generated"].items()]
+    return Result("\n\n".join(sections), data)
+
+
+def tune(args: Namespace) -> Result:
+    """Write a config that centres activations and, with --max-kl, keeps within a budget."""
+    config = _config(args)
+    _check_folder_of(args.out)
+    with config_files.naming(args.out):
+        config_files.is_toml(args.out)
+    model, _, samples = _model_and_samples(args, text.for_tuning)
+    tuned = fx_quant.tune(model, samples, config, args.max_kl)
+    tuned.save(args.out)
+    moved = {rule.pattern: str(rule.recipe or "none") for rule in tuned.rules if rule not in config.rules}
+    centred = len(tuned.means or ())
+    lines = [f"{name} -> {recipe}" for name, recipe in moved.items()]
+    lines.append(f"Wrote {args.out}: {centred} layers centred, {len(moved)} moved.")
+    return Result("\n".join(lines), {"out": str(args.out), "centred": centred, "moved": moved})
+
+
+def compress(args: Namespace) -> Result:
+    """Save the model with its weights quantized, for fx_quant.load or another loader."""
+    config = _config(args)
+    model = pretrained.model(args.model, _device(args), "auto")
+    before, plan = _bytes(model), Plan(model, config)
+    plan.run()
+    fx_quant.save(model, args.out, args.layout)
+    for companion in (pretrained.tokenizer(args.model), getattr(model, "generation_config", None)):
+        if companion is not None:
+            companion.save_pretrained(args.out)
+    data = {"out": str(args.out), "layout": args.layout, "bytes_before": before, "bytes": _bytes(model)}
+    summary = f"Wrote {args.out}: {data['bytes'] / 1e6:.1f} MB, from {before / 1e6:.1f} MB."
+    return Result(f"{plan.report}\n\n{summary}", data | _described(plan.report))
+
+
+@torch.no_grad()
+def bench(args: Namespace) -> Result:
+    """Time the model on a GPU, against the same model compiled in bf16."""
+    config, device = _config(args), _device(args)
+    if device.type != "cuda":
+        raise ValueError("bench needs an NVIDIA GPU. On a CPU, report previews the accuracy.")
+    model, backend = pretrained.model(args.model, device, torch.bfloat16), fx_quant.backend(config)
+    shape = args.sequences, pretrained.length_for(model, args.length)
+    tokens = torch.randint(model.get_input_embeddings().num_embeddings, shape)
+    inputs, calls = pretrained.arguments(model, tokens, logits_to_keep=1), {}
+    with torch.cuda.device(model.device):
+        for name, compiler in (("bf16", "inductor"), ("fx_quant", backend)):
+            compiled = torch.compile(model, backend=compiler, mode="reduce-overhead", dynamic=False)
+            calls[name] = functools.partial(compiled, **inputs)
+            for _ in range(_WARM_UP_CALLS):
+                calls[name]()
+        times, card = timing.race(calls), torch.cuda.get_device_name()
+    speed_up = times["bf16"] / times["fx_quant"]
+    data = {"card": card, "tokens": tokens.numel(), "microseconds": times, "speed_up": speed_up}
+    summary = (
+        f"{speed_up:.2f}x as fast as compiled bf16 ({times['fx_quant']:.0f} against {times['bf16']:.0f} µs) "
+        f"on {shape[0]} x {shape[1]} tokens, on {card}"
+    )
+    return Result(f"{backend.report()._summary()}\n{summary}", data | _described(backend.report()))
+
+
+def _config(args: Namespace) -> Config:
+    if args.config is not None:
+        return Config.load(args.config)
+    return Config() if args.recipe is None else Config(recipe=args.recipe)
+
+
+def _device(args: Namespace) -> torch.device:
+    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type != "cpu" and not (
+        device.type == "cuda" and (device.index or 0) < torch.cuda.device_count()
+    ):
+        raise ValueError(f"--device must be the CPU or an NVIDIA GPU of this machine; got {args.device}.")
+    return device
+
+
+def _check_folder_of(path: Path | None) -> None:
+    """Before minutes of work, not after them."""
+    if path is not None and not path.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {path.parent} to write {path.name} in.")
+
+
+def _model_and_samples(args: Namespace, pick: Callable[[Tensor, int], Tensor]) -> tuple[Any, Any, list[Any]]:
+    # In fp32, so that the error is quantization's alone, unless a GPU's memory is at stake.
+    device = _device(args)
+    model = pretrained.model(args.model, device, torch.float32 if device.type == "cpu" else "auto")
+    length, tokenizer = pretrained.length_for(model, args.length), pretrained.tokenizer(args.model)
+    if tokenizer is None:
+        raise ValueError(f"{args.model} has no tokenizer that loads without remote code.")
+    rows = pick(text.sequences(tokenizer, length, args.text), args.sequences)
+    return model, tokenizer, [pretrained.arguments(model, batch) for batch in rows.split(2)]
+
+
+def _continued(model: Any, tokenizer: Any, prompt: str) -> str:
+    inputs = tokenizer(prompt, return_tensors="pt").to(model.device)
+    return tokenizer.decode(model.generate(**inputs, max_new_tokens=_NEW_TOKENS, do_sample=False)[0])
+
+
+def _described(found: Report, errors: dict[str, float] | None = None) -> dict[str, Any]:
+    layers = [
+        {"name": layer.name, "parameter": layer.parameter, "shape": layer.shape, "reason": layer.reason}
+        | {"recipe": layer.recipe and str(layer.recipe)}
+        | ({} if errors is None else {"error": _finite(errors.get(layer.parameter))})
+        for layer in found.layers
+    ]
+    return {"coverage": found.coverage, "layers": layers}
+
+
+def _finite(number: float | None) -> Any:
+    """JSON has no infinity."""
+    return number if number is not None and math.isfinite(number) else None
+
+
+def _bytes(model: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))

@@ -1,0 +1,71 @@
+"""What eager code sees in place of a compressed weight."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+REFUSAL = (
+    "A compressed weight cannot be changed, since rounding would lose the change. Change the original "
+    "model, for instance by merging a LoRA into it, and then compress that."
+)
+
+
+class ReadOnly(Tensor):
+    """A tensor that is computed whenever an op reads it, so not even autograd keeps a 16-bit copy.
+
+    A plain temporary would take a write, such as a LoRA merge, and drop it in silence.
+    """
+
+    _compute: Callable[[], Tensor]
+    _geometry: Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, compute: Callable[[], Tensor], geometry: Tensor, device: torch.device) -> "ReadOnly":
+        """`geometry` is a meta tensor like the one that `compute` gives."""
+        tensor: Any = Tensor._make_wrapper_subclass(
+            cls, geometry.shape, geometry.stride(), dtype=geometry.dtype, device=device
+        )
+        tensor._compute, tensor._geometry = compute, geometry
+        return tensor
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # Under inference mode composite ops come whole, and some of them only may be views.
+        if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if op.is_view and isinstance(args[0], cls):
+            return args[0]._viewed(lambda tensor: op(tensor, *args[1:], **kwargs))
+        for index, parameter in enumerate(op._schema.arguments):
+            if parameter.is_write:
+                tree_map_only(cls, _refuse, args[index] if index < len(args) else kwargs.get(parameter.name))
+        args, kwargs = tree_map_only(cls, lambda tensor: tensor._compute(), (args, kwargs))
+        return op(*args, **kwargs)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        _refuse(self)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self._compute())
+
+    def _viewed(self, view: Callable[[Tensor], Any]) -> Any:
+        def part(index: int) -> ReadOnly:
+            return ReadOnly(lambda: view(self._compute())[index], geometry[index], self.device)
+
+        geometry = view(self._geometry)
+        if isinstance(geometry, Tensor):
+            return ReadOnly(lambda: view(self._compute()), geometry, self.device)
+        return [part(index) for index in range(len(geometry))]
+
+
+def _refuse(weight: Tensor) -> NoReturn:
+    raise RuntimeError(REFUSAL)

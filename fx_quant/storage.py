@@ -1,0 +1,153 @@
+"""A compressed weight, and how it takes a parameter's place in a module.
+
+The weight becomes a property that dequantizes. So any code that reads it still works, and a traced graph
+shows the stored tensors, which the passes hand straight to the GEMM.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fx_quant import ops, quantization
+from fx_quant.op_arguments import stored_as
+from fx_quant.read_only import REFUSAL, ReadOnly
+from fx_quant.recipes import Recipe
+from fx_quant.spec import Spec, fit
+
+SUFFIX = "_storage"
+PARTS = ("data", "scale", "mean", "offset")
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How one weight is compressed. `shape` is the parameter's, which `is_transposed` if it is [K, N]."""
+
+    recipe: Recipe
+    shape: tuple[int, int]
+    is_transposed: bool = False
+
+    @property
+    def outputs(self) -> int:
+        return self.shape[self.is_transposed]
+
+    @property
+    def width(self) -> int:
+        return self.shape[not self.is_transposed]
+
+    @property
+    def spec(self) -> Spec:
+        return self.spec_under(self.recipe)
+
+    def spec_under(self, recipe: Recipe) -> Spec:
+        return fit(recipe.forward.right, self.outputs, self.width)[0]
+
+    def check(self, name: str, parts: dict[str, Tensor]) -> None:
+        """That tensors from a file are what such a weight is stored as."""
+        weight = torch.empty(self.outputs, self.width, device="meta")
+        expected = dict(zip(PARTS, quantization.allocate(weight, self.spec), strict=False))
+        if "mean" in parts:
+            expected |= {"mean": weight[0].to(parts["mean"].dtype), "offset": weight[:, 0]}
+        for part in PARTS:
+            found, needed = (_kind(each.get(part)) for each in (parts, expected))
+            if found != needed:
+                raise ValueError(f"the {part} of {name} is {found}, and must be {needed}.")
+
+
+class Storage(nn.Module):
+    """`data` and `scale` are of the [N, K] weight. The modules that tie a weight share one of these.
+
+    If its input is centred, `mean` is what is subtracted, and `offset` the exact weight times that.
+    """
+
+    data: Tensor
+    scale: Tensor
+    mean: Tensor | None
+    offset: Tensor | None
+
+    def __init__(self, packing: Packing, dtype: torch.dtype, **tensors: Tensor) -> None:
+        super().__init__()
+        self.packing, self.dtype = packing, dtype
+        # Dynamo guards on whatever a traced call reads, so that is kept plain.
+        self._decoding = packing.width, *stored_as(packing.spec), packing.is_transposed
+        for name in PARTS:
+            self.register_buffer(name, tensors.get(name))
+
+    def weight(self) -> Tensor:
+        if torch.compiler.is_compiling():
+            return self._dequantized()
+        geometry = torch.empty(self.packing.outputs, self.packing.width, dtype=self.dtype, device="meta")
+        return ReadOnly(
+            self._dequantized, geometry.T if self.packing.is_transposed else geometry, self.data.device
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.packing.recipe}{'' if self.mean is None else ', centred'}"
+
+    def _dequantized(self) -> Tensor:
+        width, format, tile, is_transposed = self._decoding
+        weight = ops.dequantize(self.data, self.scale, width, self.dtype, format, tile)
+        return weight.t() if is_transposed else weight
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A cast changes what the weight is dequantized to. The stored tensors only ever move."""
+        sample = fn(self.data.new_empty(0, dtype=self.dtype))
+        self.dtype = sample.dtype
+        for name, tensor in self.named_buffers():
+            as_bytes = tensor.view(torch.uint8)
+            moved = fn(as_bytes)
+            if moved is not as_bytes:
+                is_intact = moved.dtype == torch.uint8  # `Module.type` casts even integers.
+                setattr(self, name, moved.view(tensor.dtype) if is_intact else tensor.to(sample.device))
+        return self
+
+
+def storages_of(module: nn.Module) -> dict[str, Storage]:
+    """The module's own compressed weights, by attribute."""
+    children = module._modules.items()
+    return {name.removesuffix(SUFFIX): child for name, child in children if isinstance(child, Storage)}
+
+
+def set_weight(module: nn.Module, attribute: str, weight: Storage | nn.Parameter) -> None:
+    """Put `weight` in the place of the parameter or the compressed weight at `attribute`."""
+    if isinstance(weight, Storage):
+        module._parameters.pop(attribute, None)
+        module._modules[attribute + SUFFIX] = weight.train(module.training)
+    else:
+        module._modules.pop(attribute + SUFFIX, None)
+        module._parameters[attribute] = weight
+    plain = vars(type(module)).get("_uncompressed", type(module))
+    module.__class__ = _with_properties(plain, frozenset(storages_of(module)))
+
+
+@functools.cache
+def _with_properties(plain: type[nn.Module], attributes: frozenset[str]) -> type[nn.Module]:
+    """One class serves all such modules, so that Dynamo can reuse a block's graph."""
+
+    def getter(child: str) -> property:
+        return property(lambda module: getattr(module, child).weight())
+
+    def guarded_setattr(module: nn.Module, name: str, value: Any) -> None:
+        if name not in attributes:
+            plain.__setattr__(module, name, value)
+        # PEFT assigns a layer's weight back to it when it unloads an adapter.
+        elif getattr(value, "_compute", None) != storages_of(module)[name]._dequantized:
+            raise RuntimeError(REFUSAL)
+
+    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank, (plain, attributes), module.__getstate__()
+
+    members = {"_uncompressed": plain, "__setattr__": guarded_setattr, "__reduce_ex__": reduce}
+    members |= {attribute: getter(attribute + SUFFIX) for attribute in attributes}
+    return type(plain.__name__, (plain,), members) if attributes else plain
+
+
+def _kind(tensor: Tensor | None) -> str:
+    return "absent" if tensor is None else f"{tensor.dtype} of shape {tuple(tensor.shape)}"
+
+
+def _blank(plain: Any, attributes: frozenset[str]) -> nn.Module:
+    return object.__new__(_with_properties(plain, attributes))

@@ -1,0 +1,162 @@
+import json
+import shutil
+import sys
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import fx_quant
+from fx_quant import Config
+from fx_quant.cli import main, text
+from tests.support import compressed, tiny_lm
+
+SHORT = "--sequences", "2", "--length", "32", "--device", "cpu"
+
+
+def letters():
+    vocabulary = {chr(code): code - 32 for code in range(32, 127)}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="?"))
+    core.decoder = tokenizers.decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, model_input_names=["input_ids"])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    torch.manual_seed(0)
+    tiny_lm(num_hidden_layers=1, initializer_range=0.2, eos_token_id=None).save_pretrained(folder)
+    letters().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*argv):
+        try:
+            status = main(list(map(str, argv)))
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_report_prints_layers_and_the_kl_and_draws_a_plot(run, folder, tmp_path):
+    status, out, _ = run("report", folder, *SHORT, "--plot", tmp_path / "errors.png")
+    assert status == 0 and (tmp_path / "errors.png").exists()
+    assert "7 of 8 linears rewritten" in out and "an output head" in out and "over 64 tokens" in out
+
+
+@pytest.mark.slow
+def test_report_continues_a_prompt(run, folder):
+    generated = json.loads(run("report", folder, *SHORT, "--prompt", "Once", "--json")[1])["generated"]
+    assert [(each[:4], len(each)) for each in generated.values()] == [("Once", 28)] * 2
+
+
+def test_tune_then_report_then_compress_then_load(run, folder, tmp_path):
+    def data(*argv):
+        status, out, err = run(*argv, "--json")
+        assert status == 0, err
+        return json.loads(out)
+
+    config, out = tmp_path / "tuned.toml", tmp_path / "small"
+    before = data("report", folder, *SHORT)
+    tuned = data("tune", folder, *SHORT, "--max-kl", before["kl"] / 4, "--out", config)
+    after = data("report", folder, *SHORT, "--config", config)
+    assert tuned["centred"] == len(Config.load(config).means) == 7 - len(tuned["moved"])
+    assert 0 < after["kl"] < before["kl"] / 2 and after["coverage"] < before["coverage"]
+    saved = data("compress", folder, "--config", config, "--out", out, "--device", "cpu")
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(out))
+    assert list(compressed(fx_quant.load(model, out))) == [
+        each["parameter"] for each in after["layers"] if each["recipe"]
+    ]
+    assert (
+        saved["bytes"] < saved["bytes_before"] and len(transformers.AutoTokenizer.from_pretrained(out)) == 95
+    )
+    assert "already quantized" in run("report", out)[2]
+
+
+@pytest.mark.parametrize("family", ["bert", "t5"])
+def test_report_takes_encoders_too(run, tmp_path, family):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 96}
+    sizes |= {"intermediate_size": 64} if family == "bert" else {"d_ff": 64, "num_decoder_layers": 1}
+    transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes)).save_pretrained(
+        tmp_path
+    )
+    letters().save_pretrained(tmp_path)
+    found = json.loads(run("report", tmp_path, *SHORT, "--json")[1])
+    assert found["kl"] is None and 0.99 < found["cosine"] < 1 and found["coverage"] == 1
+
+
+def test_tune_and_report_read_different_text():
+    rows = torch.arange(20)[:, None]
+    assert text.for_testing(rows).flatten().tolist() == [0, 1, 2, 3]
+    assert text.for_tuning(rows).flatten().tolist() == [4, 8, 12, 16]
+
+
+@pytest.mark.gpu
+def test_bench(run, folder, tmp_path):
+    Config(select="all").save(tmp_path / "all.toml")
+    status, out, err = run("bench", folder, "--config", tmp_path / "all.toml", "--json")
+    assert status == 0, err
+    found = json.loads(out)
+    assert (
+        found["coverage"] == 1
+        and found["speed_up"] == found["microseconds"]["bf16"] / found["microseconds"]["fx_quant"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "message"),
+    [
+        ("", 2, "required: COMMAND"),
+        ("tune MODEL", 2, "required: --out"),
+        ("report MODEL --sequences 0", 2, "must be a positive integer"),
+        ("report MODEL --recipe nf4 --config a.toml", 2, "not allowed with"),
+        ("report MODEL --recipe nf5", 1, "Did you mean 'nf4'"),
+        ("report MODEL --config absent.toml", 1, "absent.toml"),
+        ("report MODEL --length 9999", 1, "takes at most 2048 tokens"),
+        ("report MODEL --text MODEL/generation_config.json", 1, "fewer than one sequence"),
+        ("report MODEL --text MODEL/model.safetensors", 1, "is not UTF-8 text"),
+        ("report MODEL --plot absent/errors.png", 1, "no folder absent"),
+        ("report MODEL --device cuda:99", 1, "--device must be"),
+        ("report ./absent", 1, "no folder ./absent"),
+        ("tune MODEL --out tuned.yaml", 1, "ends in .toml or .json"),
+        ("compress MODEL --out MODEL", 1, "was not written by fx_quant"),
+        ("compress MODEL --out MODEL/new --layout fp8", 1, "cannot hold"),
+        ("bench MODEL --device cpu", 1, "needs an NVIDIA GPU"),
+    ],
+)
+def test_an_error_is_one_line_and_a_status(run, folder, command, status, message):
+    found, out, err = run(*(word.replace("MODEL", str(folder)) for word in command.split()))
+    assert (
+        (found, out, err.count("\n")) == (status, "", 1)
+        and err.startswith("fx-quant: error: ")
+        and message in err
+    )
+
+
+def test_remote_code_is_never_run_and_pickles_never_opened(run, folder, tmp_path):
+    model = shutil.copytree(folder, tmp_path / "model")
+    (model / "model.safetensors").rename(model / "pytorch_model.bin")
+    assert "model.safetensors" in run("report", model)[2]
+    (model / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (model / "config.json").write_text(
+        json.dumps({"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}})
+    )
+    status, _, err = run("report", model)
+    assert status == 1 and "custom code" in err and not (tmp_path / "ran").exists()
+
+
+def test_it_names_the_extra_that_it_needs(run, folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "pip install 'fx_quant[cli]'" in run("report", folder)[2]
+
+
+@pytest.mark.parametrize("command", ["report", "tune", "compress", "bench"])
+def test_help(run, command):
+    status, out, _ = run(command, "--help")
+    assert status == 0 and f"usage: fx-quant {command}" in out and "--json" in out
