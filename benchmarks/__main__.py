@@ -12,7 +12,7 @@ import torch
 
 from benchmarks import deployment, kernels, models, output, overheads, processes, recipes, sweep, training
 from benchmarks.variants import VARIANTS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import SMALL_MODELS, WORKLOADS
 from fx_quant.cards import card_of
 
 _MODES = {
@@ -23,7 +23,7 @@ _MODES = {
     "accuracy": "KL by preset on two small language models (needs no GPU)",
     "training": "race a training step of llama-train, and list its time by kernel",
     "compression": "memory and speed of compressed models",
-    "centring": "what centring costs in speed",
+    "centring": "what centring costs in speed, after tuning has run",
     "tuning": "what tune gains on unseen text, and how long it takes (needs no GPU)",
     "sweep": "check select='auto' across widths and batch sizes",
     "overheads": "wall time without CUDA graphs, and cold compile time",
@@ -83,9 +83,11 @@ def main() -> None:
     elif args.mode == "compression":
         table("compression", deployment.compression, deployment.COMPRESSION_CASES)
     elif args.mode == "centring":
-        table("centring", deployment.centring, deployment.CENTRING_CASES)
+        if not all(deployment.tuned_config(args.out, name).exists() for name in SMALL_MODELS):
+            sys.exit(f"centring times the configs that tuning saves in {args.out}. Run that mode first.")
+        table("centring", deployment.centring, [(name, args.out) for name in deployment.CENTRED])
     elif args.mode == "tuning":
-        output.write("tuning", deployment.tuning(), args.out)
+        output.write("tuning", deployment.tuning(args.out), args.out)
     elif args.mode == "sweep":
         table("sweep", sweep.race, sweep.CASES)
     elif args.mode == "overheads":

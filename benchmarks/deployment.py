@@ -4,6 +4,7 @@ import functools
 import gc
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
@@ -13,6 +14,9 @@ from benchmarks.output import Row
 from benchmarks.recipes import LANGUAGE_MODELS, language_model
 from benchmarks.workloads import SMALL_MODELS, WORKLOADS
 from fx_quant import Config
+from fx_quant.accuracy.probe import Probe
+from fx_quant.accuracy.samples import as_samples
+from fx_quant.accuracy.tuning import observe
 from fx_quant.cli import pretrained, text
 
 COMPRESSION_CASES = [
@@ -20,8 +24,7 @@ COMPRESSION_CASES = [
     ("llama-1-token", "fp8_rowwise"),
     ("llama-1-token", "nf4"),
 ]
-_CENTRED = SMALL_MODELS | {name: WORKLOADS[name] for name in ("gpt2-large", "llama-prefill", "llama-1-token")}
-CENTRING_CASES = [(name,) for name in _CENTRED]
+CENTRED = SMALL_MODELS | {name: WORKLOADS[name] for name in ("llama-prefill", "llama-1-token")}
 # The differences are of a percent or two.
 _ROUNDS = 61
 _BUDGET = 0.01
@@ -42,22 +45,27 @@ def compression(name: str, recipe: str) -> Iterator[Row]:
     yield row | {f"{key} µs": each for key, each in times.items()} | {"identical": is_identical}
 
 
-def centring(name: str) -> Iterator[Row]:
-    model, x = _CENTRED[name].model(), _CENTRED[name].input()
-    means = fx_quant.tune(model, [x], Config(select="all")).means
-    models = {
-        "plain": variants.ours(model, select="all"),
-        "centred": variants.ours(model, select="all", means=means),
-    }
-    times = _race(models, x)
-    row = {"workload": name} | {f"{key} µs": each for key, each in times.items()}
-    yield row | {"cost": f"{times['centred'] / times['plain'] - 1:+.1%}"}
+def centring(name: str, folder: Path) -> Iterator[Row]:
+    """With every layer centred and, for a small model, with those that `tuning` chose for the real one."""
+    model, x = CENTRED[name].model(), CENTRED[name].input()
+    samples = as_samples([x])
+    centres, _ = observe(Probe(model, Config(select="all"), samples), samples)
+    choices = {"none": {}, "all": {parameter: centre.mean for parameter, centre in centres.items()}}
+    if name in SMALL_MODELS:
+        tuned = Config.load(tuned_config(folder, name)).means or {}
+        choices["tuned"] = {f"base.{parameter.partition('.')[2]}": mean for parameter, mean in tuned.items()}
+    configs = {key: {"select": "all", "strict": True, "means": means} for key, means in choices.items()}
+    times = _race({key: variants.ours(model, **config) for key, config in configs.items()}, x)
+    for key in list(choices)[1:]:
+        row = {"workload": name, "centred": f"{key} ({len(choices[key])})", "plain µs": times["none"]}
+        yield row | {"centred µs": times[key], "cost": f"{times[key] / times['none'] - 1:+.1%}"}
 
 
-def tuning() -> Iterator[Row]:
-    """The KL on text that `tune` did not see. It needs no GPU."""
+def tuning(folder: Path) -> Iterator[Row]:
+    """The KL on text that `tune` did not see. It needs no GPU, and saves configs for `centring`."""
+    folder.mkdir(parents=True, exist_ok=True)
     for name in LANGUAGE_MODELS:
-        model, rows = language_model(name)
+        (model, rows), short_name = language_model(name), name.rpartition("/")[2]
         seen, unseen = (
             [pretrained.arguments(model, part) for part in pick(rows).split(2)]
             for pick in (text.for_tuning, text.for_testing)
@@ -67,8 +75,14 @@ def tuning() -> Iterator[Row]:
             start = time.perf_counter()
             config = Config() if label == "no" else fx_quant.tune(model, seen, max_kl=max_kl)
             seconds, kl = time.perf_counter() - start, fx_quant.compare(model, unseen, config).kl
-            row = {"model": name.rpartition("/")[2], "tuned": label, "KL": f"{kl:.4f}"}
-            yield row | {"layers moved": len(config.rules), "seconds": round(seconds)}
+            if label == "centred":
+                config.save(tuned_config(folder, short_name))
+            row = {"model": short_name, "tuned": label, "KL": f"{kl:.4f}", "centred": len(config.means or ())}
+            yield row | {"moved": len(config.rules), "seconds": round(seconds)}
+
+
+def tuned_config(folder: Path, name: str) -> Path:
+    return folder / f"{name}.toml"
 
 
 def _race(models: dict[str, variants.Model], x: torch.Tensor) -> dict[str, float]:

@@ -69,9 +69,9 @@ WORKLOADS = {
     "vit-large": Workload("vit", 1024, 4096, 16, batch=64, tokens=197),
     "gpt2-large": Workload("gpt2", 1280, 5120, 20, batch=16, tokens=1024),
 }
-# The sizes of the two models that accuracy is measured on.
+# The shapes, at full depth, of the two models that accuracy is measured on.
 SMALL_MODELS = {
-    "gpt2": Workload("gpt2", 768, 3072, 12, batch=16, tokens=1024),
-    "smollm2": Workload("llama", 576, 1536, 9, batch=16, tokens=1024, queries_per_key=3),
+    "gpt2": Workload("gpt2", 768, 3072, 12, batch=16, tokens=1024, layers=12),
+    "SmolLM2-135M-Instruct": Workload("llama", 576, 1536, 9, 16, 1024, layers=30, queries_per_key=3),
 }
 TRAINING = Workload("llama", 4096, 14336, 32, batch=2, tokens=4096, layers=2)

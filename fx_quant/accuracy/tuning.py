@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from fx_quant import recipes
 from fx_quant.accuracy.metrics import Agreement
+from fx_quant.accuracy.moments import Centre, Moments
 from fx_quant.accuracy.probe import Call, Probe
 from fx_quant.accuracy.samples import Sample, as_samples, has_logits, main_output
 from fx_quant.accuracy.sensitivity import Sensitivities
@@ -30,20 +30,24 @@ Moves = dict[str, Recipe | None]
 def tune(
     model: nn.Module, samples: Iterable[Any], cfg: Config | None = None, max_kl: float | None = None
 ) -> Config:
-    """`cfg` with each quantized input centred on its mean over `samples`. The model is not changed.
+    """`cfg` with quantized inputs centred on their means over `samples`, where that pays for its time.
 
-    With `max_kl`, rules also move the most sensitive layers to a finer recipe or to the model's own
-    precision, until the KL on `samples` is within that many nats per token.
+    With `max_kl`, all are centred, and rules move the most sensitive layers to a finer recipe or to the
+    model's own precision, until the KL on `samples` is within that many nats per token. The model is not
+    changed.
     """
     config, inputs = or_default(cfg), as_samples(samples)
     is_number = isinstance(max_kl, int | float) and not isinstance(max_kl, bool)
     if max_kl is not None and not (is_number and 0 <= max_kl < math.inf):
         raise ValueError(f"max_kl must be None or a number of nats, such as 0.01; got {max_kl!r}.")
     probe, announce = Probe(model, replace(config, means=None), inputs), Announcer(config.strict)
-    means, logits = _observe(probe, inputs, keep_logits=max_kl is not None)
+    centres, logits = observe(probe, inputs, keep_logits=max_kl is not None)
+    # Under a budget, any centring is cheaper than moving one more layer.
+    means = {name: centre.mean for name, centre in centres.items() if centre.pays or max_kl is not None}
     moves: Moves = {}
     if max_kl is None and probe.layers and not means:
-        announce("no input is quantized, so there is nothing to centre. With max_kl, tune can move layers.")
+        cause = "no input has a large mean" if centres else "no input is quantized"
+        announce(f"{cause}, so there is nothing to centre. With max_kl, tune can move layers.")
     if max_kl is not None:
         moves = _Budget(probe, inputs, logits, means).meet(max_kl)
         if moves and moves == dict.fromkeys(probe.layers):
@@ -58,17 +62,15 @@ def tune(
     return replace(config, rules=[*rules, *config.rules], means=centred)
 
 
-def _observe(
-    probe: Probe, samples: list[Sample], *, keep_logits: bool
-) -> tuple[dict[str, Tensor], list[Tensor]]:
-    """The mean of each input that gets quantized, and the exact logits."""
-    sums: dict[str, list[tuple[Tensor, int]]] = {}
-    logits = []
+def observe(
+    probe: Probe, samples: list[Sample], *, keep_logits: bool = False
+) -> tuple[dict[str, Centre], list[Tensor]]:
+    """The centre of each input that gets quantized, and the exact logits."""
+    moments, logits = Moments(), []
 
     def summed(call: Call) -> Tensor:
         if call.recipe.forward.left:
-            rows = sample.rows(call.x)
-            sums.setdefault(call.owner.parameter, []).append((rows.sum(0).cpu(), len(rows)))
+            moments.add(call.owner.parameter, sample.rows(call.x))
         return call.exact()
 
     for sample in _progress(samples, "Finding means"):
@@ -79,16 +81,7 @@ def _observe(
             )
         if keep_logits:
             logits.append(sample.rows(main_output(output)).cpu())
-    means = {}
-    for name, parts in sums.items():
-        totals, count = [total for total, _ in parts], sum(count for _, count in parts)
-        # A weight that is also used transposed has inputs of two widths, and an idle expert has none.
-        if count and len(set(map(len, totals))) == 1:
-            # Any vector keeps the result right, and 16 bits halve what the kernels read for every row.
-            means[name] = (torch.stack(totals).sum(0) / count).bfloat16()
-            if not means[name].isfinite().all():
-                raise ValueError(f"The samples give {name} an input that is not finite.")
-    return means, logits
+    return moments.centres(), logits
 
 
 @dataclass(frozen=True)

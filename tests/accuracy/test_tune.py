@@ -45,6 +45,14 @@ def test_centring_lowers_the_error_on_unseen_samples_and_survives_a_file(tmp_pat
     assert error(actual, model(unseen)) < 0.5 * error(rewrite(model, unseen)[0], model(unseen))
 
 
+@pytest.mark.parametrize(("width", "expected"), [(32, ["large"]), (4096, ["large", "small"])])
+def test_only_a_mean_that_pays_for_its_time_is_subtracted(width, expected):
+    offsets = {"none": 0, "small": 0.3, "large": 1}  # 0%, 8% and 50% of the energy.
+    layers = {name: nn.Linear(width, 16) for name in offsets}
+    model = Module(lambda m, x: sum(getattr(m, name)(x + by) for name, by in offsets.items()), **layers)
+    assert list(tune(model, [torch.randn(256, width)]).means) == [f"{name}.weight" for name in expected]
+
+
 def test_the_predicted_costs_follow_the_measured_kl():
     model, x = branches(), torch.randn(2048, 32)
     (sample,) = as_samples([x])
@@ -115,9 +123,10 @@ def test_the_model_is_not_kept_alive():
     assert weight() is None
 
 
-def test_a_recipe_with_nothing_to_centre_is_announced():
-    with pytest.warns(FallbackWarning, match="nothing to centre"):
-        assert tune(mlp(), [torch.randn(4, 32)], everywhere("nf4")) == everywhere("nf4")
+@pytest.mark.parametrize(("recipe", "cause"), [("nf4", "is quantized"), ("fp8_rowwise", "has a large mean")])
+def test_having_nothing_to_centre_is_announced(recipe, cause):
+    with pytest.warns(FallbackWarning, match=f"no input {cause}, so there is nothing to centre"):
+        assert tune(branches(), [torch.randn(256, 32)], everywhere(recipe)) == everywhere(recipe)
 
 
 @pytest.mark.parametrize(
