@@ -48,7 +48,7 @@ def compression(name: str, recipe: str) -> Iterator[Row]:
 def centring(name: str, folder: Path) -> Iterator[Row]:
     """With every layer centred and, for a small model, with those that `tuning` chose for the real one."""
     model, x = CENTRED[name].model(), CENTRED[name].input()
-    samples = as_samples([x])
+    samples = as_samples([x], model)
     centres, _ = observe(Probe(model, Config(select="all"), samples), samples)
     choices = {"none": {}, "all": {parameter: centre.mean for parameter, centre in centres.items()}}
     if name in SMALL_MODELS:

@@ -7,11 +7,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from fx_quant import checks, numerics, quantization
+from fx_quant import checks, hugging_face, numerics, quantization
 from fx_quant.cards import CARDS, card_of
 from fx_quant.choice import choose, mean_for, unmatched
 from fx_quant.config import Config, or_default
 from fx_quant.fallbacks import Announcer
+from fx_quant.means import content_of
 from fx_quant.naming import Names, Owner
 from fx_quant.passes import costs
 from fx_quant.recipes import Recipe
@@ -57,7 +58,7 @@ class Plan:
     """What `compress` would do. Every complaint is raised here, before any weight is touched."""
 
     def __init__(self, model: nn.Module, config: Config) -> None:
-        self._config, self._announce = config, Announcer(config.strict)
+        self._model, self._config, self._announce = model, config, Announcer(config.strict)
         self._jobs: dict[int, _Job] = {}
         self.report = Report()
         names = Names(model)
@@ -80,6 +81,7 @@ class Plan:
         with torch.inference_mode(False), torch.no_grad():
             for job in self._jobs.values():
                 job.run()
+        hugging_face.forbid_save_pretrained(self._model)
 
     def _decide(self, names: Names, owner: Owner, weight: Tensor, siblings: list[int]) -> Layer:
         def outcome(recipe: Recipe | None, reason: str | None = None, notes: tuple[str, ...] = ()) -> Layer:
@@ -92,6 +94,11 @@ class Plan:
                 raise ValueError(
                     f"{owner.parameter} is already compressed, as {storage.packing.recipe}. Rounding it "
                     "again would add to its error: compress the original model."
+                )
+            mean = mean_for(self._config, owner, recipe) if recipe else None
+            if mean is not None and (storage.mean is None or content_of(mean) != content_of(storage.mean)):
+                raise ValueError(
+                    f"{owner.parameter} is already compressed, without this mean. Compress the original."
                 )
             return outcome(storage.packing.recipe)
         if recipe is None:

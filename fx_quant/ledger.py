@@ -45,14 +45,16 @@ def outcome_of(ctx: PassContext, names: Names, args: Sequence[Any], *, covers_mo
 
 
 class Ledger:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, is_trial: bool = False) -> None:
+        """A trial leaves no mark on `fx_quant.report(model)`."""
         self.announce = Announcer(config.strict)
+        self._is_trial = is_trial
         self._layers: dict[str, Layer] = {}
 
     def enter(self, outcome: Outcome, args: Sequence[Any]) -> None:
         for layer in outcome.layers:
             self._layers[layer.parameter] = layer
-            if layer.parameter in outcome.positions:
+            if layer.parameter in outcome.positions and not self._is_trial:
                 reporting.remember(args[outcome.positions[layer.parameter]], layer)
             for note in layer.notes:
                 self.announce.warn(f"{note}.")  # The spec asks for this, so it is no error even if strict.

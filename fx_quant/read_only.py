@@ -54,6 +54,19 @@ class ReadOnly(Tensor):
     def data(self, value: Tensor) -> None:
         _refuse(self)
 
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        if value:
+            _refuse(self)
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        self.requires_grad = mode
+        return self
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._compute())
 

@@ -92,6 +92,24 @@ class Storage(nn.Module):
         weight = ops.dequantize(self.data, self.scale, width, self.dtype, format, tile)
         return weight.t() if is_transposed else weight
 
+    @property
+    def _encoding(self) -> Tensor:
+        """Goes in a state dict, where the bytes of two formats would otherwise look alike."""
+        text = f"{self._decoding} {self.data.dtype} {self.scale.dtype}"
+        return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}encoding"] = self._encoding
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        if not torch.equal(state_dict.pop(f"{prefix}encoding", self._encoding).cpu(), self._encoding):
+            raise ValueError(
+                f"{prefix.removesuffix(f'{SUFFIX}.')} is compressed as {self.packing.recipe} here, and in "
+                "another way in the state dict. fx_quant.save and fx_quant.load carry the recipe along."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A cast changes what the weight is dequantized to. The stored tensors only ever move."""
         sample = fn(self.data.new_empty(0, dtype=self.dtype))

@@ -79,7 +79,8 @@ def _as_one(parts: Sequence[Tensor]) -> Tensor:
         part.is_contiguous() and _place(part) == (buffer, at) for part, at in zip(parts, starts, strict=True)
     ):
         return first.detach().as_strided((sum(lengths), first.shape[1]), (first.shape[1], 1))
-    whole = torch.cat(list(parts))
+    with torch.autocast(first.device.type, enabled=False):
+        whole = torch.cat(list(parts))
     for part, view in zip(parts, whole.split(lengths), strict=True):
         part.data = view
     return whole

@@ -82,7 +82,9 @@ def _merge(siblings: list[Node], effects: Effects) -> None:
     def concatenate(parts: list[Any]) -> Node:
         for part in parts:
             move_before(part, first)
-        whole = build.call(torch.cat, parts)
+        # As it will run, ahead of the graph. A CPU's autocast would refuse FP8.
+        with torch.autocast(value(first).device.type, enabled=False):
+            whole = build.call(torch.cat, parts)
         whole.meta[JOINED] = all(map(_can_share_a_buffer, parts))
         return whole
 

@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from unittest import mock
 
+import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
@@ -55,6 +56,20 @@ def tiny_lm(family="llama", **sizes):
         family, **{"tie_word_embeddings": True, "use_cache": False} | sizes
     )
     return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def letters():
+    vocabulary = {chr(code): code - 32 for code in range(32, 127)}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="?"))
+    core.decoder = tokenizers.decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, model_input_names=["input_ids"])
+
+
+def save_tiny_lm(folder, **sizes):
+    torch.manual_seed(0)
+    tiny_lm(num_hidden_layers=1, initializer_range=0.2, eos_token_id=None, **sizes).save_pretrained(folder)
+    letters().save_pretrained(folder)
+    return folder
 
 
 def compressed(model):

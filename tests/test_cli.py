@@ -3,32 +3,20 @@ import shutil
 import sys
 
 import pytest
-import tokenizers
 import torch
 import transformers
 
 import fx_quant
 from fx_quant import Config
 from fx_quant.cli import main, text
-from tests.support import compressed, tiny_lm
+from tests.support import compressed, letters, save_tiny_lm
 
 SHORT = "--sequences", "2", "--length", "32", "--device", "cpu"
 
 
-def letters():
-    vocabulary = {chr(code): code - 32 for code in range(32, 127)}
-    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="?"))
-    core.decoder = tokenizers.decoders.Fuse()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, model_input_names=["input_ids"])
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    torch.manual_seed(0)
-    tiny_lm(num_hidden_layers=1, initializer_range=0.2, eos_token_id=None).save_pretrained(folder)
-    letters().save_pretrained(folder)
-    return folder
+    return save_tiny_lm(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture
@@ -91,6 +79,11 @@ def test_report_takes_encoders_too(run, tmp_path, family):
     assert found["kl"] is None and 0.99 < found["cosine"] < 1 and found["coverage"] == 1
 
 
+def test_the_fp8_layout_brings_its_recipe(run, folder, tmp_path):
+    found = json.loads(run("compress", folder, "--layout", "fp8", "--out", tmp_path, "--json")[1])
+    assert {layer["recipe"] for layer in found["layers"]} == {"fp8_blockwise", None}
+
+
 def test_tune_and_report_read_different_text():
     rows = torch.arange(20)[:, None]
     assert text.for_testing(rows).flatten().tolist() == [0, 1, 2, 3]
@@ -125,8 +118,10 @@ def test_bench(run, folder, tmp_path):
         ("report MODEL --device cuda:99", 1, "--device must be"),
         ("report ./absent", 1, "no folder ./absent"),
         ("tune MODEL --out tuned.yaml", 1, "ends in .toml or .json"),
+        ("tune MODEL --out MODEL/config.json", 1, "exists and is no fx_quant config"),
+        ("report MODEL --prompt=", 1, "--prompt is empty"),
         ("compress MODEL --out MODEL", 1, "was not written by fx_quant"),
-        ("compress MODEL --out MODEL/new --layout fp8", 1, "cannot hold"),
+        ("compress MODEL --out MODEL/new --layout fp8 --recipe nf4", 1, "cannot hold"),
         ("bench MODEL --device cpu", 1, "needs an NVIDIA GPU"),
     ],
 )

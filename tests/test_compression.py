@@ -235,12 +235,33 @@ def test_a_meta_model_and_a_second_recipe_are_refused():
         compress(siblings().to("meta"))
     with pytest.raises(ValueError, match="already compressed, as fp8_rowwise"):
         compress(compress(compress(siblings())), Config(recipe="nf4"))
+    with pytest.raises(ValueError, match="already compressed, without this mean"):
+        compress(compress(siblings()), Config(means={"layers.0.weight": torch.ones(64)}))
+
+
+def test_a_state_dict_of_another_format_is_refused():
+    model, other = (compress(siblings(), everywhere(preset)) for preset in ("nf4", "fp4"))
+    before = model.layers[0].weight.clone()
+    with pytest.raises(ValueError, match=r"layers\.0\.weight is compressed as nf4 here"):
+        model.load_state_dict(other.state_dict())
+    assert torch.equal(model.layers[0].weight, before)
+
+
+@pytest.mark.parametrize("prepare", [compress, lambda model: model])
+def test_siblings_merge_under_autocast(prepare, device):
+    model, x = siblings().to(device), torch.randn(4, 64, device=device)
+    exact = model(x)
+    with torch.autocast(device, torch.bfloat16):
+        actual, backend = rewrite(prepare(model), x)
+    assert backend.ops["scaled_mm"] == 1 and error(actual, exact) < 0.05
 
 
 @pytest.mark.parametrize(
     "write",
     [
         lambda fc: fc.weight.add_(1),
+        lambda fc: fc.weight.requires_grad_(),
+        lambda fc: setattr(fc.weight, "requires_grad", True),
         lambda fc: fc.weight.data.T[0].zero_(),
         lambda fc: fc.weight.chunk(2)[1].zero_(),
         lambda fc: torch.zeros(16, 32, out=fc.weight),

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,21 +11,74 @@ from pathlib import Path
 import pytest
 
 from fx_quant import Config
+from fx_quant.cli import main
+from tests.support import save_tiny_lm
 
 ROOT = Path(__file__).parents[1]
+PAGES = sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))
 
 
 def blocks(page, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["config", "recipes", "passes", "testing", "training"])
-def test_a_pages_code_runs(page, caplog):
-    found = blocks(f"docs/{page}.md")
-    assert found
+def commands(page):
+    """The page's shell commands that need no GPU, each as its words."""
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
+    return [shlex.split(line, comments=True) for line in lines if not line.endswith("# Needs a GPU.")]
+
+
+@pytest.fixture
+def stand_ins(tmp_path, monkeypatch):
+    """transformers takes a folder before a name on the hub, so the code runs unchanged on a tiny model."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+        save_tiny_lm(tmp_path / name, max_position_embeddings=64)
+
+
+def test_every_block_is_of_a_kind_that_is_run_here():
+    fences = {
+        page: re.findall(r"^```(\w*)\n.*?^```", (ROOT / page).read_text(), re.S | re.M) for page in PAGES
+    }
+    others = {(page, kind) for page, kinds in fences.items() for kind in kinds if kind != "python"}
+    assert others == {("docs/cli.md", "sh"), ("docs/config.md", "toml"), ("docs/testing.md", "sh")}
+    assert not commands("docs/testing.md")
+    # The first is the installed package's test below, and the last is this run.
+    assert commands("README.md") == [["pip", "install", "."], ["make", "demo"], ["make", "test"]]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+def test_a_pages_code_runs(page, stand_ins, caplog):
+    names = {"__name__": "manual"}
     with caplog.at_level("WARNING", "fx_quant"):  # Restores the level that one block sets.
-        for block in found:
-            exec(block, {"__name__": "manual"})
+        for block in blocks(page):
+            exec(block, names)
+
+
+@pytest.mark.slow
+def test_the_commands_run(stand_ins, tmp_path):
+    found = commands("docs/cli.md")
+    assert [(program, main([*rest, "--device", "cpu"])) for program, *rest in found] == [("fx-quant", 0)] * 3
+    assert (tmp_path / "errors.png").exists() and (tmp_path / "gpt2-fp8" / "fx_quant.safetensors").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not Path(sys.prefix, "bin", "fx-quant").exists(), reason="needs the installed command")
+def test_the_demo_runs(stand_ins):
+    # In this environment, as it is.
+    make = ["make", "-f", ROOT / "Makefile", f"VENV={sys.prefix}", f"--old-file={sys.prefix}/.installed"]
+    output = subprocess.check_output([*make, "demo"], text=True)
+    assert "7 of 8 linears rewritten" in output and "KL " in output and "Quantized: 'The best way" in output
+
+
+@pytest.mark.parametrize("page", ["README.md", *PAGES])
+def test_links_lead_somewhere(page):
+    for target, section in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists()
+        if section:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert section in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
 def test_the_config_file_loads(tmp_path):
@@ -64,6 +118,6 @@ def test_the_readme_runs_from_an_installed_package(source, tmp_path):
         "site",
         requirement,
     )
-    script = blocks("README.md")[0] + AFTER_THE_EXAMPLE
+    script = "".join(blocks("README.md")) + AFTER_THE_EXAMPLE
     output = run(sys.executable, "-c", script, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
     assert "2 of 2 linears rewritten" in output and "layernorm_fp8\nscaled_mm (small_m)" in output

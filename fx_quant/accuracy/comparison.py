@@ -84,7 +84,7 @@ def compare(model: nn.Module, samples: Iterable[Any], cfg: Config | None = None)
 
     A sample is a tensor, a tuple of arguments or a dict of keyword arguments.
     """
-    config, inputs = or_default(cfg), as_samples(samples)
+    config, inputs = or_default(cfg), as_samples(samples, model)
     probe, agreement, overall = Probe(model, config, inputs), Agreement(), Noise()
     noises: dict[str, Noise] = defaultdict(Noise)
 
@@ -102,6 +102,7 @@ def compare(model: nn.Module, samples: Iterable[Any], cfg: Config | None = None)
         actual = sample.rows(main_output(probe.run(sample, quantized)))
         agreement.add(exact, actual, logits=logits)
         overall.add(without_masked(exact), without_masked(actual))
+    probe.announce_unseen()
     if not agreement.rows:
         raise ValueError("The samples give no output to compare: they are empty, or all padding.")
     layers = [

@@ -8,7 +8,7 @@ from torch import Tensor
 
 # Centring removes about the mean's share of an input's rounding noise. It takes the same time per element at
 # any width while the product's grows with the width, so a wider layer needs a smaller share.
-_SHARE_FOR_NARROW_INPUTS = 0.25
+_SHARE_FOR_NARROW_INPUTS = 1 / 3
 _NARROW = 640
 
 

@@ -14,15 +14,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from fx_quant import checks, numerics, quantization, torch_compat
+from fx_quant import numerics, quantization, torch_compat
 from fx_quant.accuracy.samples import Sample
+from fx_quant.choice import choose
 from fx_quant.compiler import Backend
 from fx_quant.config import Config
+from fx_quant.ledger import Ledger
 from fx_quant.naming import Names, Owner, unwrap
 from fx_quant.passes import PassContext, default_passes, quantize_linears
 from fx_quant.passes.selection import select
 from fx_quant.recipes import Recipe
-from fx_quant.reporting import Report
+from fx_quant.reporting import NEVER_RAN, Report
 from fx_quant.spec import fit
 
 
@@ -60,7 +62,6 @@ Compute = Callable[[Call], Tensor]
 
 class Probe:
     def __init__(self, model: nn.Module, config: Config, samples: Sequence[Sample]) -> None:
-        checks.instance("model", model, nn.Module, "an nn.Module")
         self.model = model = unwrap(model)
         if compressed := list(Names(model).storages):
             raise ValueError(f"{compressed[0]} is compressed. Accuracy is measured on the original model.")
@@ -82,12 +83,26 @@ class Probe:
         self._backend.compute = compute
         try:
             with _evaluating(self.model), torch.inference_mode(False), torch.set_grad_enabled(grad):
-                return self._call(sample)
+                return self._call(sample.copy())
         finally:
             self._backend.compute = Call.exact
 
     def report(self) -> Report:
         return self._backend.report()
+
+    def announce_unseen(self) -> None:
+        """After the samples have run. `compress` would take these layers, at a cost that is not counted."""
+        unseen = {layer.parameter for layer in self.report().layers if layer.reason == NEVER_RAN}
+        missed = [
+            owner.parameter
+            for owner, weight in Names(self.model).matrices
+            if owner.parameter in unseen and weight.dim() == 2 and choose(self._backend.config, owner).recipe
+        ]
+        if missed:
+            self._backend._ledger.announce(
+                f"{len(missed)} linears, such as {missed[0]}, are not measured: the samples did not run "
+                "them, or a graph break left them outside the compiled code."
+            )
 
 
 class _Probing(Backend):
@@ -96,6 +111,7 @@ class _Probing(Backend):
     def __init__(self, config: Config, model: nn.Module) -> None:
         passes = default_passes()
         super().__init__(config, [*passes[: passes.index(quantize_linears)], self._attach], model)
+        self._ledger = Ledger(config, is_trial=True)
         self.layers: dict[str, tuple[Owner, Recipe]] = {}
         self.compute: Compute = Call.exact
 

@@ -1,14 +1,14 @@
 """The inputs that accuracy is measured on, and the part of a model's output that counts."""
 
+import copy
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
-from fx_quant import checks
+from fx_quant import checks, hugging_face
 from fx_quant.naming import HEAD, Names
 
 
@@ -16,6 +16,12 @@ from fx_quant.naming import HEAD, Names
 class Sample:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    mask: Any  # Of the output's rows, if the model follows Hugging Face's naming.
+
+    def copy(self) -> "Sample":
+        """For one run, since a model may write to its inputs, as it does to a KV cache."""
+        args, kwargs = tree_map(_copied, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -24,15 +30,17 @@ class Sample:
 
     def rows(self, tensor: Tensor) -> Tensor:
         """`tensor` as a matrix in fp32, without the rows of padding."""
-        rows, mask = tensor.reshape(-1, tensor.shape[-1]).float(), self.kwargs.get("attention_mask")
+        rows, mask = tensor.reshape(-1, tensor.shape[-1]).float(), self.mask
         is_padding_mask = isinstance(mask, Tensor) and mask.dim() == 2 and mask.numel() == len(rows)
-        return rows[mask.flatten().to(rows.device) != 0] if is_padding_mask else rows  # type: ignore[union-attr]
+        return rows[mask.flatten().to(rows.device) != 0] if is_padding_mask else rows
 
 
-def as_samples(samples: Iterable[Any]) -> list[Sample]:
+def as_samples(samples: Iterable[Any], model: nn.Module) -> list[Sample]:
     description = "a list of tensors, of tuples of arguments or of dicts of keyword arguments"
     if isinstance(samples, Tensor | Mapping | str) or not isinstance(samples, Iterable):
         raise TypeError(f"samples must be {description}; got one {type(samples).__name__}. Put it in a list.")
+    checks.instance("model", model, nn.Module, "an nn.Module")
+    mask = "decoder_attention_mask" if hugging_face.is_encoder_decoder(model) else "attention_mask"
     found = []
     args: tuple[Any, ...]
     for sample in samples:
@@ -41,7 +49,7 @@ def as_samples(samples: Iterable[Any]) -> list[Sample]:
             args, kwargs = (), dict(sample)
         else:
             args, kwargs = (sample,) if isinstance(sample, Tensor) else tuple(sample), {}
-        found.append(Sample(*tree_map_only(Tensor, _differentiable, (args, kwargs))))
+        found.append(Sample(args, kwargs, kwargs.get(mask)))
     if not found:
         raise ValueError("samples is empty.")
     return found
@@ -67,9 +75,10 @@ def has_logits(output: Any, model: nn.Module) -> bool:
     return width > 1 and any(owner.role == HEAD and len(weight) == width for owner, weight in names.matrices)
 
 
-@torch.inference_mode(False)
-def _differentiable(tensor: Tensor) -> Tensor:
-    return tensor.clone() if tensor.is_inference() else tensor
+def _copied(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.detach().clone()
+    return leaf if callable(leaf) else copy.deepcopy(leaf)
 
 
 def _named_logits(output: Any) -> Any:

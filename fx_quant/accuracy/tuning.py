@@ -36,7 +36,7 @@ def tune(
     model's own precision, until the KL on `samples` is within that many nats per token. The model is not
     changed.
     """
-    config, inputs = or_default(cfg), as_samples(samples)
+    config, inputs = or_default(cfg), as_samples(samples, model)
     is_number = isinstance(max_kl, int | float) and not isinstance(max_kl, bool)
     if max_kl is not None and not (is_number and 0 <= max_kl < math.inf):
         raise ValueError(f"max_kl must be None or a number of nats, such as 0.01; got {max_kl!r}.")
@@ -81,6 +81,7 @@ def observe(
             )
         if keep_logits:
             logits.append(sample.rows(main_output(output)).cpu())
+    probe.announce_unseen()
     return moments.centres(), logits
 
 
@@ -151,8 +152,8 @@ class _Budget:
 
 def _finer(recipe: Recipe) -> list[Recipe]:
     """Where a layer may go instead of 16 bits, the fastest first."""
-    options = [recipes.fp8_rowwise(), recipes.fp8_weight_only()][recipe.forward.left is None :]
-    return [option for option in options if option != recipe]
+    options = [recipes.fp8_rowwise()] if recipe.forward.left else []
+    return [option for option in (*options, recipes.fp8_weight_only()) if option != recipe]
 
 
 def _progress(items: Iterable[Any], label: str, total: int | None = None) -> Any:

@@ -2,15 +2,18 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
-from fx_quant import checks
+from fx_quant import checks, hugging_face
 from fx_quant.checkpoints import folders, hub, native
 from fx_quant.checkpoints.contents import contents_of
 from fx_quant.checkpoints.filling import fill
 from fx_quant.compression import Model
+from fx_quant.hugging_face import CONFIG, GENERATION_CONFIG
+from fx_quant.naming import unwrap
 
 LAYOUTS = ("native", *hub.LAYOUTS)
 
@@ -26,16 +29,19 @@ def save(
     checks.instance("model", model, nn.Module, "an nn.Module")
     layout = checks.choice("layout", layout, LAYOUTS)
     checks.positive("shard_bytes", shard_bytes)
-    contents, config = contents_of(model), hub.model_config(model)
+    contents = contents_of(model)
     if not contents.storages:
         raise ValueError("The model has no compressed weight. Call fx_quant.compress on it first.")
+    folder, tables = Path(dir), hugging_face.settings_of(model)
+    tables.get(CONFIG, {}).pop(hub.SETTINGS, None)
     if layout == "native":
-        folders.write(Path(dir), folders.NATIVE_STEM, *native.pack(contents), config, shard_bytes)
+        stem, (tensors, metadata) = folders.NATIVE_STEM, native.pack(contents)
     else:
-        tensors, settings = hub.pack(contents, model, layout)
-        folders.write(
-            Path(dir), folders.HUB_STEM, tensors, {}, config | {hub.SETTINGS: settings}, shard_bytes
-        )
+        stem, (tensors, settings), metadata = folders.HUB_STEM, hub.pack(contents, model, layout), {}
+        tables.setdefault(CONFIG, {})[hub.SETTINGS] = settings
+    if CONFIG in tables:
+        _check_replaceable(folder / CONFIG)
+    folders.write(folder, stem, tensors, metadata, tables, shard_bytes)
 
 
 def load(model: Model, dir: str | os.PathLike[str], device: torch.device | str | None = None) -> Model:
@@ -55,8 +61,27 @@ def load(model: Model, dir: str | os.PathLike[str], device: torch.device | str |
             if stem == folders.NATIVE_STEM:
                 contents = native.unpack(tensors, metadata)
             else:
-                contents = hub.unpack(tensors, folders.read_json(folder / folders.CONFIG), model)
+                contents = hub.unpack(tensors, folders.read_json(folder / CONFIG), model)
+            generation = _generation_config(model, folder / GENERATION_CONFIG)
             fill(model, contents, target)
         except ValueError as error:
             raise ValueError(f"Cannot load {folder}: {error}") from None
+    if generation is not None:
+        unwrap(model).generation_config = generation
+    hugging_face.forbid_save_pretrained(model)
     return model
+
+
+def _check_replaceable(path: Path) -> None:
+    if path.exists() and not folders.read_json(path).keys() & {"model_type", hub.SETTINGS}:
+        raise FileExistsError(f"{path} is no Hugging Face model's config. Save to another folder.")
+
+
+def _generation_config(model: nn.Module, path: Path) -> Any:
+    """A model that was built from its config alone lacks these settings, such as its stop tokens."""
+    current: Any = getattr(unwrap(model), "generation_config", None)
+    return (
+        current.from_dict(folders.read_json(path))
+        if hasattr(current, "from_dict") and path.exists()
+        else None
+    )

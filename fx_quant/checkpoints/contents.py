@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from fx_quant.naming import modules_by_name
+from fx_quant.numerics import FLOAT_DTYPES
 from fx_quant.storage import Storage, storages_of
 
 
@@ -49,6 +50,8 @@ def contents_of(model: nn.Module) -> Contents:
         if tensor.is_meta or tensor.is_sparse or type(tensor) not in (Tensor, nn.Parameter):
             raise ValueError(f"{slot.name} is on the meta device, sparse or sharded, and cannot be saved.")
         if isinstance(slot.held, Storage):
+            if slot.held.dtype not in FLOAT_DTYPES:
+                raise ValueError(f"{slot.name} is cast to {slot.held.dtype}, which cannot be saved.")
             contents.storages[slot.name] = slot.held
         else:
             contents.tensors[slot.name] = slot.held

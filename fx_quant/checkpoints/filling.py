@@ -1,15 +1,16 @@
 """Putting a checkpoint's contents into a model. All checks and all copies come before the first change."""
 
-import copy
-import functools
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from fx_quant import checks
+from fx_quant.checkpoints import transients
 from fx_quant.checkpoints.contents import Contents, Slot, slots_of
+from fx_quant.fallbacks import Announcer
 from fx_quant.naming import modules_by_name
 from fx_quant.storage import Storage, set_weight
 
@@ -20,11 +21,15 @@ def fill(model: nn.Module, contents: Contents, device: torch.device | None) -> N
     slots = list(slots_of(model))
     offered: dict[str, Held] = {**contents.tensors, **contents.storages}
     sources = _match(slots, offered, contents.transient)
-    sources |= _recomputed(model, [slot for slot in slots if slot.name not in sources])
+    announce = Announcer(strict=False)
+    for slot in slots:
+        if slot.is_transient:
+            saved = cast(Tensor | None, sources.get(slot.name))
+            sources[slot.name] = transients.value_for(slot, saved, model, announce)
     for path, module in modules_by_name(model).items():
         for attribute, held in vars(module).items():
             if isinstance(held, Tensor) and held.is_meta:
-                raise ValueError(_NO_VALUE.format(f"{path}.{attribute}".lstrip(".")))
+                raise ValueError(transients.NO_VALUE.format(f"{path}.{attribute}".lstrip(".")))
     copies: dict[int, Held] = {}
     for slot in slots:
         if id(sources[slot.name]) not in copies:
@@ -35,9 +40,6 @@ def fill(model: nn.Module, contents: Contents, device: torch.device | None) -> N
             set_weight(slot.module, slot.attribute, new)
         else:
             setattr(slot.module, slot.attribute, new)
-
-
-_NO_VALUE = "{} is on the meta device and in no checkpoint file. Build that tensor on a real device."
 
 
 def _match(slots: list[Slot], offered: dict[str, Held], transient: set[str]) -> dict[str, Held]:
@@ -72,38 +74,6 @@ def _match(slots: list[Slot], offered: dict[str, Held], transient: set[str]) -> 
     if complaints:
         raise ValueError(" Also, ".join(complaints))
     return sources
-
-
-def _recomputed(model: nn.Module, slots: list[Slot]) -> dict[str, Held]:
-    """Transient buffers: as they are, or if they are on the meta device, as their module initializes them."""
-
-    @functools.cache
-    def initialized(module: nn.Module, filler: int) -> nn.Module:
-        # On a copy whose parameters have no values, so that nothing else is overwritten.
-        memo: dict[int, object] = {
-            id(each): nn.Parameter(each.to("meta"), False) for each in module.parameters()
-        }
-        twin = copy.deepcopy(module, memo)
-        for name, buffer in twin.named_buffers(recurse=False, remove_duplicate=False):
-            setattr(twin, name, torch.full(buffer.shape, filler, dtype=buffer.dtype))
-        # The nearest Hugging Face model around a module knows how.
-        around = [
-            each for each in model.modules() if hasattr(each, "_init_weights") and module in each.modules()
-        ]
-        if around:
-            around[-1]._init_weights(twin)  # type: ignore[operator]
-        elif hasattr(twin, "reset_parameters"):
-            twin.reset_parameters()  # type: ignore[operator]
-        return twin
-
-    found = {slot.name: slot.held for slot in slots}
-    for slot in slots:
-        if _device(slot.held).type == "meta":
-            first, second = (getattr(initialized(slot.module, filler), slot.attribute) for filler in (0, 1))
-            if first.is_meta or not torch.equal(first, second):  # Else the filler still shows.
-                raise ValueError(_NO_VALUE.format(slot.name))
-            found[slot.name] = first
-    return found
 
 
 def _copy_for(slot: Slot, source: Held, device: torch.device | None) -> Held:

@@ -18,7 +18,6 @@ from torch import Tensor
 
 from fx_quant import files
 
-CONFIG = "config.json"
 # In the metadata of each file that we write: an id that the files of one save share.
 _SAVE = "fx_quant_save"
 # The native one is not the hub's: transformers would open it, and leave the compressed weights random.
@@ -29,14 +28,15 @@ Metadata = dict[str, str]
 
 
 def write(
-    folder: Path, stem: str, tensors: Tensors, metadata: Metadata, config: dict[str, Any], shard_bytes: int
+    folder: Path, stem: str, tensors: Tensors, metadata: Metadata, tables: dict[str, Any], shard_bytes: int
 ) -> None:
+    """`tables` are further JSON files, by name."""
     earlier = [path for each in _STEMS for path in _ours(folder, each)]
     save, shards = uuid.uuid4().hex[:8], list(_split(tensors, shard_bytes))
     single, index = _entries(folder, stem)
     paths = [folder / f"{stem}-{save}-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
     paths = paths if len(shards) > 1 else [single]
-    texts = {folder / CONFIG: config} if config else {}
+    texts = {folder / name: table for name, table in tables.items()}
     if len(shards) > 1:
         locations = {name: path.name for path, shard in zip(paths, shards, strict=True) for name in shard}
         size = sum(tensor.nbytes for tensor in tensors.values())
@@ -107,7 +107,9 @@ def _ours(folder: Path, stem: str) -> list[Path]:
     """The files of an earlier save. Anyone else's checkpoint may be the only copy of the original weights."""
     single, index = _entries(folder, stem)
     found = [entry for entry in (single, index) if entry.exists()]
-    found += _listed_in(index) if index in found else []
+    # Under our own stem, a damaged index is no reason to keep a folder from being saved to again.
+    with contextlib.suppress(ValueError) if stem == NATIVE_STEM else contextlib.nullcontext():
+        found += _listed_in(index) if index in found else []
     for path in found:
         if stem == HUB_STEM and path != index and path.exists():
             with files.reading(path), safetensors.safe_open(path, "pt") as file:

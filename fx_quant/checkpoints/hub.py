@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from fx_quant import recipes
 from fx_quant.checkpoints.contents import Contents, first_names
-from fx_quant.checkpoints.folders import CONFIG, Tensors
-from fx_quant.naming import modules_by_name, unwrap
+from fx_quant.checkpoints.folders import Tensors
+from fx_quant.hugging_face import CONFIG
+from fx_quant.naming import Names
 from fx_quant.numerics import FLOAT_DTYPES
 from fx_quant.quantization import SMALLEST_SCALE
 from fx_quant.recipes import Recipe
@@ -29,23 +30,14 @@ _BLOCK = [128, 128]
 Settings = dict[str, Any]
 
 
-def model_config(model: nn.Module) -> Settings:
-    """What a Hugging Face model would write to config.json. Empty for any other."""
-    model = unwrap(model)
-    config = getattr(model, "config", None)
-    if not hasattr(type(model), "save_pretrained") or not hasattr(config, "to_diff_dict"):
-        return {}
-    table = config.to_diff_dict()  # type: ignore[union-attr]
-    table.pop(SETTINGS, None)
-    return table | {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
-
-
 def pack(contents: Contents, model: nn.Module, layout: str) -> tuple[Tensors, Settings]:
-    modules, first = modules_by_name(model), first_names(contents.tensors)
+    names, first = Names(model), first_names(contents.tensors)
     kept = [name for name in contents.tensors if first[name] == name and name not in contents.transient]
     tensors = {name: contents.tensors[name] for name in kept}
-    linears = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
-    left_alone = [name for name in linears if _weight_of(name) not in contents.storages]
+    linears = [name for name, module in names.modules.items() if isinstance(module, nn.Linear)]
+    # Not only nn.Linears: a loader would take stacked experts to be quantized too.
+    plain = [owner.name for owner, _ in names.matrices if owner.is_linear and not owner.is_compressed]
+    left_alone = list(dict.fromkeys(plain))
     quantizes_inputs = next(iter(contents.storages.values())).packing.recipe.forward.left is not None
     settings = _settings(layout, left_alone, quantizes_inputs=quantizes_inputs)
     recipe, weights = _recipe(settings), set(map(_weight_of, linears))

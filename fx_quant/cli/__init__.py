@@ -73,7 +73,9 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--prompt", help="continue this text, with and without quantization")
     tune.add_argument("--max-kl", type=float, metavar="NATS", help="the budget, per token")
     tune.add_argument("--out", type=Path, required=True, metavar="FILE", help="the config to write")
-    compress.add_argument("--layout", choices=LAYOUTS, default="native", help="default: native")
+    compress.add_argument(
+        "--layout", choices=LAYOUTS, default="native", help="default: native; fp8 implies fp8_blockwise"
+    )
     compress.add_argument("--out", type=Path, required=True, metavar="FOLDER", help="where to save")
     return parser
 

@@ -32,6 +32,8 @@ def report(args: Namespace) -> Result:
     """List what each linear would run as, and what that costs in accuracy."""
     config = _config(args)
     _check_folder_of(args.plot)
+    if args.prompt == "":
+        raise ValueError("--prompt is empty.")
     model, tokenizer, samples = _model_and_samples(args, text.for_testing)
     if args.prompt is not None and not model.can_generate():
         raise ValueError(f"--prompt needs a model that generates text, and this is a {type(model).__name__}.")
@@ -54,9 +56,7 @@ def report(args: Namespace) -> Result:
 def tune(args: Namespace) -> Result:
     """Write a config that centres activations and, with --max-kl, keeps within a budget."""
     config = _config(args)
-    _check_folder_of(args.out)
-    with config_files.naming(args.out):
-        config_files.is_toml(args.out)
+    _check_config_can_go_to(args.out)
     model, _, samples = _model_and_samples(args, text.for_tuning)
     tuned = fx_quant.tune(model, samples, config, args.max_kl)
     tuned.save(args.out)
@@ -69,14 +69,13 @@ def tune(args: Namespace) -> Result:
 
 def compress(args: Namespace) -> Result:
     """Save the model with its weights quantized, for fx_quant.load or another loader."""
-    config = _config(args)
+    config = _config(args, "fp8_blockwise" if args.layout == "fp8" else None)
     model = pretrained.model(args.model, _device(args), "auto")
     before, plan = _bytes(model), Plan(model, config)
     plan.run()
     fx_quant.save(model, args.out, args.layout)
-    for companion in (pretrained.tokenizer(args.model), getattr(model, "generation_config", None)):
-        if companion is not None:
-            companion.save_pretrained(args.out)
+    if (tokenizer := pretrained.tokenizer(args.model)) is not None:
+        tokenizer.save_pretrained(args.out)
     data = {"out": str(args.out), "layout": args.layout, "bytes_before": before, "bytes": _bytes(model)}
     summary = f"Wrote {args.out}: {data['bytes'] / 1e6:.1f} MB, from {before / 1e6:.1f} MB."
     return Result(f"{plan.report}\n\n{summary}", data | _described(plan.report))
@@ -108,10 +107,11 @@ def bench(args: Namespace) -> Result:
     return Result(f"{backend.report()._summary()}\n{summary}", data | _described(backend.report()))
 
 
-def _config(args: Namespace) -> Config:
+def _config(args: Namespace, default_recipe: str | None = None) -> Config:
     if args.config is not None:
         return Config.load(args.config)
-    return Config() if args.recipe is None else Config(recipe=args.recipe)
+    recipe = default_recipe if args.recipe is None else args.recipe
+    return Config() if recipe is None else Config(recipe=recipe)
 
 
 def _device(args: Namespace) -> torch.device:
@@ -127,6 +127,17 @@ def _check_folder_of(path: Path | None) -> None:
     """Before minutes of work, not after them."""
     if path is not None and not path.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {path.parent} to write {path.name} in.")
+
+
+def _check_config_can_go_to(path: Path) -> None:
+    _check_folder_of(path)
+    with config_files.naming(path):
+        config_files.is_toml(path)
+    try:
+        if path.exists() and path.stat().st_size:
+            Config.load(path)
+    except (ValueError, TypeError):
+        raise FileExistsError(f"{path} exists and is no fx_quant config. Choose another --out.") from None
 
 
 def _model_and_samples(args: Namespace, pick: Callable[[Tensor, int], Tensor]) -> tuple[Any, Any, list[Any]]:

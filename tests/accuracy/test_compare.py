@@ -1,16 +1,18 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 
 import fx_quant
-from fx_quant import Config, FallbackWarning, Rule, compare
+from fx_quant import Config, FallbackError, FallbackWarning, Rule, compare
 from tests.support import (
     Module,
     error,
     everywhere,
     fp8_linear,
     mlp,
+    one_linear,
     reasons,
     rewrite,
     tiny_lm,
@@ -78,6 +80,51 @@ def test_padding_and_barred_classes_do_not_count():
     short = compare(model, [x[:, :4]])
     assert 0 < padded.kl == pytest.approx(short.kl, rel=0.01) and padded.sqnr == pytest.approx(short.sqnr)
     assert padded.layers[0].sqnr == pytest.approx(short.layers[0].sqnr)
+
+
+def test_an_encoders_padding_does_not_hide_the_decoders_rows():
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2, "vocab_size": 96}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(use_cache=False, **sizes)).eval()
+    sample = {"input_ids": TOKENS, "decoder_input_ids": TOKENS, "attention_mask": TOKENS % 12 < 3}
+    unmasked = compare(model, [sample | {"decoder_attention_mask": torch.ones_like(TOKENS)}])
+    assert compare(model, [sample]).kl == pytest.approx(unmasked.kl, rel=0.01)
+
+
+def test_a_sample_is_not_written_to():
+    class Cache:
+        steps = 0
+
+    def forward(m, x, cache):
+        cache.steps += 1
+        return m.inner(x.mul_(2)) * cache.steps
+
+    model, x, cache = one_linear(32, 16), torch.randn(8, 32), Cache()
+    expected, original = compare(model, [2 * x]).sqnr, x.clone()
+    assert compare(Module(forward, inner=model), [(x, cache)]).sqnr == expected
+    assert torch.equal(x, original) and cache.steps == 0
+
+
+def test_layers_that_escape_the_graph_are_announced():
+    def forward(m, x):
+        for block in m.blocks:
+            x = block(x)
+            if x.isnan().any():
+                break
+        return x
+
+    model, x = Module(forward, blocks=nn.ModuleList(nn.Linear(32, 32) for _ in "12")), torch.randn(4, 32)
+    message = r"2 linears, such as blocks\.0\.weight, are not measured"
+    with pytest.warns(FallbackWarning, match=message):
+        compare(model, [x])
+    with pytest.raises(FallbackError, match=message):
+        fx_quant.tune(model, [x], Config(strict=True))
+
+
+def test_it_leaves_no_mark_on_the_models_report():
+    model, x = mlp(), torch.randn(4, 32)
+    rewrite(model, x)
+    compare(model, [x], everywhere("nf4"))
+    assert [str(layer.recipe) for layer in fx_quant.report(model).layers] == ["fp8_rowwise"] * 2
 
 
 def test_a_bare_tensor_is_logits_if_it_comes_from_a_head():

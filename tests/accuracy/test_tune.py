@@ -55,7 +55,7 @@ def test_only_a_mean_that_pays_for_its_time_is_subtracted(width, expected):
 
 def test_the_predicted_costs_follow_the_measured_kl():
     model, x = branches(), torch.randn(2048, 32)
-    (sample,) = as_samples([x])
+    (sample,) = as_samples([x], model)
     found = Sensitivities(Probe(model, Config(), [sample]), {}, lambda recipe: [])
     found.add(sample)
     for index in (0, 4):

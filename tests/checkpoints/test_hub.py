@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch import nn
 
-from fx_quant import Config, Rule, compress, load, save
+from fx_quant import Config, FallbackWarning, Rule, compress, load, save
 from fx_quant.accuracy.metrics import kl_divergence
 from tests.checkpoints.support import TOKENS, identities, listing, logits, on_meta
 from tests.support import compressed, error, mlp, reasons, rewrite, tiny_lm
@@ -63,6 +63,22 @@ def test_the_files_are_as_the_hub_has_them(tmp_path, layout, preset, scale, dtyp
     assert (tensors[f"{UP}.{scale}"].dtype, tensors[f"{UP}.{scale}"].shape) == (dtype, shape)
     assert (tensors[f"{UP}.weight"].dtype, tensors[f"{UP}.weight"].shape) == (torch.float8_e4m3fn, (128, 192))
     assert load(on_meta(hidden_size=192), tmp_path).get_submodule(UP).weight.dtype == torch.bfloat16
+
+
+def test_stacked_experts_are_listed_as_left_alone(tmp_path):
+    model = tiny_lm("mixtral", num_hidden_layers=1, intermediate_size=32, num_key_value_heads=2)
+    save(compress(model, Config(recipe="fp8_blockwise")), tmp_path, "fp8")
+    settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert settings["modules_to_not_convert"] == ["model.layers.0.mlp.experts", "lm_head"]
+
+
+def test_a_rotary_table_that_was_never_initialized_is_recomputed(tmp_path):
+    model, empty = compress(tiny_lm()), on_meta().to_empty(device="cpu")
+    save(model, tmp_path, "compressed-tensors")
+    empty.tie_weights()
+    empty.model.rotary_emb.inv_freq.fill_(7)
+    with pytest.warns(FallbackWarning, match="other values than the model held"):
+        assert torch.equal(logits(load(empty, tmp_path)), logits(model))
 
 
 def test_transformers_reads_the_fine_grained_layout(tmp_path):

@@ -1,3 +1,4 @@
+import copy
 import json
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from fx_quant import Config, Rule, compress, load, recipes, save
+from fx_quant import Config, FallbackWarning, Rule, compress, load, recipes, save
 from fx_quant.recipes import PRESETS
 from tests.checkpoints.support import identities, listing, logits, on_meta
 from tests.support import Module, compressed, everywhere, mlp, rewrite, tiny_lm
@@ -30,6 +31,8 @@ for folder in filter(Path.is_dir, Path(sys.argv[1]).iterdir()):
     outputs = {"eager": model(x), "compiled": rewrite(model, x, config=None)[0]}
     safetensors.torch.save_file(outputs, folder / "y")
 """
+
+SETTINGS = "config.json", "generation_config.json"
 
 
 def test_every_preset_gives_the_same_bits_in_a_new_process(tmp_path, request):
@@ -199,6 +202,40 @@ def test_shards_that_are_missing_foreign_or_elsewhere_are_refused(tmp_path):
             load(mlp(), tmp_path / "a")
 
 
+def test_a_damaged_save_can_be_saved_over_but_a_config_of_another_kind_cannot(tmp_path):
+    model = compress(mlp())
+    save(model, tmp_path, shard_bytes=1000)
+    truncate(tmp_path / "fx_quant.safetensors.index.json", 10)
+    (tmp_path / "config.json").write_text('{"learning_rate": 0.1}')
+    save(model, tmp_path)
+    before = listing(tmp_path)
+    with pytest.raises(FileExistsError, match=r"config\.json is no Hugging Face model's"):
+        save(model, tmp_path, "compressed-tensors")
+    assert listing(tmp_path) == before and torch.equal(load(mlp(), tmp_path).up.weight, model.up.weight)
+
+
+def test_generation_settings_come_back_and_save_pretrained_is_refused(tmp_path):
+    model = compress(tiny_lm())
+    model.generation_config.eos_token_id = [2, 5]
+    save(model, tmp_path / "ours")
+    loaded = load(on_meta(), tmp_path / "ours")
+    assert loaded.generation_config.eos_token_id == [2, 5]
+    for each in (model, loaded, loaded.model, copy.deepcopy(model)):
+        with pytest.raises(RuntimeError, match=r"Use fx_quant\.save"):
+            each.save_pretrained(tmp_path / "theirs")
+    assert not (tmp_path / "theirs").exists()
+
+
+@pytest.mark.parametrize("build", [tiny_lm, on_meta])
+def test_a_rotary_table_follows_the_settings_of_the_model_that_is_filled(tmp_path, build):
+    model = compress(tiny_lm())
+    save(model, tmp_path)
+    stretched = build(rope_parameters={"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4})
+    with pytest.warns(FallbackWarning, match="inv_freq is recomputed from the model's settings"):
+        load(stretched, tmp_path)
+    assert torch.equal(stretched.model.rotary_emb.inv_freq, model.model.rotary_emb.inv_freq / 4)
+
+
 def test_a_meta_tensor_that_no_file_can_fill_is_refused(tmp_path):
     save(compress(mlp()), tmp_path)
     model = mlp()
@@ -242,7 +279,7 @@ def test_a_save_is_atomic(tmp_path, monkeypatch, layout, before, after):
         except KeyboardInterrupt:
             failing[0] += 1
     assert failing[0] >= 3 and all(steps)
-    assert listing(tmp_path).keys() & original.keys() <= {"notes.txt", "config.json"} or before == after
+    assert listing(tmp_path).keys() & original.keys() <= {"notes.txt", *SETTINGS} or before == after
     assert (tmp_path / "notes.txt").read_text() == "mine" and not list(tmp_path.glob(".*"))
 
 
@@ -255,7 +292,7 @@ def test_a_save_in_another_layout_replaces_ours_but_never_the_original_weights(t
     assert listing(tmp_path / "original") == before
     for layout, weights in [("native", "fx_quant"), ("compressed-tensors", "model"), ("native", "fx_quant")]:
         save(model, tmp_path / "ours", layout)
-        assert set(listing(tmp_path / "ours")) == {"config.json", f"{weights}.safetensors"}
+        assert set(listing(tmp_path / "ours")) == {*SETTINGS, f"{weights}.safetensors"}
         assert len({path.stat().st_mode for path in (tmp_path / "ours").iterdir()}) == 1
 
 
@@ -264,6 +301,7 @@ def test_a_save_in_another_layout_replaces_ours_but_never_the_original_weights(t
     [
         (lambda folder: save(mlp(), folder), ValueError, "no compressed weight"),
         (lambda folder: save(compress(mlp()).to("meta"), folder), ValueError, "on the meta device"),
+        (lambda folder: save(compress(mlp()).double(), folder), ValueError, "cast to torch.float64"),
         (lambda folder: save(compress(mlp()), folder, "gguf"), ValueError, "layout must be one of"),
         (lambda folder: save(compress(mlp()), folder, shard_bytes=0), ValueError, "shard_bytes must be"),
         (lambda folder: load(mlp(), folder), FileNotFoundError, "holds no checkpoint"),
