@@ -34,14 +34,17 @@ SENTENCES = [
 )
 def test_language_model_on_a_cpu(name, linears, largest_kl):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    tokens = text.for_testing(text.sequences(transformers.AutoTokenizer.from_pretrained(name)))
-    backend = fx_quant.backend()
+    rows = text.sequences(transformers.AutoTokenizer.from_pretrained(name))
+    tokens, backend = text.for_testing(rows), fx_quant.backend()
     with torch.no_grad():
         logits = torch.compile(model, backend=backend)(tokens, use_cache=False).logits
         kl = kl_divergence(model(tokens, use_cache=False).logits, logits).mean()
     print(f"{name}: KL {kl:.4f}")
     assert len(rewritten(backend.report())) == linears and list(reasons(backend.report())) == ["lm_head"]
     assert 0 < kl < largest_kl
+    seen, unseen = ([{"input_ids": each, "use_cache": False}] for each in (text.for_tuning(rows), tokens))
+    tuned = fx_quant.tune(model, seen)
+    assert not tuned.rules and fx_quant.compare(model, unseen, tuned).kl < 0.8 * kl
 
 
 def test_a_lora_merged_and_unmerged_after_compiling():
