@@ -1,6 +1,5 @@
 """Reading FX nodes, whichever way the model spelled the operation."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -102,15 +101,6 @@ def before_casts(node: Any) -> Any:
     while is_float_cast(node):
         node = operand(node)
     return node
-
-
-def item_source(node: object, target: object) -> Node | None:
-    """The call of `target` that `node` is one output of."""
-    if isinstance(node, Node) and node.target is operator.getitem:
-        source = node.args[0]
-        if isinstance(source, Node) and source.target is target:
-            return source
-    return None
 
 
 def module_path(node: Node) -> str:

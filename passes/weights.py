@@ -81,10 +81,10 @@ class Weights:
 
 def is_parameter(node: Node | None) -> bool:
     """Whether `node` is a parameter, or stores one that was compressed."""
-    owners = node.meta[ORIGIN].owners if node is not None and ORIGIN in node.meta else ()
-    return any(owner.is_compressed for owner in owners) or isinstance(
-        node and value(node), torch.nn.Parameter
-    )
+    if node is None:
+        return False
+    owners = node.meta[ORIGIN].owners if ORIGIN in node.meta else ()
+    return isinstance(value(node), torch.nn.Parameter) or any(owner.is_compressed for owner in owners)
 
 
 def _prepares(node: Node) -> bool:

@@ -67,12 +67,13 @@ def main_output(output: Any) -> Tensor:
 
 def has_logits(output: Any, model: nn.Module) -> bool:
     """Whether the main output is named so, or is as wide as an output head or a vocabulary."""
-    width, names = main_output(output).shape[-1], Names(model)
+    width = main_output(output).shape[-1]
     if _named_logits(output) is not None:
         return width > 1
     if hasattr(output, "last_hidden_state"):
         return False
-    return width > 1 and any(owner.role == HEAD and len(weight) == width for owner, weight in names.matrices)
+    heads = [weight for owner, weight in Names(model).matrices if owner.role == HEAD]
+    return width > 1 and any(len(weight) == width for weight in heads)
 
 
 def _copied(leaf: Any) -> Any:

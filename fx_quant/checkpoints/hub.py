@@ -34,15 +34,15 @@ def pack(contents: Contents, model: nn.Module, layout: str) -> tuple[Tensors, Se
     names, first = Names(model), first_names(contents.tensors)
     kept = [name for name in contents.tensors if first[name] == name and name not in contents.transient]
     tensors = {name: contents.tensors[name] for name in kept}
-    linears = [name for name, module in names.modules.items() if isinstance(module, nn.Linear)]
     # Not only nn.Linears: a loader would take stacked experts to be quantized too.
     plain = [owner.name for owner, _ in names.matrices if owner.is_linear and not owner.is_compressed]
     left_alone = list(dict.fromkeys(plain))
     quantizes_inputs = next(iter(contents.storages.values())).packing.recipe.forward.left is not None
     settings = _settings(layout, left_alone, quantizes_inputs=quantizes_inputs)
-    recipe, weights = _recipe(settings), set(map(_weight_of, linears))
+    recipe = _recipe(settings)
     for name, storage in contents.storages.items():
-        if name not in weights:
+        path, _, attribute = name.rpartition(".")
+        if attribute != "weight" or not isinstance(names.modules[path], nn.Linear):
             obstacle = "is not the weight of an nn.Linear"
         elif _operands(storage.packing.recipe) != _operands(recipe):
             obstacle = f"is compressed as {storage.packing.recipe}, not as {recipe}"
@@ -135,10 +135,6 @@ def _expect(table: Any, **allowed: Any) -> None:
 
 def _operands(recipe: Recipe) -> tuple[object, object]:
     return recipe.forward.left, recipe.forward.right
-
-
-def _weight_of(module: str) -> str:
-    return f"{module}.weight".lstrip(".")
 
 
 def _narrowed(scale: Tensor, dtype: torch.dtype) -> Tensor:
