@@ -6,7 +6,9 @@ from torch import nn
 
 import fx_quant
 from fx_quant import Config, FallbackError, FallbackWarning, Rule, compare
+from fx_quant.accuracy.metrics import kl_divergence
 from tests.support import (
+    EagerBackend,
     Module,
     error,
     everywhere,
@@ -88,6 +90,9 @@ def test_an_encoders_padding_does_not_hide_the_decoders_rows():
     sample = {"input_ids": TOKENS, "decoder_input_ids": TOKENS, "attention_mask": TOKENS % 12 < 3}
     unmasked = compare(model, [sample | {"decoder_attention_mask": torch.ones_like(TOKENS)}])
     assert compare(model, [sample]).kl == pytest.approx(unmasked.kl, rel=0.01)
+    with torch.no_grad():
+        logits = torch.compile(model, backend=EagerBackend(Config()))(**sample).logits
+        assert unmasked.kl == pytest.approx(kl_divergence(model(**sample).logits, logits).mean(), rel=0.01)
 
 
 def test_a_sample_is_not_written_to():
