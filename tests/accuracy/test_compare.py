@@ -92,7 +92,8 @@ def test_an_encoders_padding_does_not_hide_the_decoders_rows():
     assert compare(model, [sample]).kl == pytest.approx(unmasked.kl, rel=0.01)
     with torch.no_grad():
         logits = torch.compile(model, backend=EagerBackend(Config()))(**sample).logits
-        assert unmasked.kl == pytest.approx(kl_divergence(model(**sample).logits, logits).mean(), rel=0.01)
+        expected = kl_divergence(model(**sample).logits, logits).mean().item()
+    assert unmasked.kl == pytest.approx(expected, rel=0.01)
 
 
 def test_a_sample_is_not_written_to():
