@@ -16,7 +16,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
-from fx_quant import lowering, ops, torch_compat
+from fx_quant import lowering, ops, passes, torch_compat
 from fx_quant.passes.merge import Gemm
 from fx_quant.passes.nodes import value
 from fx_quant.passes.subgraphs import copy_graph, walk
@@ -57,10 +57,14 @@ class _LoweringOptions(CustomGraphPass):
 
 @functools.cache
 def source_hash() -> str:
-    package = Path(__file__).parent
-    files = [*package.glob("*.py"), *(package / "lowering").glob("*.py")]
-    files += (package / "lowering" / "templates").glob("*.jinja")
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
+    return hashlib.sha256(b"".join(file.read_bytes() for file in source_files())).hexdigest()
+
+
+def source_files() -> list[Path]:
+    """Every file that the generated code may depend on. In a checkout, two of the folders lie outside."""
+    folders = [Path(__file__).parent, *map(Path, (*passes.__path__, *lowering.__path__))]
+    found = [file for folder in folders for suffix in ("py", "jinja") for file in folder.rglob(f"*.{suffix}")]
+    return sorted({file.resolve() for file in found})
 
 
 def compile_graph(

@@ -102,3 +102,10 @@ def test_max_autotune_measures_the_candidates(gemm):
         result = torch.compile(model, backend=backend, mode="max-autotune-no-cudagraphs")(x)
         assert counters["inductor"]["select_algorithm_autotune"] == 2
         torch.testing.assert_close(result, torch.compile(model, backend=backend)(x), rtol=0.02, atol=0.01)
+
+
+def test_the_cache_key_covers_every_source_file(request):
+    folders = [request.config.rootpath / name for name in ("fx_quant", "passes", "lowering")]
+    files = {file.resolve() for folder in folders for file in folder.rglob("*") if file.is_file()}
+    sources = {file for file in files if file.suffix not in ("", ".pyc", ".typed")}
+    assert len(sources) > 80 and set(inductor.source_files()) == sources
