@@ -13,7 +13,7 @@ import torch
 from benchmarks import deployment, kernels, models, output, overheads, processes, recipes, sweep, training
 from benchmarks.variants import VARIANTS
 from benchmarks.workloads import SMALL_MODELS, WORKLOADS
-from fx_quant.cards import card_of
+from fx_quant._base.gpus import gpu_of
 
 _MODES = {
     "models": "race compiled bf16, torchao and fx_quant on whole models (the default)",
@@ -51,8 +51,8 @@ def main() -> None:
     for option, modes in modes_of.items():
         if getattr(args, option) is not None and args.mode not in modes.split():
             parser.error(f"--{option} does not apply to {args.mode}")
-    card = card_of(torch.device("cuda")) if torch.cuda.is_available() else None
-    if args.mode not in ("passes", "accuracy", "tuning") and not (card and card.has_fp8):
+    gpu = gpu_of(torch.device("cuda")) if torch.cuda.is_available() else None
+    if args.mode not in ("passes", "accuracy", "tuning") and not (gpu and gpu.has_fp8):
         sys.exit("This benchmark needs an NVIDIA GPU with FP8 units (sm89 or later).")
     # Bare ops, and models too small to gain, are measured on purpose. Worker processes inherit this.
     os.environ["PYTHONWARNINGS"] = "ignore:fx_quant"

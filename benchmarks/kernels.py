@@ -98,7 +98,7 @@ def _row_variants(producer: str, width: int) -> dict[str, list[timing.Call]]:
     plain, fused = _PRODUCERS[producer]
     x = torch.randn(_ROW_ELEMENTS // width, width, device="cuda", dtype=torch.bfloat16)
     weight = torch.randn_like(x[0])
-    # Always this size: at some others, the driver's copy falls well short of the card's bandwidth.
+    # Always this size: at some others, the driver's copy falls well short of the GPU's bandwidth.
     source, copy = torch.randn(2, _ROW_ELEMENTS, device="cuda", dtype=torch.bfloat16)
 
     def from_plain_ops(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -31,7 +31,7 @@ def write(name: str, rows: Iterable[Row], folder: Path) -> list[Row]:
     return done
 
 
-def chart(rows: list[Row], card: str, path: Path) -> None:
+def chart(rows: list[Row], gpu: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 3.4), layout="constrained")
@@ -42,7 +42,7 @@ def chart(rows: list[Row], card: str, path: Path) -> None:
         axes.bar_label(bars, fmt="%.2f", padding=2)
     axes.axhline(1, color="black", linewidth=0.8, linestyle=":")
     axes.set_xticks(range(len(rows)), [row["workload"] for row in rows])
-    axes.set(ylabel="speed over compiled bf16", title=f"Rowwise FP8 inference, {card}")
+    axes.set(ylabel="speed over compiled bf16", title=f"Rowwise FP8 inference, {gpu}")
     axes.margins(y=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, ncols=2, loc="upper right")

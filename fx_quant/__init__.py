@@ -1,21 +1,22 @@
 """Run an unmodified PyTorch model in FP8: ``torch.compile(model, backend=fx_quant.backend())``."""
 
+from fx_quant import _released as _released
 from fx_quant import ops as ops  # Registers torch.ops.fx_quant.
 from fx_quant import recipes
+from fx_quant._base.fallbacks import FallbackError, FallbackWarning
 from fx_quant.accuracy.comparison import compare
 from fx_quant.accuracy.tuning import tune
-from fx_quant.checkpoints import load, save
-from fx_quant.compiler import backend
-from fx_quant.compression import compress
 from fx_quant.config import Config, Rule
-from fx_quant.fallbacks import FallbackError, FallbackWarning
-from fx_quant.in_place import compile
+from fx_quant.deploy.checkpoints import load, save
+from fx_quant.deploy.compression import compress
+from fx_quant.model.reporting import report
+from fx_quant.numerics.quantization import quantize
+from fx_quant.numerics.spec import Spec
 from fx_quant.passes import default_passes
-from fx_quant.quantization import quantize
 from fx_quant.recipes import Product, Recipe
-from fx_quant.reporting import report
-from fx_quant.spec import Spec
-from fx_quant.weight_cache import refresh
+from fx_quant.runtime.backend import backend
+from fx_quant.runtime.in_place import compile
+from fx_quant.runtime.weight_cache import refresh
 
 __all__ = [
     "Config",

@@ -7,14 +7,12 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import ir
-from torch._inductor.ir import TensorBox
-from torch._inductor.virtualized import V
 
-from fx_quant import quantization
+from fx_quant._base.torch_api.inductor import TensorBox, V, ir
 from fx_quant.lowering import encoding, template
 from fx_quant.lowering.operands import Side, ceil_div
-from fx_quant.op_arguments import spec_of
+from fx_quant.numerics import quantization
+from fx_quant.ops.arguments import spec_of
 
 _BLOCK = 128
 _WARPS = 8
@@ -82,11 +80,26 @@ class _Grid:
 
 
 def quantize_transposed(
-    kind: str, x: TensorBox, multiple: int, per_sequence: bool, hadamard: bool, *encodings: Any
+    x: TensorBox, multiple: int, per_sequence: bool, hadamard: bool, **how: Any
 ) -> tuple[TensorBox, ...]:
-    """`encodings` is a format, tile, scale and seed for the transpose, and maybe four more for `x` itself."""
-    device, grid = x.get_device_or_error(), _grid(x, multiple, per_sequence)
-    copies = [grid.copy(start == 0, *encodings[start : start + 4]) for start in range(0, len(encodings), 4)]
+    grid = _grid(x, multiple, per_sequence)
+    return _lower("quantize_transposed", x, grid, hadamard, [grid.copy(True, **how)])
+
+
+def quantize_both(
+    x: TensorBox, multiple: int, per_sequence: bool, hadamard: bool, **how: Any
+) -> tuple[TensorBox, ...]:
+    grid = _grid(x, multiple, per_sequence)
+    transposed = {name: how.pop(f"transposed_{name}") for name in ("format", "tile", "scale", "seed")}
+    return _lower(
+        "quantize_both", x, grid, hadamard, [grid.copy(True, **transposed), grid.copy(False, **how)]
+    )
+
+
+def _lower(
+    kind: str, x: TensorBox, grid: _Grid, hadamard: bool, copies: list[_Copy]
+) -> tuple[TensorBox, ...]:
+    device = x.get_device_or_error()
     spread = [copy for copy in copies if not copy.is_local]
     if spread and len(template.Operand(x).buffer_names) > 1:
         x.realize()  # It is read twice, which costs more than storing it.

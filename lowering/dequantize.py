@@ -5,14 +5,11 @@ from collections.abc import Sequence
 
 import sympy
 import torch
-from torch._inductor import ir
-from torch._inductor.ir import TensorBox
-from torch._inductor.virtualized import V
-from torch.utils._sympy.functions import CeilDiv
 
+from fx_quant._base.torch_api.inductor import CeilDiv, TensorBox, V, ir
 from fx_quant.lowering import template
 from fx_quant.lowering.operands import Side
-from fx_quant.op_arguments import stored_spec
+from fx_quant.ops.arguments import stored_spec
 
 _HEIGHT, _DEPTH = 8, 512
 

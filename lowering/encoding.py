@@ -6,16 +6,16 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import ir, lowering
-from torch._inductor.ir import TensorBox
-from torch.utils._sympy.functions import CeilDiv
 
-from fx_quant import quantization
+from fx_quant._base.torch_api.inductor import CeilDiv, TensorBox, ir, lowering
 from fx_quant.lowering import template
 from fx_quant.lowering.operands import Side, ceil_div
+from fx_quant.numerics import quantization
+from fx_quant.numerics.scales import SMALLEST_SCALE
+from fx_quant.numerics.spec import scale_dtype
 
 # For encode.py.jinja.
-SETTINGS = {"smallest_scale": quantization.SMALLEST_SCALE, "multipliers": quantization.NOISE_MULTIPLIERS}
+SETTINGS = {"smallest_scale": SMALLEST_SCALE, "multipliers": quantization.NOISE_MULTIPLIERS}
 
 
 def layouts(side: Side, leading: Sequence[Any], device: torch.device) -> list[ir.FixedLayout]:
@@ -24,7 +24,7 @@ def layouts(side: Side, leading: Sequence[Any], device: torch.device) -> list[ir
     rows = math.prod(leading)
     scale_rows = leading if side.across == 1 else [ceil_div(rows, side.across) if side.across else 1]
     shapes = [*leading, side.length], [*scale_rows, side.scales_per_row]
-    dtypes = side.format.dtype, quantization.scale_dtype(side.spec)
+    dtypes = side.format.dtype, scale_dtype(side.spec)
     return [ir.FixedLayout(device, t, sympy.sympify(shape)) for t, shape in zip(dtypes, shapes, strict=True)]
 
 

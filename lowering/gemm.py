@@ -7,20 +7,17 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import config, ir, lowering
-from torch._inductor.ir import TensorBox
-from torch._inductor.select_algorithm import autotune_select_algorithm
-from torch._inductor.virtualized import V
 from torch.fx import Node
-from torch.utils._sympy.functions import CeilDiv
 
-from fx_quant import ops
-from fx_quant.cards import Card
-from fx_quant.lowering import TEMPLATES_ONLY, dequantize, library, template, tiles
+from fx_quant._base.gpus import Gpu
+from fx_quant._base.torch_api.inductor import CeilDiv, TensorBox, V, config, fastest, ir, lowering
+from fx_quant.lowering import dequantize, library, template, tiles
 from fx_quant.lowering.operands import Side
 from fx_quant.lowering.tiles import Regime, Tile
-from fx_quant.op_arguments import stored_spec, summed_length
-from fx_quant.spec import Spec, method_for
+from fx_quant.numerics.methods import DECODE, Method, method_for
+from fx_quant.numerics.spec import Spec
+from fx_quant.ops.arguments import stored_spec, summed_length
+from fx_quant.ops.table import OPS
 
 _ALIGNMENT = 16  # Bytes, for TMA and for the library.
 # From this many rows on, decoding the operands once costs less than doing so in every tile.
@@ -29,7 +26,7 @@ _DECODE_AHEAD_ROWS = 512
 
 @dataclass(frozen=True)
 class _Problem:
-    card: Card
+    gpu: Gpu
     tensors: dict[str, TensorBox]
     inputs: dict[str, Any]  # The same, as contiguous buffers.
     layout: ir.FixedLayout
@@ -37,7 +34,7 @@ class _Problem:
     n: int
     x: Side
     weight: Side
-    method: str
+    method: Method
     fast_accum: bool
     has_epilogue: bool
 
@@ -58,7 +55,7 @@ class _Problem:
     @property
     def may_use_library(self) -> bool:
         return isinstance(self.k, int) and not (
-            V.graph.current_node.meta.get(TEMPLATES_ONLY) or V.graph.cpp_wrapper
+            V.graph.current_node.meta.get(template.TEMPLATES_ONLY) or V.graph.cpp_wrapper
         )
 
 
@@ -74,13 +71,15 @@ def scaled_mm(
     x_tile: Sequence[int] | None,
     weight_format: str | None,
     weight_tile: Sequence[int] | None,
-    *for_gradients: Any,
+    **for_gradients: Any,
 ) -> TensorBox:
     device = x_data.get_device_or_error()
-    card, (*leading, x_length) = template.card(device), x_data.get_size()
+    gpu, (*leading, x_length) = template.gpu(device), x_data.get_size()
     m = math.prod(leading, start=sympy.S.One)
     n = V.graph.sizevars.guard_int(weight_data.get_size()[0])
-    k = summed_length(x_data.get_dtype(), x_length, weight_data.get_dtype(), weight_data.get_size()[1])
+    left = None if x_scale is None else stored_spec(x_data.get_dtype(), x_scale.get_dtype(), x_format, x_tile)
+    right = stored_spec(weight_data.get_dtype(), weight_scale.get_dtype(), weight_format, weight_tile)
+    k = summed_length(left, x_length, right, weight_data.get_size()[1])
     # Only a padded K stays symbolic: with no known alignment, the main loop would lose its pipelining.
     if k.is_number or not V.graph.sizevars.statically_known_multiple_of(k, 2 * _ALIGNMENT):
         k = V.graph.sizevars.guard_int(k)
@@ -88,9 +87,7 @@ def scaled_mm(
     if m * n == 0:
         return lowering.empty_strided(size, None, dtype=out_dtype, device=device)
 
-    left = None if x_scale is None else stored_spec(x_data.get_dtype(), x_scale.get_dtype(), x_format, x_tile)
-    right = stored_spec(weight_data.get_dtype(), weight_scale.get_dtype(), weight_format, weight_tile)
-    method, x, weight = _sides(card, left, right, k)
+    method, x, weight = _sides(gpu, left, right, k)
     scale_rows = m if x_scale is None or x.across == 1 else x_scale.get_size()[0]
     given = {
         "X": lowering.view(x_data, [m, x_length]),
@@ -105,49 +102,43 @@ def scaled_mm(
     # A view between the template and pointwise work would keep Inductor from fusing them.
     layout = ir.FixedLayout(device, out_dtype, size if has_epilogue else [m, size[-1]])
     result = _choose(
-        _Problem(card, tensors, inputs, layout, m, n, x, weight, method, fast_accum, has_epilogue)
+        _Problem(gpu, tensors, inputs, layout, m, n, x, weight, method, fast_accum, has_epilogue)
     )
     if not has_epilogue:
         template.forbid_epilogue(result)
     return lowering.view(result, size)
 
 
-def _sides(card: Card, left: Spec | None, right: Spec, k: Any) -> tuple[str, Side, Side]:
+def _sides(gpu: Gpu, left: Spec | None, right: Spec, k: Any) -> tuple[Method, Side, Side]:
     def simplified(spec: Spec) -> Spec:
         return replace(spec, tile=(spec.tile[0], None)) if (spec.tile[1] or 0) >= k else spec
 
-    if method_for(left, right) != "mx" and isinstance(k, int):
+    if not method_for(left, right).keeps_tiles and isinstance(k, int):
         left, right = left and simplified(left), simplified(right)
-    return method_for(left, right) if card.has_fp8 else "decode", Side("x", left, k), Side("weight", right, k)
+    return method_for(left, right) if gpu.has_fp8 else DECODE, Side("x", left, k), Side("weight", right, k)
 
 
 def _choose(problem: _Problem) -> TensorBox:
-    table = tiles.gemm_tiles(
-        problem.card,
-        problem.method,
+    operands = tiles.Operands(
         aligned=problem.is_aligned,
         fast_accum=problem.fast_accum,
         longest_step=math.gcd(problem.x.along or 0, problem.weight.along or 0, 2**16),
         wide=problem.layout.dtype.itemsize == 4,
     )
+    table = tiles.gemm_tiles(problem.gpu, problem.method, operands)
     if not problem.m.is_number:
         # Measuring would favour whichever batch size came first, so the kernel picks at run time.
-        return _template(problem, tiles.regimes(table, problem.card, problem.n)).output_node()
+        return _template(problem, tiles.regimes(table, problem.gpu, problem.n)).output_node()
     m = int(problem.m)
-    is_decoded = problem.method == "decode" or (problem.method == "mx" and not problem.card.has_mx)
-    if is_decoded and m >= _DECODE_AHEAD_ROWS and _suits_plain_library(problem):
+    if problem.method.decodes_on(problem.gpu) and m >= _DECODE_AHEAD_ROWS and _suits_plain_library(problem):
         return _decoded_ahead(problem)
     if (config.max_autotune or config.max_autotune_gemm) and isinstance(problem.k, int):
         choices = [_template(problem, [Regime(tile)]) for tile in table if m <= 64 * tile.m or tile.m >= 64]
         # Candidates are measured on the same inputs, which a tensor's one scale would not be.
         if _suits_library(problem) and problem.x.across and problem.weight.across:
             choices.append(_library(problem))
-        inputs = list(problem.inputs.values())
-        best = autotune_select_algorithm(
-            "fx_quant_gemm", choices, inputs, problem.layout, return_multi_template=False
-        )
-        return best[0] if isinstance(best, tuple) else best  # Later versions add the choice itself.
-    tile = tiles.pick(table, problem.card, m, problem.n)
+        return fastest("fx_quant_gemm", choices, list(problem.inputs.values()), problem.layout)
+    tile = tiles.pick(table, problem.gpu, m, problem.n)
     # The library starts slowly, and is ahead only once the largest tile is the right one.
     if tile == table[-1] and _suits_library(problem):
         return _library(problem).output_node()
@@ -158,7 +149,7 @@ def _template(problem: _Problem, regimes: list[Regime]) -> Any:
     smallest, largest = regimes[0].tile, regimes[-1].tile
     programs = CeilDiv(problem.m, smallest.m) * math.ceil(problem.n / smallest.n)
     if largest.tma or len(regimes) > 1:
-        programs = sympy.Min(programs, largest.residents * problem.card.processors)
+        programs = sympy.Min(programs, largest.residents * problem.gpu.sms)
 
     def is_ragged(side: Side, tile: Tile) -> bool:
         size = problem.m if side is problem.x else sympy.Integer(problem.n)
@@ -215,7 +206,8 @@ def _suits_library(problem: _Problem) -> bool:
         and not problem.has_epilogue
         and problem.is_aligned
         and problem.n % _ALIGNMENT == 0
-        and (problem.method == "fp8" or (problem.method == "tiled" and _fills_blocks(problem)))
+        and problem.method.needs_fp8_units
+        and (not problem.method.scales_each_step or _fills_blocks(problem))
         and found in library.TILES
         and torch.float8_e4m3fn in formats
         and dtypes["X_SCALE"] == dtypes["WEIGHT_SCALE"] == torch.float32
@@ -238,7 +230,7 @@ def _has_epilogue(node: Node) -> bool:
     for step in chain:
         for user in step.users:
             tags = getattr(user.target, "tags", ())
-            if step is not node and (torch.Tag.reduction in tags or _quantizes(user)):
+            if step is not node and (torch.Tag.reduction in tags or _inlines_input(user)):
                 return False  # That kernel takes the work in.
             is_cast = user.target is torch.ops.prims.convert_element_type.default
             if (torch.Tag.pointwise in tags or is_cast) and user not in chain:
@@ -246,8 +238,8 @@ def _has_epilogue(node: Node) -> bool:
     return len(chain) > 1
 
 
-def _quantizes(node: Node) -> bool:
-    return getattr(node.target, "namespace", None) == "fx_quant" and node.target is not ops.scaled_mm
+def _inlines_input(node: Node) -> bool:
+    return node.target in OPS and OPS[node.target].inlines_input
 
 
 def _starts_aligned(tensor: Any) -> bool:

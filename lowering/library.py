@@ -5,11 +5,12 @@ import logging
 
 import torch
 from torch import Tensor
-from torch._inductor.select_algorithm import ExternKernelChoice
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from fx_quant.quantization import scale_shape
-from fx_quant.spec import ROWWISE, Tile
+from fx_quant._base.torch_api import operators
+from fx_quant._base.torch_api.inductor import ExternKernelChoice
+from fx_quant._base.torch_api.tensors import unset_fake_temporarily
+from fx_quant.numerics.quantization import scale_shape
+from fx_quant.numerics.spec import ROWWISE, Tile
 
 log = logging.getLogger("fx_quant.lowering")
 
@@ -36,7 +37,7 @@ def fx_quant_scaled_mm(
         by_row = len(weight_scale) == len(weight)
         scales = x_scale.T.contiguous().T, weight_scale.T.contiguous() if by_row else weight_scale.T
         fast_accum = False
-    return torch._scaled_mm(x, weight.T, *scales, bias, None, out.dtype, fast_accum, out=out)
+    return operators.scaled_mm(x, weight.T, *scales, bias, None, out.dtype, fast_accum, out=out)
 
 
 def fx_quant_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor) -> Tensor:

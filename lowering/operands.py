@@ -6,13 +6,12 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor.virtualized import V
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.utils._sympy.functions import CeilDiv
 
-from fx_quant.formats import FORMATS, Format
-from fx_quant.quantization import isolates_non_finite
-from fx_quant.spec import Spec, has_byte_scales
+from fx_quant._base.torch_api.inductor import CeilDiv, V
+from fx_quant._base.torch_api.tensors import unset_fake_temporarily
+from fx_quant.numerics.formats import FORMATS, Format
+from fx_quant.numerics.quantization import isolates_non_finite
+from fx_quant.numerics.spec import Spec, has_byte_scales
 
 
 @dataclass(frozen=True)

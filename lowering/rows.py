@@ -1,5 +1,6 @@
 """Lowerings of the ops that quantize: one program per row, and one pass over it."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,14 +8,11 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import ir
-from torch._inductor.ir import TensorBox
-from torch._inductor.virtualized import V
-from torch.utils._sympy.functions import CeilDiv
 
+from fx_quant._base.torch_api.inductor import CeilDiv, TensorBox, V, ir
 from fx_quant.lowering import encoding, template, tiles
 from fx_quant.lowering.operands import Side
-from fx_quant.op_arguments import spec_of
+from fx_quant.ops.arguments import spec_of
 
 Outputs = tuple[TensorBox | None, ...]
 
@@ -22,11 +20,11 @@ Outputs = tuple[TensorBox | None, ...]
 _SIDE_OUTPUTS = ("SCALE", "RESULT", "TOTAL")
 
 
-def quantize(x: TensorBox, *how: Any) -> Outputs:
-    return _lower({"kind": "quantize"}, {"x": x}, [], *how)
+def quantize(x: TensorBox, **how: Any) -> Outputs:
+    return _lower({"kind": "quantize"}, {"x": x}, [], **how)
 
 
-def norm(
+def _norm(
     kind: str,
     x: TensorBox,
     weight: TensorBox | None,
@@ -34,7 +32,7 @@ def norm(
     eps: float,
     residual: TensorBox | None,
     out_dtype: torch.dtype | None,
-    *how: Any,
+    **how: Any,
 ) -> Outputs:
     total_dtype = x.get_dtype()
     if residual is not None:
@@ -46,14 +44,18 @@ def norm(
         "centred": kind == "layernorm_fp8",
         "total_dtype": total_dtype,
     }
-    return _lower(settings, operands, [out_dtype or total_dtype, total_dtype], *how)
+    return _lower(settings, operands, [out_dtype or total_dtype, total_dtype], **how)
+
+
+layernorm = functools.partial(_norm, "layernorm_fp8")
+rmsnorm = functools.partial(_norm, "rmsnorm_fp8")
 
 
 def activation(
-    x: TensorBox, kind: str, multiplier: TensorBox | None, out_dtype: torch.dtype | None, *how: Any
+    x: TensorBox, kind: str, multiplier: TensorBox | None, out_dtype: torch.dtype | None, **how: Any
 ) -> Outputs:
     settings = {"kind": "activation_fp8", "activation": kind}
-    return _lower(settings, {"x": x, "multiplier": multiplier}, [out_dtype or x.get_dtype()], *how)
+    return _lower(settings, {"x": x, "multiplier": multiplier}, [out_dtype or x.get_dtype()], **how)
 
 
 def _lower(
@@ -86,13 +88,13 @@ def _lower(
     if rows == 0:
         return template.allocate(data), *side_outputs
 
-    processors = template.card(device).processors
-    plan = tiles.row_plan(side.width, few_rows=V.graph.sizevars.statically_known_leq(rows, processors))
+    sms = template.gpu(device).sms
+    plan = tiles.row_plan(side.width, few_rows=V.graph.sizevars.statically_known_leq(rows, sms))
     group = side.group(plan.chunk) if side.scales_per_row > 1 else None
     tensors = tensors | {"mean": mean}
     operands = {name: template.Operand(tensor) for name, tensor in tensors.items() if tensor is not None}
     settings = {"eps": None, "activation": None, "side": side, "width": side.width, "group": group} | settings
-    kernel = _RowKernel(settings | encoding.SETTINGS, operands, plan, rows, processors)
+    kernel = _RowKernel(settings | encoding.SETTINGS, operands, plan, rows, sms)
 
     given = {} if seed is None else {"SEED": template.contiguous(seed)}
     if side.across != 1 or group not in (None, side.along):
@@ -108,7 +110,7 @@ class _RowKernel:
     operands: dict[str, template.Operand]
     plan: tiles.RowPlan
     rows: sympy.Expr
-    processors: int
+    sms: int
 
     def run(
         self,
@@ -118,8 +120,8 @@ class _RowKernel:
         written: dict[str, TensorBox] | None = None,
     ) -> TensorBox:
         plan, rows = self.plan, self.rows
-        # A program takes several rows only once there are enough programs to fill the card.
-        programs = sympy.Max(sympy.Min(rows, 32 * self.processors), CeilDiv(rows, plan.rows_per_program))
+        # A program takes several rows only once there are enough programs to fill the GPU.
+        programs = sympy.Max(sympy.Min(rows, 32 * self.sms), CeilDiv(rows, plan.rows_per_program))
         loops = plan.fits_in_registers and plan.rows_per_program > 1 and programs != rows
         shape = {"operands": self.operands, "plan": plan, "rows": rows, "loops": loops, "mode": mode}
         return template.run(

@@ -17,23 +17,33 @@ from typing import Any
 import jinja2
 import sympy
 import torch
-from torch._inductor import ir, lowering
-from torch._inductor.ops_handler import WrapperHandler
-from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
-from torch._inductor.utils import triton_type
-from torch._inductor.virtualized import V
-from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from fx_quant.cards import Card, card_of
+from fx_quant._base.gpus import Gpu, gpu_of
+from fx_quant._base.torch_api.inductor import (
+    FloorDiv,
+    ModularIndexing,
+    OrderedSet,
+    SymbolicGridFn,
+    TritonTemplate,
+    TritonTemplateKernel,
+    V,
+    WrapperHandler,
+    ir,
+    lowering,
+    triton_type,
+)
 from fx_quant.lowering.operands import look_up
 
-_environment = jinja2.Environment(
+environment = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_environment.filters["triton_type"] = triton_type
+environment.filters["triton_type"] = triton_type
+
+# A key in each node's metadata: true if no library kernel may be used.
+TEMPLATES_ONLY = "fx_quant_templates_only"
 
 _ROW, _COLUMN = sympy.symbols("row column", integer=True, nonnegative=True)
 
@@ -87,7 +97,7 @@ def choice(
 ) -> Any:
     """One way to compute `layout`: ``templates/<name>.py.jinja`` with these settings."""
     template: Any = copy.copy(_template(name))
-    common = {"inputs": list(inputs), "has_fp8": card(layout.device).has_fp8, "look_up": look_up}
+    common = {"inputs": list(inputs), "has_fp8": gpu(layout.device).has_fp8, "look_up": look_up}
     template.kernel_type = functools.partial(_Kernel, {**settings, **common})
     return template.generate(
         tuple(inputs.values()),
@@ -107,11 +117,15 @@ def run(
     *,
     programs: sympy.Expr,
     warps: int,
+    stages: int = 1,
     also_writes: Mapping[str, ir.TensorBox] = MappingProxyType({}),
 ) -> ir.TensorBox:
     """The result of a template that has no rivals, and stores through `output()`."""
-    options: dict[str, Any] = {"programs": programs, "warps": warps, "also_writes": [*also_writes.values()]}
-    result = choice(name, settings, {**inputs, **also_writes}, layout, **options).output_node()
+    options: dict[str, Any] = {"programs": programs, "warps": warps, "stages": stages}
+    written = list(also_writes.values())
+    result = choice(
+        name, settings, {**inputs, **also_writes}, layout, also_writes=written, **options
+    ).output_node()
     forbid_epilogue(result)
     return result
 
@@ -120,8 +134,8 @@ def allocate(layout: ir.Layout) -> ir.TensorBox:
     return lowering.empty_strided(layout.size, None, dtype=layout.dtype, device=layout.device)
 
 
-def card(device: torch.device) -> Card:
-    found = card_of(device)
+def gpu(device: torch.device) -> Gpu:
+    found = gpu_of(device)
     if found is None:
         raise RuntimeError(f"The fx_quant ops have no kernels for {device}, which is not an NVIDIA GPU.")
     return found
@@ -142,7 +156,7 @@ def _template(name: str) -> TritonTemplate:
     grid = SymbolicGridFn(lambda programs, meta: (programs, 1, 1))
     source = (Path(__file__).parent / "templates" / f"{name}.py.jinja").read_text()
     template = TritonTemplate(f"fx_quant_{name}", grid, "")
-    template.template = _environment.from_string(source)
+    template.template = environment.from_string(source)
     return template
 
 
@@ -154,7 +168,7 @@ class _Kernel(TritonTemplateKernel):
 
     def render(self, template: Any, kwargs: dict[str, Any], *args: Any, **options: Any) -> Any:
         helpers: dict[str, Callable[..., Any]] = {
-            "expression": self._expression,
+            "expression": self.expression,
             "output": self._output,
             "read": self._read,
         }
@@ -162,10 +176,10 @@ class _Kernel(TritonTemplateKernel):
 
     def jit_lines(self) -> str:
         lines = super().jit_lines()
-        # Triton refuses even a pointer to FP8 on a card that has none, so there kernels see bytes.
+        # Triton refuses even a pointer to FP8 on a GPU that has none, so there kernels see bytes.
         return lines if self._settings["has_fp8"] else re.sub(r"'\*fp8\w+'", "'*u8'", lines)
 
-    def _expression(self, size: sympy.Expr) -> str:
+    def expression(self, size: sympy.Expr) -> str:
         """A size as Triton code. Its symbols become arguments of the kernel."""
         return self.kexpr(self.rename_indexing(sympy.sympify(size)))
 
@@ -183,7 +197,7 @@ class _Kernel(TritonTemplateKernel):
             with V.set_ops_handler(_MaskedLoads(self, ranges, mask)):
                 element = operand.load([*position, _COLUMN])
             self.codegen_body()
-            self.cse.invalidate(torch.utils._ordered_set.OrderedSet())
+            self.cse.invalidate(OrderedSet())
             return (
                 f"{self.body.getvalue()}{variable} = tl.broadcast_to({element}.to(tl.float32), column.shape)"
             )
@@ -203,7 +217,7 @@ class _MaskedLoads(WrapperHandler):
         index = V.graph.sizevars.simplify_with_ranges(index, self._ranges)
         is_vector = _COLUMN in index.free_symbols
         mask = f", {self._mask}, other=0.0" if self._mask and is_vector else ""
-        line = f"tl.load({self._kernel.args.input(name)} + ({self._kernel._expression(index)}){mask})"
+        line = f"tl.load({self._kernel.args.input(name)} + ({self._kernel.expression(index)}){mask})"
         dtype = V.graph.get_dtype(name)
         if dtype in (torch.float16, torch.bfloat16):
             line, dtype = f"{line}.to(tl.float32)", torch.float32

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from fx_quant.cards import Card
+from fx_quant._base.gpus import Gpu
+from fx_quant.numerics.methods import Method
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class Tile:
     warps: int
     stages: int
     tma: bool = False
-    # Programs that fit on a processor at once. With two, one stores while the other multiplies.
+    # Programs that fit on a SM at once. With two, one stores while the other multiplies.
     residents: int = 1
     # Each warp sums its own part of a step, so that few rows of the weight keep many warps busy.
     splits: int = 1
@@ -50,7 +51,7 @@ _LARGE_MEMORY = [
     Tile(128, 128, 128, warps=8, stages=5),
     Tile(128, 128, 128, warps=4, stages=3, tma=True, residents=2),
 ]
-# For cards with 99 KiB.
+# For GPUs with 99 KiB.
 _SMALL_MEMORY = [
     Tile(16, 64, 256, warps=4, stages=4),
     Tile(32, 64, 256, warps=4, stages=4),
@@ -82,32 +83,41 @@ _MOST_PER_THREAD = 64
 _LEAST_PER_PROGRAM = 2048
 
 
-def gemm_tiles(
-    card: Card,
-    method: str = "fp8",
-    *,
-    aligned: bool = True,
-    fast_accum: bool = True,
-    longest_step: int = 128,
-    wide: bool = False,
-) -> list[Tile]:
-    """The tiles that can run on `card`, by a method of `spec.method_for`.
+@dataclass(frozen=True)
+class Operands:
+    """What decides which tiles can multiply two operands."""
 
-    `aligned` says that every row starts at a multiple of 16 bytes, `longest_step` is how much of K is sure
-    to share its scales, and `wide` says that the result is fp32.
-    """
-    if method == "mx":
-        return _MX if card.has_mx else _EMULATED_MX if aligned else _UNALIGNED
-    if method == "decode":
-        # Very short tiles bring so many scales that only short steps fit in shared memory.
-        tiles = _DECODED_TO_FP32 if wide else _DECODED if aligned and longest_step >= 16 else _UNALIGNED
-        is_tight = card.shared_memory < 128 * 1024
-        return [replace(tile, stages=min(tile.stages, 3)) if is_tight else tile for tile in tiles]
-    tiles = _LARGE_MEMORY if card.shared_memory >= 227 * 1024 else _SMALL_MEMORY
-    tiles = [tile for tile in tiles if card.has_tma or not tile.tma] if aligned else _UNALIGNED
-    if method == "tiled" or not fast_accum:
+    aligned: bool = True  # Every row starts at a multiple of 16 bytes.
+    fast_accum: bool = True
+    longest_step: int = 128  # How much of K is sure to share its scales.
+    wide: bool = False  # The result is fp32.
+
+
+def gemm_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
+    return _BY_METHOD[method.name](gpu, method, operands)
+
+
+def _fp8_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
+    tiles = _LARGE_MEMORY if gpu.shared_memory >= 227 * 1024 else _SMALL_MEMORY
+    tiles = [tile for tile in tiles if gpu.has_tma or not tile.tma] if operands.aligned else _UNALIGNED
+    if method.scales_each_step or not operands.fast_accum:
         tiles = [replace(tile, m=min(tile.m, _MOST_EXACT_PER_WARP * tile.warps // tile.n)) for tile in tiles]
-    return [_shortened(tile, longest_step) for tile in tiles] if method == "tiled" else tiles
+    return [_shortened(tile, operands.longest_step) for tile in tiles] if method.scales_each_step else tiles
+
+
+def _mx_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
+    return _MX if not method.decodes_on(gpu) else _EMULATED_MX if operands.aligned else _UNALIGNED
+
+
+def _decoding_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
+    # Very short tiles bring so many scales that only short steps fit in shared memory.
+    is_usual = operands.aligned and operands.longest_step >= 16
+    tiles = _DECODED_TO_FP32 if operands.wide else _DECODED if is_usual else _UNALIGNED
+    is_tight = gpu.shared_memory < 128 * 1024
+    return [replace(tile, stages=min(tile.stages, 3)) if is_tight else tile for tile in tiles]
+
+
+_BY_METHOD = {"fp8": _fp8_tiles, "tiled": _fp8_tiles, "mx": _mx_tiles, "decode": _decoding_tiles}
 
 
 def _shortened(tile: Tile, k: int) -> Tile:
@@ -115,23 +125,21 @@ def _shortened(tile: Tile, k: int) -> Tile:
     return tile if tile.k <= k else replace(tile, k=k, stages=min(tile.stages * tile.k // k, 12))
 
 
-def pick(tiles: list[Tile], card: Card, m: int, n: int) -> Tile:
+def pick(tiles: list[Tile], gpu: Gpu, m: int, n: int) -> Tile:
     """The smallest tile that covers the output in one wave of programs, else the largest that it fills."""
     tallest = min((tile.m for tile in tiles if tile.m >= m), default=max(tile.m for tile in tiles))
     fitting = [tile for tile in tiles if min(tallest, 64) <= tile.m <= tallest]
     fitting = [tile for tile in fitting if tile.n < 2 * max(n, 64)] or fitting
-    return next(
-        (tile for tile in fitting if tile.count(m, n) <= tile.residents * card.processors), fitting[-1]
-    )
+    return next((tile for tile in fitting if tile.count(m, n) <= tile.residents * gpu.sms), fitting[-1])
 
 
-def regimes(tiles: list[Tile], card: Card, n: int) -> list[Regime]:
+def regimes(tiles: list[Tile], gpu: Gpu, n: int) -> list[Regime]:
     """For a batch size that only the call knows: a tile each for decoding, mid-sized and large batches."""
     large = tiles[-1]
 
     def sharing(tile: Tile) -> Tile:
         """They are one kernel, so each takes the largest one's warps and its share of shared memory."""
-        room = card.shared_memory // large.residents // ((tile.m + tile.n) * tile.k)
+        room = gpu.shared_memory // large.residents // ((tile.m + tile.n) * tile.k)
         return replace(tile, warps=large.warps, stages=min(tile.stages, room))
 
     if len(tiles) == 1:
@@ -139,7 +147,7 @@ def regimes(tiles: list[Tile], card: Card, n: int) -> list[Regime]:
     smallest = {tile.m: tile for tile in tiles if tile.m <= _DECODE_ROWS}
     found = [Regime(sharing(tile), rows) for rows, tile in smallest.items()]
     for middle in [tile for tile in tiles[:-1] if (tile.m, tile.n) == (64, 128)][:1]:
-        one_wave = large.residents * card.processors // middle.count(1, n)
+        one_wave = large.residents * gpu.sms // middle.count(1, n)
         found.append(Regime(sharing(middle), middle.m * max(one_wave, 1)))
     return [*found, Regime(large)]
 
@@ -158,7 +166,7 @@ class RowPlan:
 
     @property
     def rows_per_program(self) -> int:
-        """The card starts programs too slowly to keep its memory busy with one narrow row each."""
+        """The GPU starts programs too slowly to keep its memory busy with one narrow row each."""
         return max(_LEAST_PER_PROGRAM // (self.chunk * self.chunks), 1)
 
 

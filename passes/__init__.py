@@ -1,7 +1,8 @@
 """FX passes. A pass is any callable ``(gm, ctx) -> None``; docs/passes.md shows how to write one."""
 
+from fx_quant.graph import Linear
+from fx_quant.graph.context import Pass, PassContext
 from fx_quant.passes.attention import expand_attention
-from fx_quant.passes.context import Linear, Pass, PassContext
 from fx_quant.passes.fuse_activations import fuse_activations
 from fx_quant.passes.fuse_norms import fuse_norms
 from fx_quant.passes.identities import drop_identities

@@ -10,10 +10,12 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fx_quant import ops
-from fx_quant.passes.context import PassContext
-from fx_quant.passes.edits import inline, tracing_on
-from fx_quant.passes.nodes import value
-from fx_quant.passes.weights import is_parameter
+from fx_quant._base.torch_api.operators import fused_encoder_layer, fused_multi_head_attention
+from fx_quant.graph.builder import tracing_on
+from fx_quant.graph.context import PassContext
+from fx_quant.graph.edits import inline
+from fx_quant.graph.nodes import value
+from fx_quant.graph.weights import is_parameter
 
 # How torch's fast path says that a mask is [batch, keys].
 _PADDING_MASK = 1
@@ -21,19 +23,19 @@ _PADDING_MASK = 1
 
 def expand_attention(gm: GraphModule, ctx: PassContext) -> None:
     """Replace each opaque attention op by the ops that it stands for."""
-    for target, meaning in _MEANINGS.items():
+    for target, reference in _REFERENCES.items():
         for call in gm.graph.find_nodes(op="call_function", target=target):
             if not any(getattr(value(source), "is_nested", False) for source in call.all_input_nodes):
-                _expand(call, meaning)
+                _expand(call, reference)
 
 
-def _expand(call: Node, meaning: Callable[..., Any]) -> None:
+def _expand(call: Node, reference: Callable[..., Any]) -> None:
     # Each input is traced once, however often it is passed: `query is key` selects the packed projection.
     inputs = call.all_input_nodes
 
     def run(*values: Any) -> Any:
         args, kwargs = map_arg((call.args, call.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
-        return meaning(*args, **kwargs)
+        return reference(*args, **kwargs)
 
     examples = [value(source) for source in inputs]
     result = value(call)[0] if isinstance(value(call), tuple) else value(call)
@@ -111,8 +113,8 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     return x
 
 
-_MEANINGS: dict[Callable[..., Any], Callable[..., Any]] = {
+_REFERENCES: dict[Callable[..., Any], Callable[..., Any]] = {
     F.multi_head_attention_forward: F.multi_head_attention_forward,
-    torch._native_multi_head_attention: _attention,
-    torch._transformer_encoder_layer_fwd: _encoder_layer,
+    fused_multi_head_attention: _attention,
+    fused_encoder_layer: _encoder_layer,
 }

@@ -3,11 +3,12 @@
 from torch.fx import GraphModule, Node
 
 from fx_quant import ops
-from fx_quant.passes.activations import match_activation
-from fx_quant.passes.context import PassContext
-from fx_quant.passes.effects import Effects
-from fx_quant.passes.fusion import sites
-from fx_quant.passes.nodes import is_float_cast
+from fx_quant.graph.activations import match_activation
+from fx_quant.graph.context import PassContext
+from fx_quant.graph.effects import Effects
+from fx_quant.graph.fusion import sites
+from fx_quant.graph.nodes import is_float_cast, named_arguments
+from fx_quant.ops.table import OPS
 
 
 def fuse_activations(gm: GraphModule, ctx: PassContext) -> None:
@@ -19,15 +20,22 @@ def fuse_activations(gm: GraphModule, ctx: PassContext) -> None:
             continue
         inputs = [activation.x, activation.multiplier]
         if site.can_fuse(inputs, effects):
-            operands = activation.x, activation.kind, activation.multiplier
-            site.replace_with(site.call(site.producer, ops.activation_fp8, *operands), inputs)
+            operands = {"x": activation.x, "kind": activation.kind, "multiplier": activation.multiplier}
+            site.replace_with(site.call(site.producer, ops.activation_fp8, **operands), inputs)
 
 
 def _feeds_only_fp8(node: Node) -> bool:
     # The kernel approximates the activation, which only FP8's own rounding makes harmless.
     return all(
         user.target is ops.quantize
-        or (user.target is ops.scaled_mm and user.args[0] is not node)  # A gradient's edge.
+        or _is_gradient_edge(node, user)
         or (is_float_cast(user) and _feeds_only_fp8(user))
         for user in node.users
     )
+
+
+def _is_gradient_edge(node: Node, user: Node) -> bool:
+    if user.target not in OPS:
+        return False
+    edges = OPS[user.target].gradient_edges
+    return all(name in edges for name, given in named_arguments(user).items() if given is node)

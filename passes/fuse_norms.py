@@ -4,14 +4,14 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fx_quant import ops
-from fx_quant.numerics import FLOAT_DTYPES
-from fx_quant.passes.context import PassContext
-from fx_quant.passes.edits import erase_unused, move_before, replace
-from fx_quant.passes.effects import Effects
-from fx_quant.passes.fusion import Site, sites
-from fx_quant.passes.nodes import binary_operands, has_shape, is_contiguous, op_name, operand, value
-from fx_quant.passes.norms import Norm, match_norm
-from fx_quant.passes.weights import Weights
+from fx_quant.graph.context import PassContext
+from fx_quant.graph.edits import erase_unused, move_before, replace
+from fx_quant.graph.effects import Effects
+from fx_quant.graph.fusion import Site, sites
+from fx_quant.graph.nodes import binary_operands, has_shape, is_contiguous, op_name, operand, value
+from fx_quant.graph.norms import Norm, match_norm
+from fx_quant.graph.weights import Weights
+from fx_quant.numerics.references import FLOAT_DTYPES
 
 
 def fuse_norms(gm: GraphModule, ctx: PassContext) -> None:
@@ -31,7 +31,9 @@ def fuse_norms(gm: GraphModule, ctx: PassContext) -> None:
         for parameter in _parameters(norm):
             move_before(parameter, anchor)
         op = ops.layernorm_fp8 if norm.centred else ops.rmsnorm_fp8
-        outputs = site.call(anchor, op, x, norm.weight, norm.bias, norm.eps, residual)
+        outputs = site.call(
+            anchor, op, x=x, weight=norm.weight, bias=norm.bias, eps=norm.eps, residual=residual
+        )
         site.replace_with(outputs, inputs)
         if terms:
             replace(norm.x, outputs[3])

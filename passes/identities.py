@@ -2,9 +2,9 @@
 
 from torch.fx import GraphModule, Node
 
-from fx_quant.passes.context import PassContext
-from fx_quant.passes.effects import Effects
-from fx_quant.passes.nodes import CASTS, arguments, is_tensor, op_name, operand, value
+from fx_quant.graph.context import PassContext
+from fx_quant.graph.effects import Effects
+from fx_quant.graph.nodes import CASTS, arguments, is_tensor, op_name, operand, value
 
 
 def drop_identities(gm: GraphModule, ctx: PassContext) -> None:

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
-from fx_quant.passes.context import PassContext
-from fx_quant.passes.edits import Builder, erase_unused, replace
-from fx_quant.passes.effects import Effects
-from fx_quant.passes.nodes import (
+from fx_quant.graph.builder import Builder
+from fx_quant.graph.context import PassContext
+from fx_quant.graph.edits import erase_unused, replace
+from fx_quant.graph.effects import Effects
+from fx_quant.graph.nodes import (
     arguments,
     binary_operands,
     has_shape,
@@ -20,7 +21,7 @@ from fx_quant.passes.nodes import (
     operand,
     value,
 )
-from fx_quant.passes.weights import Weights, is_parameter
+from fx_quant.graph.weights import Weights, is_parameter
 
 IsWeight = Callable[[Any], bool]
 

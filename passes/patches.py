@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from fx_quant.passes.context import PassContext, keep_unreported
-from fx_quant.passes.edits import Builder, replace
-from fx_quant.passes.nodes import arguments, is_contiguous, is_tensor, op_name, value
+from fx_quant.graph.builder import Builder
+from fx_quant.graph.context import PassContext
+from fx_quant.graph.edits import replace
+from fx_quant.graph.layers.kind import keep_unreported
+from fx_quant.graph.nodes import arguments, is_contiguous, is_tensor, op_name, value
 
 _CONVOLUTION = "input", "weight", "bias", "stride", "padding", "dilation", "groups"
 
@@ -15,7 +17,7 @@ _CONVOLUTION = "input", "weight", "bias", "stride", "padding", "dilation", "grou
 def unfold_patches(gm: GraphModule, ctx: PassContext) -> None:
     """On a GPU, turn each 16-bit `conv2d` over patches that tile the image into a 16-bit product."""
     for node in [node for node in gm.graph.nodes if op_name(node) == "conv2d" and is_tensor(node)]:
-        if ctx._card(value(node).device) and _embeds_patches(node):
+        if ctx.gpu(value(node).device) and _embeds_patches(node):
             _unfold(node)
 
 

@@ -4,9 +4,9 @@ import itertools
 
 from torch.fx import GraphModule
 
-from fx_quant.passes import subgraphs
-from fx_quant.passes.context import PassContext
-from fx_quant.passes.edits import erase_unused, inline
+from fx_quant.graph import subgraphs
+from fx_quant.graph.context import PassContext
+from fx_quant.graph.edits import erase_unused, inline
 
 
 def inline_regions(gm: GraphModule, ctx: PassContext) -> None:

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from fx_quant.passes.context import Linear, PassContext
-from fx_quant.passes.edits import Builder, replace
-from fx_quant.passes.nodes import arguments, value
-from fx_quant.passes.weights import prepares_weights
+from fx_quant._base.torch_api.tensors import contiguous_strides
+from fx_quant.graph import Linear
+from fx_quant.graph.builder import Builder
+from fx_quant.graph.context import PassContext
+from fx_quant.graph.edits import replace
+from fx_quant.graph.nodes import arguments, value
+from fx_quant.graph.weights import prepares_weights
 
 # A graph's arguments are plain values, so a placement travels as its axis, or as one of two words.
 Spelled = tuple[int | str, ...]
@@ -101,7 +104,7 @@ def _distributed(local: Tensor, x: Any, weight: Any, layout: Spelled) -> Tensor:
 def _whole(local: Tensor, mesh: Any, layout: Spelled, shape: torch.Size) -> Tensor:
     from torch.distributed.tensor import DTensor
 
-    stride = torch._prims_common.make_contiguous_strides_for(shape)
+    stride = contiguous_strides(shape)
     return DTensor.from_local(local.contiguous(), mesh, _placements(layout), shape=shape, stride=stride)
 
 

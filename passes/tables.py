@@ -1,12 +1,12 @@
 """Compute a rotary embedding's sines and cosines once. Left alone, Inductor redoes them for every head."""
 
-from torch._inductor import inductor_prims
 from torch.fx import GraphModule, Node
 
-from fx_quant.passes.context import PassContext
-from fx_quant.passes.edits import Builder
-from fx_quant.passes.effects import Effects
-from fx_quant.passes.nodes import CASTS, RESHAPES, has_shape, is_tensor, op_name, value
+from fx_quant._base.torch_api.inductor import inductor_prims
+from fx_quant.graph.builder import Builder
+from fx_quant.graph.context import PassContext
+from fx_quant.graph.effects import Effects
+from fx_quant.graph.nodes import CASTS, RESHAPES, has_shape, is_tensor, op_name, value
 
 
 def store_rotary_tables(gm: GraphModule, ctx: PassContext) -> None:
@@ -15,7 +15,7 @@ def store_rotary_tables(gm: GraphModule, ctx: PassContext) -> None:
     for node in [node for node in gm.graph.nodes if op_name(node) in ("sin", "cos") and is_tensor(node)]:
         table = _after_scaling(node)
         is_plain = not (value(table).requires_grad or effects.is_written(table))
-        if is_plain and ctx._card(value(table).device) and _is_broadcast(table):
+        if is_plain and ctx.gpu(value(table).device) and _is_broadcast(table):
             users, build = list(table.users), Builder(table.next)
             stored = build.call(inductor_prims.force_stride_order, table, build.call("stride", table))
             for user in users:

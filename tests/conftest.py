@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from fx_quant.cards import card_of
+from fx_quant._base.gpus import gpu_of
 from tests import support
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -16,8 +16,8 @@ settings.load_profile("seeded")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
-        card = card_of(torch.device("cuda")) if torch.cuda.is_available() else None
-        if not (card and card.has_fp8):
+        gpu = gpu_of(torch.device("cuda")) if torch.cuda.is_available() else None
+        if not (gpu and gpu.has_fp8):
             pytest.skip("needs a GPU with FP8 units")
 
 
@@ -38,8 +38,12 @@ def kernels(request):
     return support.interpreted if request.param == "interpreted" else support.on_the_gpu
 
 
-@pytest.fixture(params=["meaning", "interpreted", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["reference", "interpreted", pytest.param("gpu", marks=pytest.mark.gpu)])
 def engine(request):
-    """Like `kernels`, but also through the ops' plain-torch meanings."""
-    engines = {"meaning": support.by_meaning, "interpreted": support.interpreted, "gpu": support.on_the_gpu}
+    """Like `kernels`, but also through the ops' plain-torch references."""
+    engines = {
+        "reference": support.by_reference,
+        "interpreted": support.interpreted,
+        "gpu": support.on_the_gpu,
+    }
     return engines[request.param]

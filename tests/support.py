@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_map_only
 
 import fx_quant
 from fx_quant import Config
-from fx_quant.compiler import Backend
-from fx_quant.naming import Names
-from fx_quant.passes import subgraphs
+from fx_quant.graph import subgraphs
+from fx_quant.model.naming import Names
+from fx_quant.runtime.backend import Backend
 from fx_quant.testing import generated_code
 
 ALL = Config(select="all")
@@ -85,11 +85,11 @@ def bytes_held(model, *tensors):
 class EagerBackend(Backend):
     """The whole backend but for Inductor. It is quick, and keeps the rewritten graphs."""
 
-    def __init__(self, config=ALL, passes=None, model=None):
-        super().__init__(config, passes, model)
+    def __init__(self, config=ALL, passes=None, model=None, simulated=None):
+        super().__init__(config, passes, model, simulated=simulated)
         self.graphs = []
 
-    def _compile(self, gm, inputs, patches):
+    def compile_graph(self, gm, inputs, patches):
         self.graphs.append(gm)
         return gm.forward
 
@@ -114,7 +114,7 @@ def reasons(report):
     return {layer.name: layer.reason for layer in report.layers if not layer.rewritten}
 
 
-def by_meaning(model, *inputs, config=ALL, dynamic=None):
+def by_reference(model, *inputs, config=ALL, dynamic=None):
     backend = EagerBackend(config)
     return _checked(torch.compile(model, backend=backend, dynamic=dynamic), backend.report, model)
 

@@ -10,7 +10,8 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.utils import fresh_cache
 
 import fx_quant
-from fx_quant import Config, Product, Recipe, Spec, inductor
+from fx_quant import Config, Product, Recipe, Spec
+from fx_quant.runtime import sources
 from tests.support import ALL, assert_is_fp8, mlp, rewritten
 
 
@@ -85,7 +86,7 @@ def test_the_compile_cache_tells_configs_and_releases_apart(device, monkeypatch)
     with fresh_cache():
         cold = [run(config) for config in configs]
         warm = [run(config) for config in configs]
-        monkeypatch.setattr(inductor, "source_hash", lambda: "the next release")
+        monkeypatch.setattr(sources, "_package_digest", lambda: "the next release")
         upgraded = run(ALL)
     assert [hits for _, hits in (*cold, *warm, upgraded)] == [0, 0, 0, 2, 2, 2, 0]
     assert all(torch.equal(first, again) for (first, _), (again, _) in zip(cold, warm, strict=True))
@@ -107,5 +108,5 @@ def test_max_autotune_measures_the_candidates(gemm):
 def test_the_cache_key_covers_every_source_file(request):
     folders = [request.config.rootpath / name for name in ("fx_quant", "passes", "lowering")]
     files = {file.resolve() for folder in folders for file in folder.rglob("*") if file.is_file()}
-    sources = {file for file in files if file.suffix not in ("", ".pyc", ".typed")}
-    assert len(sources) > 80 and set(inductor.source_files()) == sources
+    expected = {file for file in files if file.suffix not in ("", ".pyc", ".typed")}
+    assert len(expected) > 80 and set(sources.package_files()) == expected

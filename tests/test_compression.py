@@ -10,8 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fx_quant
-from fx_quant import Config, FallbackError, FallbackWarning, Rule, compress, recipes, weight_cache
+from fx_quant import Config, FallbackError, FallbackWarning, Rule, compress, recipes
 from fx_quant.recipes import PRESETS
+from fx_quant.runtime import weight_cache
 from fx_quant.testing import generated_code
 from tests.support import (
     ALL,
@@ -71,13 +72,13 @@ def test_memory_drops_and_stays_down_when_compiled(preset, share):
 def test_each_original_is_freed_before_the_next_is_read(monkeypatch):
     model, alive = siblings(), []
     originals = [weakref.ref(layer.weight) for layer in model.layers]
-    encode = fx_quant.quantization.encode
+    encode = fx_quant.numerics.quantization.encode
 
     def counting(*args):
         alive.append(sum(original() is not None for original in originals))
         return encode(*args)
 
-    monkeypatch.setattr(fx_quant.quantization, "encode", counting)
+    monkeypatch.setattr(fx_quant.numerics.quantization, "encode", counting)
     compress(model)
     assert alive == [3, 2, 1] and not any(original() is not None for original in originals)
 

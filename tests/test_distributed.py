@@ -14,7 +14,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fx_quant
-from fx_quant import Config, Rule, weight_cache
+from fx_quant import Config, Rule
+from fx_quant.runtime import weight_cache
 from tests.support import ALL, error, reasons, rewritten
 
 pytestmark = pytest.mark.slow

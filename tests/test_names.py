@@ -8,7 +8,7 @@ from torch import nn
 
 import fx_quant
 from fx_quant import Config, Rule
-from fx_quant.reporting import NEVER_RAN
+from fx_quant.model.reporting import NEVER_RAN
 from tests.support import (
     ALL,
     EagerBackend,

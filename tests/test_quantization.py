@@ -5,8 +5,8 @@ import torch
 
 import fx_quant
 from fx_quant import Spec
-from fx_quant.formats import FORMATS
-from fx_quant.op_arguments import stored_as
+from fx_quant.numerics.formats import FORMATS
+from fx_quant.ops.arguments import stored_as
 from tests.support import error
 
 ops = torch.ops.fx_quant
@@ -122,7 +122,7 @@ def test_stochastic_rounding(engine, format):
 
     def function(x, seed):
         stored = ops.quantize(x, format, None, "fp32", seed)
-        return ops.dequantize(*stored, x.shape[-1], torch.float32, *stored_as(Spec(format)))
+        return ops.dequantize(*stored, x.shape[-1], torch.float32, *stored_as(Spec(format)).values())
 
     seed = torch.randint(2**62, (1,))
     fixed, rounded = engine(function, x, seed)(x, seed).split([len(levels), len(shares)], 1)

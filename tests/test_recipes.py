@@ -10,7 +10,7 @@ from torch.testing import FileCheck
 
 import fx_quant
 from fx_quant import Config, Product, Recipe, Rule, Spec, recipes
-from fx_quant.cards import CARDS
+from fx_quant._base.gpus import GPUS
 from fx_quant.recipes import PRESETS
 from fx_quant.testing import generated_code
 from tests.support import Module, error, everywhere, mlp, one_linear, reasons, rewrite, rewritten
@@ -62,7 +62,7 @@ def test_the_bias_is_inside_and_the_kernels_fit(name, rows):
         assert [launch.kind for launch in code.launches].index("scaled_mm") == len(code.launches) - 1
         FileCheck().check("tl.load(BIAS").check("+ bias[None, :]").run(code.launches[-1].source)
         binaries = code.compile()
-        assert all(each.shared_memory <= CARDS[target].shared_memory for each in binaries)
+        assert all(each.shared_memory <= GPUS[target].shared_memory for each in binaries)
         assert target != "sm90" or not any(each.spilled for each in binaries)
         assert ("dot_scaled" in code.launches[-1].source) == name.startswith("mx")
     assert ("block_scale" in binaries[-1].ptx) == name.startswith("mx")
@@ -75,7 +75,7 @@ def test_older_cards(recipe, target):
     model, x = one_linear(512, 64).bfloat16(), torch.randn(4, 512).bfloat16()
     code = generated_code(model, x, config=Config(recipe=recipe), target=target, dynamic=True)
     assert rewritten(code.report()) == ["fc"]
-    assert all(each.shared_memory <= CARDS[target].shared_memory for each in code.compile())
+    assert all(each.shared_memory <= GPUS[target].shared_memory for each in code.compile())
     assert error(code.run(), rewrite(model, x, config=Config(recipe=recipe))[0]) < 6e-3
 
 

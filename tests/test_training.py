@@ -17,7 +17,7 @@ from tests.support import ALL, EagerBackend, Module, error, everywhere, mlp, one
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(params=["meaning", "interpreted", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["reference", "interpreted", pytest.param("gpu", marks=pytest.mark.gpu)])
 def trainer(request):
     """Compiles a model to a function from an input and the output's gradient to all gradients."""
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import fx_quant
-from fx_quant import weight_cache
+from fx_quant.runtime import weight_cache
 from tests.support import ALL, EagerBackend, Module, assert_is_fp8, mlp, rewrite
 
 

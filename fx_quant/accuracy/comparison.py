@@ -9,13 +9,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fx_quant.accuracy.calls import Call
 from fx_quant.accuracy.metrics import Agreement, Noise, without_masked
-from fx_quant.accuracy.probe import Call, Probe
+from fx_quant.accuracy.probe import Probe
 from fx_quant.accuracy.samples import as_samples, has_logits, main_output
-from fx_quant.choice import mean_for
 from fx_quant.config import Config, or_default
+from fx_quant.model.choice import calibration_for
+from fx_quant.model.reporting import Report, label_of, table
 from fx_quant.recipes import Recipe
-from fx_quant.reporting import Report, label_of, table
 
 _PLOTTED_LAYERS = 40
 
@@ -89,7 +90,7 @@ def compare(model: nn.Module, samples: Iterable[Any], cfg: Config | None = None)
     noises: dict[str, Noise] = defaultdict(Noise)
 
     def quantized(call: Call) -> Tensor:
-        return call.quantized(call.recipe, mean_for(config, call.owner, call.recipe))
+        return call.quantized(call.recipe, calibration_for(config, call.owner, call.recipe))
 
     def measured(call: Call) -> Tensor:
         exact = call.exact()

@@ -6,56 +6,22 @@ is traced once and not compiled, and each run may compute them in another way.
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from fx_quant import numerics, quantization, torch_compat
+from fx_quant._base.torch_api import dynamo
+from fx_quant.accuracy.calls import Call, Previews
 from fx_quant.accuracy.samples import Sample
-from fx_quant.choice import choose
-from fx_quant.compiler import Backend
 from fx_quant.config import Config
-from fx_quant.ledger import Ledger
-from fx_quant.naming import Names, Owner, unwrap
+from fx_quant.model.choice import choose
+from fx_quant.model.naming import Names, Owner, unwrap
+from fx_quant.model.reporting import NEVER_RAN, Report
 from fx_quant.passes import PassContext, default_passes, quantize_linears
-from fx_quant.passes.selection import select
 from fx_quant.recipes import Recipe
-from fx_quant.reporting import NEVER_RAN, Report
-from fx_quant.spec import fit
-
-
-@dataclass(frozen=True)
-class Call:
-    """One call of a linear. `recipe` is what the config gives it."""
-
-    owner: Owner
-    recipe: Recipe
-    x: Tensor
-    weight: Tensor
-    bias: Tensor | None
-
-    def exact(self) -> Tensor:
-        return F.linear(self.x, self.weight, self.bias)
-
-    def quantized(self, recipe: Recipe | None, mean: Tensor | None) -> Tensor:
-        """What the backend's ops would give."""
-        if recipe is None:
-            return self.exact()
-        left, right, device = recipe.forward.left, recipe.forward.right, self.x.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.x.dtype
-        x, bias = self.x, self.bias
-        if left and mean is not None and len(mean) == x.shape[-1]:
-            mean = mean.to(x.device)
-            x, offset = x.float() - mean.float(), numerics.response_to(mean, self.weight)
-            bias = (offset if bias is None else offset + bias).to(dtype)
-        weight = quantization.quantize(self.weight, fit(right, *self.weight.shape)[0])
-        operand = quantization.quantize(x, fit(left, None, x.shape[-1])[0]) if left else x.to(dtype)
-        return numerics.scaled_mm(operand, weight, bias, dtype)
-
+from fx_quant.runtime.backend import Backend
 
 Compute = Callable[[Call], Tensor]
 
@@ -69,7 +35,7 @@ class Probe:
         def call(sample: Sample) -> Any:
             return model(*sample.args, **sample.kwargs)
 
-        torch_compat.isolate(call)
+        dynamo.isolate(call)
         self._backend, is_dynamic = _Probing(config, model), len({sample.shapes for sample in samples}) > 1
         self._call = torch.compile(call, backend=self._backend, dynamic=is_dynamic)
 
@@ -99,7 +65,7 @@ class Probe:
             if owner.parameter in unseen and weight.dim() == 2 and choose(self._backend.config, owner).recipe
         ]
         if missed:
-            self._backend._ledger.announce(
+            self._backend.ledger.announce(
                 f"{len(missed)} linears, such as {missed[0]}, are not measured: the samples did not run "
                 "them, or a graph break left them outside the compiled code."
             )
@@ -110,22 +76,24 @@ class _Probing(Backend):
 
     def __init__(self, config: Config, model: nn.Module) -> None:
         passes = default_passes()
-        super().__init__(config, [*passes[: passes.index(quantize_linears)], self._attach], model)
-        self._ledger = Ledger(config, is_trial=True)
+        super().__init__(
+            config, [*passes[: passes.index(quantize_linears)], self._attach], model, is_trial=True
+        )
+        self._previews = Previews()
         self.layers: dict[str, tuple[Owner, Recipe]] = {}
         self.compute: Compute = Call.exact
 
     def _attach(self, gm: GraphModule, ctx: PassContext) -> None:
         def probed(parameter: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            return self.compute(Call(*self.layers[parameter], x, weight.detach(), bias))
+            return self.compute(Call(*self.layers[parameter], x, weight.detach(), bias, self._previews))
 
-        for linear, recipe in select(ctx.linears(gm), ctx):
-            assert linear._source is not None
-            self.layers[linear._owner.parameter] = linear._owner, recipe
-            linear.node.target, linear.node.args = probed, (linear._owner.parameter, *linear.node.args)
-            ctx._record(linear._owner, linear._source, recipe, None)
+        for linear, recipe in ctx.select(gm):
+            assert linear.source is not None
+            self.layers[linear.owner.parameter] = linear.owner, recipe
+            linear.node.target, linear.node.args = probed, (linear.owner.parameter, *linear.node.args)
+            ctx.record(linear.owner, linear.source, recipe, None)
 
-    def _compile(self, gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
+    def compile_graph(self, gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
         return gm.forward
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
-from fx_quant import checks, hugging_face
-from fx_quant.naming import HEAD, Names
+from fx_quant._base import checks
+from fx_quant._base.torch_api.tensors import tree_leaves, tree_map
+from fx_quant.model import libraries
+from fx_quant.model.naming import HEAD, Names, unwrap
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def as_samples(samples: Iterable[Any], model: nn.Module) -> list[Sample]:
     if isinstance(samples, Tensor | Mapping | str) or not isinstance(samples, Iterable):
         raise TypeError(f"samples must be {description}; got one {type(samples).__name__}. Put it in a list.")
     checks.instance("model", model, nn.Module, "an nn.Module")
-    mask = "decoder_attention_mask" if hugging_face.is_encoder_decoder(model) else "attention_mask"
+    mask = libraries.library_of(unwrap(model)).mask_argument(unwrap(model))
     found = []
     args: tuple[Any, ...]
     for sample in samples:

@@ -12,8 +12,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fx_quant.accuracy.probe import Call, Probe
+from fx_quant.accuracy.calls import Call
+from fx_quant.accuracy.probe import Probe
 from fx_quant.accuracy.samples import Sample, main_output
+from fx_quant.config.calibration import Calibration
 from fx_quant.recipes import Recipe
 
 
@@ -21,10 +23,13 @@ class Sensitivities:
     """`costs[parameter, recipe]` is in proportion to the KL that the layer would add under that recipe."""
 
     def __init__(
-        self, probe: Probe, means: Mapping[str, Tensor], candidates: Callable[[Recipe], Sequence[Recipe]]
+        self,
+        probe: Probe,
+        calibrations: Mapping[str, Calibration],
+        candidates: Callable[[Recipe], Sequence[Recipe]],
     ) -> None:
         self.costs: dict[tuple[str, Recipe], float] = defaultdict(float)
-        self._probe, self._means, self._candidates = probe, means, candidates
+        self._probe, self._calibrations, self._candidates = probe, calibrations, candidates
         self._generator = torch.Generator().manual_seed(0)
 
     @torch.inference_mode(False)
@@ -56,5 +61,5 @@ class Sensitivities:
     def _weigh(self, call: Call, gradient: Tensor) -> None:
         parameter, exact = call.owner.parameter, call.exact().float()
         for recipe in (call.recipe, *self._candidates(call.recipe)):
-            error = call.quantized(recipe, self._means.get(parameter)).float() - exact
+            error = call.quantized(recipe, self._calibrations.get(parameter, {})).float() - exact
             self.costs[parameter, recipe] += (error * gradient).sum(-1).square().sum().item()

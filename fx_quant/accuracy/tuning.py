@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from fx_quant import recipes
+from fx_quant._base.fallbacks import Announcer
+from fx_quant.accuracy.calls import Call
 from fx_quant.accuracy.metrics import Agreement
 from fx_quant.accuracy.moments import Centre, Moments
-from fx_quant.accuracy.probe import Call, Probe
+from fx_quant.accuracy.probe import Probe
 from fx_quant.accuracy.samples import Sample, as_samples, has_logits, main_output
 from fx_quant.accuracy.sensitivity import Sensitivities
 from fx_quant.config import Config, Rule, or_default
-from fx_quant.fallbacks import Announcer
+from fx_quant.config.calibration import Calibration
 from fx_quant.recipes import Recipe
 
 # A finer recipe keeps a layer small and fast, so it is preferred to 16 bits if this much of the cost remains.
@@ -49,7 +51,9 @@ def tune(
         cause = "no input has a large mean" if centres else "no input is quantized"
         announce(f"{cause}, so there is nothing to centre. With max_kl, tune can move layers.")
     if max_kl is not None:
-        moves = _Budget(probe, inputs, logits, means).meet(max_kl)
+        moves = _Budget(probe, inputs, logits, {name: {"mean": mean} for name, mean in means.items()}).meet(
+            max_kl
+        )
         if moves and moves == dict.fromkeys(probe.layers):
             announce(
                 f"max_kl={max_kl} cannot be met with any layer quantized, so the config leaves all alone."
@@ -97,7 +101,7 @@ class _Budget:
     probe: Probe
     samples: list[Sample]
     logits: list[Tensor]
-    means: Mapping[str, Tensor]
+    calibrations: Mapping[str, Calibration]
 
     def meet(self, max_kl: float) -> Moves:
         """The fewest steps, taken in order, that meet the budget. The order is predicted, the KL measured."""
@@ -123,7 +127,7 @@ class _Budget:
         return moves(passing)
 
     def _steps(self) -> Iterator[_Step]:
-        found = Sensitivities(self.probe, self.means, _finer)
+        found = Sensitivities(self.probe, self.calibrations, _finer)
         for sample in _progress(self.samples, "Ranking layers"):
             found.add(sample)
         for name, (_, recipe) in self.probe.layers.items():
@@ -138,7 +142,7 @@ class _Budget:
     def _measure(self, moves: Moves) -> float:
         def quantized(call: Call) -> Tensor:
             name = call.owner.parameter
-            return call.quantized(moves.get(name, call.recipe), self.means.get(name))
+            return call.quantized(moves.get(name, call.recipe), self.calibrations.get(name, {}))
 
         agreement = Agreement()
         label = f"Moving {len(moves)} of {len(self.probe.layers)} layers"

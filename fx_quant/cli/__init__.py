@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fx_quant.checkpoints import LAYOUTS
 from fx_quant.cli import commands
+from fx_quant.deploy.checkpoints import LAYOUTS
 from fx_quant.recipes import PRESETS
 
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 import fx_quant
-from fx_quant import config_files
 from fx_quant.cli import pretrained, text, timing
-from fx_quant.compression import Plan
 from fx_quant.config import Config
-from fx_quant.reporting import Report
+from fx_quant.config import files as config_files
+from fx_quant.deploy.compression import Plan
+from fx_quant.model.reporting import Report, summary_of
 
 _NEW_TOKENS = 24
 _WARM_UP_CALLS = 3  # A CUDA graph is recorded on the second.
@@ -97,14 +97,14 @@ def bench(args: Namespace) -> Result:
             calls[name] = functools.partial(compiled, **inputs)
             for _ in range(_WARM_UP_CALLS):
                 calls[name]()
-        times, card = timing.race(calls), torch.cuda.get_device_name()
+        times, gpu = timing.race(calls), torch.cuda.get_device_name()
     speed_up = times["bf16"] / times["fx_quant"]
-    data = {"card": card, "tokens": tokens.numel(), "microseconds": times, "speed_up": speed_up}
+    data = {"card": gpu, "tokens": tokens.numel(), "microseconds": times, "speed_up": speed_up}
     summary = (
         f"{speed_up:.2f}x as fast as compiled bf16 ({times['fx_quant']:.0f} against {times['bf16']:.0f} µs) "
-        f"on {shape[0]} x {shape[1]} tokens, on {card}"
+        f"on {shape[0]} x {shape[1]} tokens, on {gpu}"
     )
-    return Result(f"{backend.report()._summary()}\n{summary}", data | _described(backend.report()))
+    return Result(f"{summary_of(backend.report())}\n{summary}", data | _described(backend.report()))
 
 
 def _config(args: Namespace, default_recipe: str | None = None) -> Config:

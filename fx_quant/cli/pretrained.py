@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx_quant.checkpoints import folders, hub
+from fx_quant.deploy.checkpoints import folders, hub
 
 _USUAL_LENGTH = 512
 

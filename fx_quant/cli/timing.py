@@ -18,7 +18,7 @@ def race(calls: Mapping[str, Call], rounds: int = ROUNDS) -> dict[str, float]:
     repeats = max(1, round(_MILLISECONDS_PER_ROUND / slowest))
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
-        # The card throttles under load, so a fixed order would favour whoever runs first.
+        # The GPU throttles under load, so a fixed order would favour whoever runs first.
         for name in random.sample(list(calls), len(calls)):
             times[name].append(1000 * _milliseconds(calls[name], repeats))
     return {name: statistics.median(samples) for name, samples in times.items()}

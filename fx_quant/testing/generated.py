@@ -9,13 +9,15 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from fx_quant import checks, inductor, torch_compat
-from fx_quant.cards import CARDS, Card
-from fx_quant.compiler import Backend
+from fx_quant._base import checks
+from fx_quant._base.gpus import GPUS, Gpu
+from fx_quant._base.torch_api import dynamo
 from fx_quant.config import Config
+from fx_quant.graph.subgraphs import copy_graph
+from fx_quant.model.reporting import Report
 from fx_quant.passes import Pass
-from fx_quant.passes.subgraphs import copy_graph
-from fx_quant.reporting import Report
+from fx_quant.runtime import inductor
+from fx_quant.runtime.backend import Backend
 from fx_quant.testing import execution, simulation
 from fx_quant.testing.kernels import Binary
 from fx_quant.testing.launches import Launch, find_launches
@@ -35,12 +37,12 @@ def generated_code(
     `config` defaults to ``Config(select="all")``, since test models are too small for "auto" to rewrite.
     The model runs under `no_grad`, unless `grad` is set.
     """
-    card = CARDS[checks.choice("target", target, CARDS)]
+    gpu = GPUS[checks.choice("target", target, GPUS)]
     held = list(model.parameters()) if isinstance(model, nn.Module) else []
     for tensor in (*inputs, *held):
         if isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
             raise ValueError(f"generated_code takes a model and inputs on the CPU; got {tensor.device}.")
-    backend = _SimulatedBackend(card, Config(select="all") if config is None else config, passes, model)
+    backend = _SimulatedBackend(gpu, Config(select="all") if config is None else config, passes, model)
     return GeneratedCode(backend, model, inputs, dynamic=dynamic, grad=grad)
 
 
@@ -59,7 +61,7 @@ class GeneratedCode:
         def whole_model(*args: Any) -> Any:
             return model(*args)
 
-        torch_compat.isolate(whole_model)
+        dynamo.isolate(whole_model)
         backend.entry = whole_model.__code__
         self._backend, self._inputs, self._grad = backend, inputs, grad
         self._compiled = torch.compile(whole_model, backend=backend, dynamic=dynamic)
@@ -88,7 +90,7 @@ class GeneratedCode:
     def compile(self) -> list[Binary]:
         """Each distinct Triton kernel, compiled for the target."""
         kernels = dict.fromkeys(launch._kernel for launch in self.launches if launch._kernel)
-        return [kernel.compile(self._backend.card.capability) for kernel in kernels]
+        return [kernel.compile(self._backend.gpu.capability) for kernel in kernels]
 
     def run(self, *inputs: Any) -> Any:
         """Call the model through these kernels, on the CPU. With no inputs, the first ones are used."""
@@ -101,24 +103,26 @@ class _AllGenerated(BaseException):
 
 
 class _SimulatedBackend(Backend):
-    def __init__(self, card: Card, config: Config, passes: Iterable[Pass] | None, model: object) -> None:
-        super().__init__(config, passes, model if isinstance(model, nn.Module) else None)
-        self.card = self._simulated = card
+    def __init__(self, gpu: Gpu, config: Config, passes: Iterable[Pass] | None, model: object) -> None:
+        super().__init__(config, passes, model if isinstance(model, nn.Module) else None, simulated=gpu)
+        self.gpu = gpu
         self.sources: list[str] = []
         self.entry: object = None
         self.interprets = False
         self._is_only_graph = False
 
     def __call__(self, gm: GraphModule, *args: Any, **kwargs: Any) -> inductor.Compiled:
-        is_entry = torch_compat.frame_being_compiled() is self.entry
-        self._is_only_graph = is_entry and not torch_compat.ends_in_graph_break(gm)
+        is_entry = dynamo.frame_being_compiled() is self.entry
+        self._is_only_graph = is_entry and not dynamo.ends_in_graph_break(gm)
         return super().__call__(gm, *args, **kwargs)
 
-    def _compile(self, gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> inductor.Compiled:
+    def compile_graph(
+        self, gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]
+    ) -> inductor.Compiled:
         return inductor.compile_graph(gm, inputs, patches | simulation.SETTINGS, inner_compile=self._generate)
 
     def _generate(self, gm: GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
-        meaning, count = copy_graph(gm), len(inputs)
+        reference, count = copy_graph(gm), len(inputs)
 
         def load(source: str) -> simulation.BoxedCall:
             self.sources.append(source)
@@ -129,8 +133,8 @@ class _SimulatedBackend(Backend):
                     return loaded()(args)
                 if self._is_only_graph:
                     raise _AllGenerated
-                return meaning(*args[:count])  # The graphs after a break need real values.
+                return reference(*args[:count])  # The graphs after a break need real values.
 
             return call
 
-        return simulation.compile_for(self.card, gm, inputs, load, **options)
+        return simulation.compile_for(self.gpu, gm, inputs, load, **options)

@@ -16,7 +16,7 @@ from torch._inductor.runtime import triton_helpers
 from triton.runtime import interpreter
 
 from fx_quant import ops
-from fx_quant.formats import FORMATS
+from fx_quant.numerics.formats import FORMATS
 from fx_quant.testing import assembly
 from fx_quant.testing.kernels import Kernel
 
@@ -43,7 +43,7 @@ def launch(kernel: Kernel, args: Sequence[Any]) -> None:
         )
     named = {name: arg.detach() if isinstance(arg, Tensor) else arg for name, arg in named.items()}
     for name, kind in kernel.options["triton_meta"]["signature"].items():
-        if kind == "*u8":  # A card without FP8 sees its bytes.
+        if kind == "*u8":  # A GPU without FP8 sees its bytes.
             named[name] = named[name].view(torch.uint8)
     tensors = [arg for arg in named.values() if isinstance(arg, Tensor)]
     interpreted = _interpreted(function.fn)

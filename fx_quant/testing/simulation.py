@@ -17,7 +17,7 @@ from torch._inductor.runtime.hints import DeviceProperties
 from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
 
-from fx_quant.cards import Card
+from fx_quant._base.gpus import Gpu
 
 _CUDA = torch.device("cuda", 0)
 
@@ -32,9 +32,9 @@ BoxedCall = Callable[[list[Any]], Any]
 
 
 def compile_for(
-    card: Card, gm: GraphModule, inputs: Sequence[Any], load: Callable[[str], BoxedCall], **options: Any
+    gpu: Gpu, gm: GraphModule, inputs: Sequence[Any], load: Callable[[str], BoxedCall], **options: Any
 ) -> Any:
-    """Inductor's last stage, on `gm` moved to `card`. `load` is given the source, and stands in for it."""
+    """Inductor's last stage, on `gm` moved to `gpu`. `load` is given the source, and stands in for it."""
     constants = _lift_constants(gm)
     # As static inputs, they are not looked for among a call's arguments.
     lifted = range(len(inputs), len(inputs) + len(constants))
@@ -52,7 +52,7 @@ def compile_for(
 
         return types.SimpleNamespace(call=call, __file__=graph.cache_path)
 
-    with _pretending(card), mock.patch.object(GraphLowering, "_compile_to_module_lines", load_module):
+    with _pretending(gpu), mock.patch.object(GraphLowering, "_compile_to_module_lines", load_module):
         with mode:
             moved = [_moved(example) for example in (*inputs, *constants)]
             for part in gm.modules():
@@ -99,11 +99,11 @@ def _moved(value: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _pretending(card: Card) -> Iterator[None]:
-    major, minor = divmod(card.capability, 10)
+def _pretending(gpu: Gpu) -> Iterator[None]:
+    major, minor = divmod(gpu.capability, 10)
     limits: dict[str, Any] = {
         "major": major,
-        "multi_processor_count": card.processors,
+        "multi_processor_count": gpu.sms,
         "regs_per_multiprocessor": 65536,
         "max_threads_per_multi_processor": 2048,
         "max_threads_per_block": 1024,
@@ -111,20 +111,20 @@ def _pretending(card: Card) -> Iterator[None]:
     }
     properties = types.SimpleNamespace(
         **limits,
-        name=f"simulated {card.name}",
+        name=f"simulated {gpu.name}",
         gcnArchName="",
         minor=minor,
         total_memory=80 * 2**30,
         L2_cache_size=50 * 2**20,
-        shared_memory_per_block_optin=card.shared_memory,
+        shared_memory_per_block_optin=gpu.shared_memory,
     )
     answers: list[tuple[Any, str, Any]] = [
         (torch.cuda, "get_device_properties", properties),
         (CudaInterface, "get_device_properties", properties),
         (CudaInterface, "is_bf16_supported", True),
-        (DeviceProperties, "create", DeviceProperties(type="cuda", index=0, cc=card.capability, **limits)),
+        (DeviceProperties, "create", DeviceProperties(type="cuda", index=0, cc=gpu.capability, **limits)),
         ("torch._inductor.scheduler", "has_triton", True),
-        ("torch.utils._triton", "triton_hash_with_backend", card.name),
+        ("torch.utils._triton", "triton_hash_with_backend", gpu.name),
         ("torch._inductor.runtime.triton_helpers", "set_driver_to_gpu", None),
         ("fx_quant.lowering.library", "accepts", True),
     ]

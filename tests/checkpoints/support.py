@@ -1,6 +1,6 @@
 import torch
 
-from fx_quant.checkpoints.contents import slots_of
+from fx_quant.deploy.checkpoints.contents import slots_of
 from tests.support import tiny_lm
 
 TOKENS = torch.arange(24).view(2, 12)

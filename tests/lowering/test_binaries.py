@@ -1,13 +1,14 @@
-"""The generated kernels, compiled for real cards."""
+"""The generated kernels, compiled for real GPUs."""
 
 import re
 
 import pytest
 import torch
 
-from fx_quant import Config, recipes
-from fx_quant.cards import CARDS
+from fx_quant import Config, Spec, recipes
+from fx_quant._base.gpus import GPUS
 from fx_quant.lowering import tiles
+from fx_quant.numerics.methods import method_for
 from fx_quant.testing import generated_code
 from tests.support import Module, mlp, one_linear
 
@@ -17,14 +18,18 @@ TARGETS = ["sm89", "sm90"]
 def table():
     for target in TARGETS:
         for aligned, fast_accum in [(True, True), (True, False), (False, True)]:
-            for tile in tiles.gemm_tiles(CARDS[target], aligned=aligned, fast_accum=fast_accum):
+            for tile in tiles.gemm_tiles(
+                GPUS[target],
+                method_for(Spec("e4m3"), Spec("e4m3")),
+                tiles.Operands(aligned=aligned, fast_accum=fast_accum),
+            ):
                 yield target, tile, aligned, fast_accum
 
 
 def assert_fits(binaries, target):
     for binary in binaries:
         assert binary.spilled == 0, binary
-        assert binary.shared_memory <= CARDS[target].shared_memory, binary
+        assert binary.shared_memory <= GPUS[target].shared_memory, binary
 
 
 def assert_shares_a_processor(binary, residents):
@@ -50,7 +55,7 @@ def test_later_cards_compile(target):
     x = torch.empty(2, 8, 1024, dtype=torch.bfloat16)
     binaries = generated_code(mlp(1024, 4096).bfloat16(), x, target=target, dynamic=True).compile()
     assert len(binaries) == 4
-    assert max(binary.shared_memory for binary in binaries) <= CARDS[target].shared_memory
+    assert max(binary.shared_memory for binary in binaries) <= GPUS[target].shared_memory
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

@@ -6,8 +6,9 @@ import torch.nn.functional as F
 
 import fx_quant
 from fx_quant import Config, Spec
-from fx_quant.cards import CARDS
+from fx_quant._base.gpus import GPUS
 from fx_quant.lowering import tiles
+from fx_quant.numerics.methods import method_for
 from tests.support import error
 
 ops = torch.ops.fx_quant
@@ -15,9 +16,13 @@ TEMPLATES = Config(select="all", gemm="triton")
 EVERY_TILE = list(
     dict.fromkeys(
         tile
-        for card in ("sm90", "sm120")
+        for gpu in ("sm90", "sm120")
         for aligned in (True, False)
-        for tile in tiles.gemm_tiles(CARDS[card], aligned=aligned, fast_accum=True)
+        for tile in tiles.gemm_tiles(
+            GPUS[gpu],
+            method_for(Spec("e4m3"), Spec("e4m3")),
+            tiles.Operands(aligned=aligned, fast_accum=True),
+        )
     )
 )
 
@@ -58,7 +63,13 @@ def test_each_tile_on_ragged_edges(kernels, force, tile):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("n", [264, 257])
 def test_tma_with_each_way_of_storing(kernels, force, dtype, n):
-    force(tiles.gemm_tiles(CARDS["sm90"], aligned=True, fast_accum=True)[-1])
+    force(
+        tiles.gemm_tiles(
+            GPUS["sm90"],
+            method_for(Spec("e4m3"), Spec("e4m3")),
+            tiles.Operands(aligned=True, fast_accum=True),
+        )[-1]
+    )
     check(kernels, (*operands(3, 400, 48, n=n), torch.randn(n).to(dtype)), dtype)
 
 

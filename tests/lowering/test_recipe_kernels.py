@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fx_quant import Config, Spec
-from fx_quant.op_arguments import stored_as, tile_of
-from fx_quant.quantization import Quantized
+from fx_quant.numerics.quantization import Quantized
+from fx_quant.ops.arguments import stored_as, tile_of
 from fx_quant.testing import generated_code
 from tests.support import allowing_bare_ops, error
 
@@ -98,7 +98,7 @@ def product(left, right, m, n, k, dtype):
     stored = (x.to(dtype),) if left is None else ops.quantize(x, *arguments(left))
 
     def function(bias, weight_data, weight_scale, x_data, x_scale=None):
-        options = dtype, True, *stored_as(left), *stored_as(right)
+        options = dtype, True, *stored_as(left).values(), *stored_as(right).values()
         return ops.scaled_mm(x_data, x_scale, weight_data, weight_scale, bias, *options)
 
     return function, (torch.randn(n).to(dtype), *ops.quantize(weight, *arguments(right)), *stored)
@@ -157,7 +157,7 @@ def test_a_card_without_fp8_encodes_it_by_hand(format):
 @pytest.mark.parametrize("spec", [SPECS[0], SPECS[2], MX4, Spec("nf4", (1, 64))], ids=str)
 def test_dequantize(kernels, spec):
     def function(data, scale):
-        return ops.dequantize(data, scale, 601, torch.float32, *stored_as(spec))
+        return ops.dequantize(data, scale, 601, torch.float32, *stored_as(spec).values())
 
     inputs = ops.quantize(torch.randn(3, 3, 601), *arguments(spec))
     assert torch.equal(kernels(function, *inputs)(*inputs), function(*inputs))

@@ -1,4 +1,4 @@
-"""The generated row kernels against the ops' plain-torch meanings."""
+"""The generated row kernels against the ops' plain-torch references."""
 
 from dataclasses import replace
 
@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fx_quant.cards import CARDS
-from fx_quant.numerics import ACTIVATIONS
+from fx_quant._base.gpus import GPUS
+from fx_quant.numerics.references import ACTIVATIONS
 from tests.support import error, interpreted
 
 ops = torch.ops.fx_quant
@@ -49,8 +49,8 @@ def test_quantize(kernels, shape, dtype):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_program_takes_several_narrow_rows(kernels, dynamic, monkeypatch):
-    if kernels is interpreted:  # A smaller card, which fewer rows fill.
-        monkeypatch.setitem(CARDS, "sm90", replace(CARDS["sm90"], processors=2))
+    if kernels is interpreted:  # A smaller GPU, which fewer rows fill.
+        monkeypatch.setitem(GPUS, "sm90", replace(GPUS["sm90"], sms=2))
     x = spread_rows(3, 45 if kernels is interpreted else 4001, 200)
     check(kernels, lambda x: ops.layernorm_fp8(x, None, None, 1e-5), x, dynamic=dynamic)
 

@@ -1,12 +1,14 @@
 """The passes that speed up what stays in 16 bits."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch import nn
 
 import fx_quant
 from benchmarks.workloads import Workload
-from fx_quant.cards import CARDS
+from fx_quant._base.gpus import GPUS
 from fx_quant.testing import generated_code
 from tests.support import EagerBackend, Module, error, rewrite, rewritten
 
@@ -31,7 +33,7 @@ def test_stored_tables_leave_the_result_as_it_was():
 
     model, inputs = Module(forward, fc=nn.Linear(32, 8)), (torch.randn(5, 3, 32), torch.randn(8, 5).T)
     backend = EagerBackend()
-    backend._simulated = CARDS["sm90"]
+    backend.settings = dataclasses.replace(backend.settings, simulated=GPUS["sm90"])
     with torch.no_grad():
         result = torch.compile(model, backend=backend)(*inputs)
     assert "force_stride_order" in backend.graphs[0].code
@@ -57,7 +59,7 @@ def test_a_patch_embedding_becomes_a_16_bit_product(options, side, unfolds):
 
     model = Module(forward, embed=nn.Conv2d(3, 24, **options), fc=nn.Linear(24, 8)).bfloat16()
     image, backend = torch.randn(2, 3, side, side).bfloat16(), EagerBackend()
-    backend._simulated = CARDS["sm90"]
+    backend.settings = dataclasses.replace(backend.settings, simulated=GPUS["sm90"])
     result, expected = torch.compile(model, backend=backend)(image)[0], model.embed(image)
     assert ("conv2d" not in backend.graphs[0].code) == unfolds
     assert error(result, expected) < 0.004 and result.stride() == expected.stride()

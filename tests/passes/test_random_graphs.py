@@ -77,7 +77,7 @@ def assert_agree(fused, model, x):
 @settings(max_examples=60)
 @given(cases())
 @pytest.mark.slow
-def test_by_meaning(case):
+def test_by_reference(case):
     torch.compiler.reset()
     assert_agree(rewrite(*case, passes=fx_quant.default_passes())[0], *case)
 

@@ -1,10 +1,12 @@
+import dataclasses
+
 import pytest
 import torch
 from torch import nn
 
 import fx_quant
 from fx_quant import Config, Rule
-from fx_quant.cards import CARDS
+from fx_quant._base.gpus import GPUS
 from fx_quant.testing import generated_code
 from tests.support import ALL, EagerBackend, Module, mlp, one_linear, reasons, rewrite, rewritten
 
@@ -61,7 +63,7 @@ def test_auto_plans_for_tokens_and_target_and_not_for_the_call(k, n, tokens, pay
         assert pays_off or layer.reason.startswith("FP8 would be")
 
 
-def test_auto_plans_for_the_tensors_own_card():
+def test_auto_plans_for_the_tensors_own_gpu():
     model = Module(lambda m, x: m.small(m.large(x)), large=nn.Linear(4096, 4096), small=nn.Linear(4096, 16))
     report = generated_code(model, torch.empty(4, 4096), config=Config()).report()
     assert rewritten(report) == ["large"] and "8192 tokens on sm90" in reasons(report)["small"]
@@ -77,7 +79,7 @@ def test_a_card_without_fp8_says_so_once():
 
 def test_strict_refuses_a_card_without_fp8():
     backend = EagerBackend(Config(select="all", strict=True))
-    backend._simulated = CARDS["sm80"]
+    backend.settings = dataclasses.replace(backend.settings, simulated=GPUS["sm80"])
     for _ in range(2):
         with pytest.raises(fx_quant.FallbackError, match="sm80 has no FP8 units"):
             torch.compile(mlp(), backend=backend)(torch.randn(4, 32))

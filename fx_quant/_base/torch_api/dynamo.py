@@ -1,0 +1,75 @@
+"""Dynamo: the frame that is being compiled, and what it records about a graph's inputs."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.source import LocalSource
+from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch.fx import GraphModule, Node
+
+__all__ = ["LocalSource", "compile_lock", "detect_fake_mode"]
+
+_STATIC_INPUT = "_dynamo_static_input_type"
+_isolated = itertools.count()
+
+
+def tracing_in(mode: Any) -> contextlib.AbstractContextManager[Any]:
+    """Make `mode` the fake mode that Dynamo, AOTAutograd and Inductor find."""
+    return tracing(TracingContext(mode))
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
+def is_static_input(placeholder: Node) -> bool:
+    """Whether Dynamo takes this input for a parameter or a buffer."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get(_STATIC_INPUT))
+
+
+def mark_static_input(placeholder: Node) -> None:
+    """Tell CUDA graphs to read this input where it lies, instead of copying it on every replay."""
+    placeholder.meta["tensor_dict"] = {_STATIC_INPUT: "unguarded"}
+    placeholder._dynamo_source = None  # type: ignore[attr-defined]
+
+
+def copy_dynamo_metadata(original: GraphModule, copy: GraphModule) -> None:
+    """Carry over what AOTAutograd needs to find static inputs and to guard on aliased ones."""
+    copy.meta.update(original.meta)
+    if hasattr(original, "_param_name_to_source"):
+        copy._param_name_to_source = original._param_name_to_source
+    placeholders = (gm.graph.find_nodes(op="placeholder") for gm in (original, copy))
+    for old, new in zip(*placeholders, strict=True):
+        new._dynamo_source = getattr(old, "_dynamo_source", None)
+
+
+def isolate(function: Callable[..., Any]) -> None:
+    """Give `function` its own recompile limit, and its own memory of which sizes have changed."""
+    code = function.__code__
+    function.__code__ = code.replace(co_name=f"{code.co_name}_{next(_isolated)}")
+
+
+def frame_being_compiled() -> CodeType | None:
+    context = torch._guards.TracingContext.try_get()
+    return context.traced_code[0] if context and context.traced_code else None
+
+
+def frames_being_traced() -> list[Any]:
+    """Dynamo's stand-in for the frame that it is compiling, which is not on the Python stack yet."""
+    translator = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    return [translator] if translator else []
+
+
+def is_last_allowed_compile(code: CodeType) -> bool:
+    """Whether, after the compile in progress, Dynamo will refuse to compile `code` again."""
+    entries = torch._dynamo.eval_frame._debug_get_cache_entry_list(code)
+    return len(entries) + 1 >= torch._dynamo.config.recompile_limit
+
+
+def ends_in_graph_break(gm: GraphModule) -> bool:
+    return getattr(getattr(gm, "compile_subgraph_reason", None), "graph_break", True)

@@ -1,0 +1,53 @@
+"""Inductor: its entry point, and the parts that lowerings are written with."""
+
+from typing import Any
+
+import torch
+from torch._inductor import compile_fx, config, inductor_prims, ir, lowering
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.ir import TensorBox
+from torch._inductor.ops_handler import WrapperHandler
+from torch._inductor.select_algorithm import (
+    ExternKernelChoice,
+    SymbolicGridFn,
+    TritonTemplate,
+    TritonTemplateKernel,
+    autotune_select_algorithm,
+)
+from torch._inductor.utils import triton_type
+from torch._inductor.virtualized import V
+from torch.fx import Graph
+from torch.utils._ordered_set import OrderedSet
+from torch.utils._sympy.functions import CeilDiv, FloorDiv, ModularIndexing
+
+__all__ = [
+    "CeilDiv", "CustomGraphPass", "ExternKernelChoice", "FloorDiv", "ModularIndexing", "OrderedSet",
+    "SymbolicGridFn", "TensorBox", "TritonTemplate", "TritonTemplateKernel", "V", "WrapperHandler",
+    "compile_fx", "config", "inductor_prims", "ir", "lowering", "triton_type",
+]  # fmt: skip
+
+
+def fastest(name: str, choices: list[Any], inputs: list[Any], layout: ir.Layout) -> TensorBox:
+    """The result of whichever choice measures fastest."""
+    best = autotune_select_algorithm(name, choices, inputs, layout, return_multi_template=False)
+    return best[0] if isinstance(best, tuple) else best  # Later versions add the choice itself.
+
+
+def reset_cuda_graphs() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()
+
+
+def avoid_inductor_faults(graph: Graph) -> None:
+    """Older versions write C++ that does not compile for the mask that grows during `generate()`."""
+    if torch.__version__ < (2, 16):  # type: ignore[operator]
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.index.Tensor):
+            result = node.meta["val"]
+            if result.is_cpu and not isinstance(result.numel(), int):
+                node.meta["should_fallback"] = True
+
+
+def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    """`mode=` and `options=`, checked and merged as torch.compile does for its own backend."""
+    return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)

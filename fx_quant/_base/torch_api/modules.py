@@ -1,0 +1,31 @@
+"""The tables in which an `nn.Module` keeps its own state. Changing one runs no hook and no property."""
+
+from typing import Any
+
+from torch import nn
+
+
+def own_parameters(module: nn.Module) -> Any:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> Any:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> Any:
+    return module._modules
+
+
+def is_transient(module: nn.Module, buffer: str) -> bool:
+    """Whether `state_dict` leaves the buffer out."""
+    return buffer in module._non_persistent_buffers_set
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def compiled_inner(module: nn.Module) -> nn.Module | None:
+    """The model inside what `torch.compile(model)` returns, or None for any other module."""
+    return module._modules.get("_orig_mod")

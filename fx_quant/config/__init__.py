@@ -1,0 +1,94 @@
+"""Which layers get which recipe."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fx_quant._base import checks
+from fx_quant._base.gpus import GPUS
+from fx_quant.config import files as config_files
+from fx_quant.config.calibration import STATISTICS, LayerVectors
+from fx_quant.recipes import Recipe
+from fx_quant.recipes.tables import resolve_recipe
+
+_REGEX_PREFIX = "re:"
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Gives `recipe` to the layers whose whole name matches `pattern`; None leaves them alone.
+
+    The pattern is a glob, or a regular expression after ``re:``.
+    """
+
+    pattern: str
+    recipe: Recipe | str | None
+
+    def __post_init__(self) -> None:
+        checks.instance("Rule.pattern", self.pattern, str, "a glob, or a regular expression after 're:'")
+        try:
+            self.matches("")
+        except re.error as error:
+            raise ValueError(f"Rule.pattern {self.pattern!r} is no regular expression: {error}.") from None
+        object.__setattr__(self, "recipe", resolve_recipe(self.recipe, "Rule.recipe"))
+
+    def matches(self, name: str) -> bool:
+        if self.pattern.startswith(_REGEX_PREFIX):
+            return re.fullmatch(self.pattern.removeprefix(_REGEX_PREFIX), name) is not None
+        return fnmatch.fnmatchcase(name, self.pattern)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """What to rewrite, and how. docs/config.md describes each field."""
+
+    recipe: Recipe | str | None = "fp8_rowwise"
+    rules: Sequence[Rule] = ()
+    select: str = "auto"
+    tokens: int | None = None
+    target: str | None = None
+    gemm: str = "auto"
+    strict: bool = False
+    means: Mapping[str, Tensor] | None = None
+
+    def __post_init__(self) -> None:
+        checks.flag("Config.strict", self.strict)
+        if not isinstance(self.rules, list | tuple) or not all(isinstance(r, Rule) for r in self.rules):
+            raise TypeError(f"Config.rules must be a list of Rule(pattern, recipe); got {self.rules!r}.")
+        if self.tokens is not None and (type(self.tokens) is not int or self.tokens < 1):
+            raise ValueError(f"Config.tokens must be a positive integer or None; got {self.tokens!r}.")
+        normalized: dict[str, object] = {
+            "recipe": resolve_recipe(self.recipe, "Config.recipe"),
+            "rules": tuple(self.rules),
+            "select": checks.choice("Config.select", self.select, ["auto", "all"]),
+            "gemm": checks.choice("Config.gemm", self.gemm, ["auto", "triton"]),
+            "target": None if self.target is None else checks.choice("Config.target", self.target, GPUS),
+        }
+        for field in (statistic.field for statistic in STATISTICS):
+            if (vectors := getattr(self, field)) is not None:
+                normalized[field] = LayerVectors(vectors, field) or None
+        for field, value in normalized.items():
+            object.__setattr__(self, field, value)
+        for field in ("tokens", "target"):
+            if self.select == "all" and getattr(self, field) is not None:
+                raise ValueError(f"Config.{field} only guides select='auto'; leave it out with select='all'.")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Config":
+        """Read a config from a .toml or .json file."""
+        with config_files.naming(path):
+            return config_files.build(path, cls, Rule)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write this config to a .toml or .json file, and any means to a safetensors file beside it."""
+        with config_files.naming(path):
+            config_files.write(path, self)
+
+
+def or_default(cfg: Config | None) -> Config:
+    checks.instance("cfg", cfg, Config | None, "a Config or None")
+    return Config() if cfg is None else cfg

@@ -1,0 +1,1 @@
+"""Compressed models, and their checkpoints."""

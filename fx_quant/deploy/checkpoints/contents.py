@@ -1,0 +1,71 @@
+"""All that a checkpoint holds of a model, whatever its layout."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from fx_quant._base.torch_api.modules import is_transient, own_buffers, own_parameters
+from fx_quant.model.naming import modules_by_name
+from fx_quant.model.storage import Storage, storages_of
+from fx_quant.numerics.references import FLOAT_DTYPES
+
+
+@dataclass
+class Contents:
+    """By name, as in the uncompressed model. Tied names hold the same object."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    storages: dict[str, Storage] = field(default_factory=dict)
+    # The buffers that `state_dict` leaves out, such as a rotary table.
+    transient: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A module's parameter, buffer or compressed weight."""
+
+    name: str
+    module: nn.Module
+    attribute: str
+    held: Tensor | Storage
+
+    @property
+    def is_transient(self) -> bool:
+        return is_transient(self.module, self.attribute)
+
+
+def slots_of(model: nn.Module) -> Iterator[Slot]:
+    for path, module in modules_by_name(model).items():
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            raise ValueError(f"{path or 'The model'} has extra state, which a safetensors file cannot hold.")
+        for attribute, held in {
+            **own_parameters(module),
+            **own_buffers(module),
+            **storages_of(module),
+        }.items():
+            if held is not None:
+                yield Slot(f"{path}.{attribute}".lstrip("."), module, attribute, held)
+
+
+def contents_of(model: nn.Module) -> Contents:
+    contents = Contents()
+    for slot in slots_of(model):
+        tensor = slot.held.data if isinstance(slot.held, Storage) else slot.held
+        if tensor.is_meta or tensor.is_sparse or type(tensor) not in (Tensor, nn.Parameter):
+            raise ValueError(f"{slot.name} is on the meta device, sparse or sharded, and cannot be saved.")
+        if isinstance(slot.held, Storage):
+            if slot.held.dtype not in FLOAT_DTYPES:
+                raise ValueError(f"{slot.name} is cast to {slot.held.dtype}, which cannot be saved.")
+            contents.storages[slot.name] = slot.held
+        else:
+            contents.tensors[slot.name] = slot.held
+        if slot.is_transient:
+            contents.transient.add(slot.name)
+    return contents
+
+
+def first_names(named: dict[str, Tensor] | dict[str, Storage]) -> dict[str, str]:
+    """For each name, the first that holds the same object."""
+    first: dict[int, str] = {}
+    return {name: first.setdefault(id(held), name) for name, held in named.items()}

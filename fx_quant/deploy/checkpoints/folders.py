@@ -1,0 +1,157 @@
+"""A checkpoint's files: ``<stem>.safetensors``, or shards and an index, as on the Hugging Face hub.
+
+A reader starts from one file, the entry. A save writes everything under other names and renames the entry
+last, so at any moment the folder holds one whole checkpoint.
+"""
+
+import contextlib
+import functools
+import json
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from fx_quant._base import files
+
+# In the metadata of each file that we write: an id that the files of one save share.
+_SAVE = "fx_quant_save"
+# The native one is not the hub's: transformers would open it, and leave the compressed weights random.
+NATIVE_STEM, HUB_STEM = _STEMS = "fx_quant", "model"
+
+Tensors = dict[str, Tensor]
+Metadata = dict[str, str]
+
+
+def write(
+    folder: Path, stem: str, tensors: Tensors, metadata: Metadata, tables: dict[str, Any], shard_bytes: int
+) -> None:
+    """`tables` are further JSON files, by name."""
+    earlier = [path for each in _STEMS for path in _ours(folder, each)]
+    save, shards = uuid.uuid4().hex[:8], list(_split(tensors, shard_bytes))
+    single, index = _entries(folder, stem)
+    paths = [folder / f"{stem}-{save}-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
+    paths = paths if len(shards) > 1 else [single]
+    texts = {folder / name: table for name, table in tables.items()}
+    if len(shards) > 1:
+        locations = {name: path.name for path, shard in zip(paths, shards, strict=True) for name in shard}
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        texts[index] = {"metadata": {"total_size": size}, "weight_map": locations}
+    entry = index if index in texts else single
+    folder.mkdir(parents=True, exist_ok=True)
+    with _replacing([*paths, *texts], entry) as drafts:
+        for path, shard in zip(paths, shards, strict=True):
+            _save_file(shard, drafts[path], {"format": "pt", _SAVE: save, **metadata})
+        for path, table in texts.items():
+            drafts[path].write_text(json.dumps(table, indent=2) + "\n", encoding="utf-8")
+    for path in earlier:
+        if path not in drafts:
+            path.unlink(missing_ok=True)
+
+
+def find(folder: Path) -> str:
+    """The stem of the folder's checkpoint."""
+    if not folder.is_dir():
+        raise FileNotFoundError(f"There is no folder {folder}.")
+    for stem in _STEMS:
+        if any(entry.exists() for entry in _entries(folder, stem)):
+            return stem
+    expected = ", ".join(entry.name for stem in _STEMS for entry in _entries(folder, stem))
+    raise FileNotFoundError(f"{folder} holds no checkpoint: it has none of {expected}.")
+
+
+def read(folder: Path, stem: str) -> tuple[Tensors, Metadata]:
+    """The tensors are mapped from their files, so they take no memory until they are read."""
+    tensors: Tensors = {}
+    first: Metadata | None = None
+    for path in _shards(folder, stem):
+        with files.reading(path), safetensors.safe_open(path, "pt") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            first = metadata if first is None else first
+            if metadata.get(_SAVE) != first.get(_SAVE) or tensors.keys() & names:
+                raise ValueError(f"{path} does not belong with the other shards.")
+            tensors |= {name: file.get_tensor(name) for name in names}
+    return tensors, first or {}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with files.reading(path):
+        content = path.read_bytes()
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(table := json.loads(content), dict):
+            return table
+    raise ValueError(f"{path} is truncated, or is no JSON object.")
+
+
+def _entries(folder: Path, stem: str) -> tuple[Path, Path]:
+    return folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
+
+
+def _shards(folder: Path, stem: str) -> list[Path]:
+    single, index = _entries(folder, stem)
+    return [single] if single.exists() else _listed_in(index)
+
+
+def _listed_in(index: Path) -> list[Path]:
+    locations = read_json(index).get("weight_map")
+    if not isinstance(locations, dict) or not locations:
+        raise ValueError(f"{index} has no weight_map.")
+    return sorted({files.beside(index, name) for name in locations.values()})
+
+
+def _ours(folder: Path, stem: str) -> list[Path]:
+    """The files of an earlier save. Anyone else's checkpoint may be the only copy of the original weights."""
+    single, index = _entries(folder, stem)
+    found = [entry for entry in (single, index) if entry.exists()]
+    # Under our own stem, a damaged index is no reason to keep a folder from being saved to again.
+    with contextlib.suppress(ValueError) if stem == NATIVE_STEM else contextlib.nullcontext():
+        found += _listed_in(index) if index in found else []
+    for path in found:
+        if stem == HUB_STEM and path != index and path.exists():
+            with files.reading(path), safetensors.safe_open(path, "pt") as file:
+                if _SAVE not in (file.metadata() or {}):
+                    raise FileExistsError(f"{path} was not written by fx_quant. Save to another folder.")
+    return found
+
+
+def _save_file(tensors: Tensors, path: Path, metadata: Metadata) -> None:
+    # safetensors would leave the file readable by its owner alone, whatever the umask.
+    path.touch()
+    mode = path.stat().st_mode
+    # One shard at a time is copied to the host, which also parts tensors that share a buffer.
+    copies = {name: tensor.detach().contiguous().to("cpu", copy=True) for name, tensor in tensors.items()}
+    safetensors.torch.save_file(copies, path, metadata)
+    path.chmod(mode)
+
+
+def _split(tensors: Tensors, shard_bytes: int) -> Iterator[Tensors]:
+    shard: Tensors = {}
+    size = 0
+    for name, tensor in tensors.items():
+        if shard and size + tensor.nbytes > shard_bytes:
+            yield shard
+            shard, size = {}, 0
+        shard[name], size = tensor, size + tensor.nbytes
+    yield shard
+
+
+@contextlib.contextmanager
+def _replacing(paths: list[Path], entry: Path) -> Iterator[dict[Path, Path]]:
+    """Gives a draft for each path. If all are written, they take the paths' places, `entry` last."""
+    drafts = {path: files.draft_of(path) for path in paths}
+    with contextlib.ExitStack() as litter, contextlib.ExitStack() as undo:
+        for draft in drafts.values():
+            litter.callback(draft.unlink, missing_ok=True)
+        yield drafts
+        for draft in drafts.values():
+            files.flush(draft)
+        for path in [path for path in paths if path != entry]:
+            restore = functools.partial(path.write_bytes, path.read_bytes()) if path.exists() else path.unlink
+            drafts[path].replace(path)
+            undo.callback(restore)
+        drafts[entry].replace(entry)
+        undo.pop_all()

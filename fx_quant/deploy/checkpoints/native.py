@@ -1,0 +1,62 @@
+"""Our own layout: every tensor bit for bit, and a manifest in the files' metadata."""
+
+import json
+from typing import Any
+
+from fx_quant.deploy.checkpoints.contents import Contents, first_names
+from fx_quant.deploy.checkpoints.folders import NATIVE_STEM, Metadata, Tensors
+from fx_quant.model.storage import PARTS, Packing, Storage
+from fx_quant.numerics.references import FLOAT_DTYPES
+from fx_quant.recipes import tables
+from fx_quant.recipes.tables import resolve_recipe
+
+VERSION = 1
+
+_MANIFEST = "fx_quant"
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
+
+
+def pack(contents: Contents) -> tuple[Tensors, Metadata]:
+    first = first_names(contents.tensors) | first_names(contents.storages)
+    tensors = {name: tensor for name, tensor in contents.tensors.items() if first[name] == name}
+    layers = {}
+    for name, storage in contents.storages.items():
+        if first[name] == name:
+            tensors |= {f"{name}.{part}": tensor for part, tensor in storage.named_buffers()}
+            layers[name] = {
+                "recipe": tables.describe(storage.packing.recipe),
+                "shape": storage.packing.shape,
+                "transposed": storage.packing.is_transposed,
+                "dtype": str(storage.dtype).removeprefix("torch."),
+            }
+    ties = {name: other for name, other in first.items() if other != name}
+    manifest = {"version": VERSION, "layers": layers, "ties": ties, "transient": sorted(contents.transient)}
+    return tensors, {_MANIFEST: json.dumps(manifest)}
+
+
+def unpack(tensors: Tensors, metadata: Metadata) -> Contents:
+    try:
+        manifest = json.loads(metadata[_MANIFEST])
+        if manifest["version"] != VERSION:
+            raise ValueError(
+                f"{NATIVE_STEM}.safetensors has format version {manifest['version']!r}, and this release of "
+                f"fx_quant reads version {VERSION}. Upgrade fx_quant."
+            )
+        storages = {name: _storage(name, layer, tensors) for name, layer in manifest["layers"].items()}
+        for name, other in manifest["ties"].items():
+            named: dict[str, Any] = storages if other in storages else tensors
+            named[name] = named[other]
+        return Contents(tensors, storages, set(manifest["transient"]))
+    except (LookupError, TypeError, AttributeError, json.JSONDecodeError) as error:
+        raise ValueError(f"the manifest in {NATIVE_STEM}.safetensors is damaged ({error!r}).") from None
+
+
+def _storage(name: str, layer: dict[str, Any], tensors: Tensors) -> Storage:
+    recipe = resolve_recipe(tables.recipe(layer["recipe"]))
+    if recipe is None:
+        raise ValueError(f"{name} has no recipe.")
+    rows, columns = layer["shape"]
+    packing, dtype = Packing(recipe, (rows, columns), layer["transposed"]), _DTYPES[layer["dtype"]]
+    parts = {part: tensors.pop(f"{name}.{part}") for part in PARTS if f"{name}.{part}" in tensors}
+    packing.check(name, parts)
+    return Storage(packing, dtype, **parts)

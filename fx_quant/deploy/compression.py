@@ -1,0 +1,159 @@
+"""`compress`: keep only the quantized form of a model's weights."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fx_quant._base import checks
+from fx_quant._base.fallbacks import Announcer
+from fx_quant._base.gpus import GPUS, gpu_of
+from fx_quant._base.torch_api.modules import own_parameters
+from fx_quant.config import Config, or_default
+from fx_quant.config.calibration import Calibration, is_part_of, with_derived
+from fx_quant.model import costs, libraries
+from fx_quant.model.choice import calibration_for, choose, unmatched
+from fx_quant.model.naming import Names, Owner
+from fx_quant.model.reporting import Layer, Report, add_layer, commonest_reasons
+from fx_quant.model.storage import Packing, Storage, set_weight
+from fx_quant.numerics import quantization, references
+from fx_quant.numerics.spec import fit
+from fx_quant.recipes import Recipe
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def compress(model: Model, cfg: Config | None = None) -> Model:
+    """Replace the weights that `cfg` chooses by their quantized storage, in place, and return the model.
+
+    It goes layer by layer, and each original is freed before the next is read.
+    """
+    checks.instance("model", model, nn.Module, "an nn.Module")
+    Plan(model, or_default(cfg)).run()
+    return model
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One weight to compress, with every place that holds it."""
+
+    packing: Packing
+    calibration: Calibration
+    places: list[tuple[nn.Module, str]]
+
+    def run(self) -> None:
+        weight: Tensor = getattr(*self.places[0]).detach()
+        weight = weight.T if self.packing.is_transposed else weight
+        data, scale = quantization.quantize(weight, self.packing.spec)
+        calibration = with_derived(self.calibration, weight)
+        storage = Storage(self.packing, weight.dtype, data=data, scale=scale, **calibration)
+        for module, attribute in self.places:
+            set_weight(module, attribute, storage)
+
+
+class Plan:
+    """What `compress` would do. Every complaint is raised here, before any weight is touched."""
+
+    def __init__(self, model: nn.Module, config: Config) -> None:
+        self._model, self._config, self._announce = model, config, Announcer(config.strict)
+        self._jobs: dict[int, _Job] = {}
+        layers: dict[str, Layer] = {}
+        names = Names(model)
+        linears = [(owner, weight) for owner, weight in names.matrices if owner.is_linear]
+        families: dict[tuple[str, int], list[int]] = defaultdict(list)
+        for owner, weight in linears:
+            outputs, width = _sizes(names, owner, weight)
+            families[owner.name.rpartition(".")[0], width].append(outputs)
+        for owner, weight in linears:
+            siblings = families[owner.name.rpartition(".")[0], _sizes(names, owner, weight)[1]]
+            add_layer(layers, self._decide(names, owner, weight, siblings))
+        self.report = Report(layers.values())
+        for message in unmatched(config, [owner for owner, _ in names.matrices]):
+            self._announce(message)
+        if not any(layer.rewritten for layer in self.report.layers):
+            self._announce(
+                f"nothing was compressed. {commonest_reasons(self.report) or 'No linear was found.'}"
+            )
+
+    def run(self) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            for job in self._jobs.values():
+                job.run()
+        libraries.after_compress(self._model)
+
+    def _decide(self, names: Names, owner: Owner, weight: Tensor, siblings: list[int]) -> Layer:
+        def outcome(recipe: Recipe | None, reason: str | None = None, notes: tuple[str, ...] = ()) -> Layer:
+            return Layer(owner.name, owner.parameter, names.shape(owner, weight), recipe, reason, notes)
+
+        choice = choose(self._config, owner)
+        recipe = choice.recipe
+        if storage := names.storages.get(owner.parameter):
+            if recipe is not None and recipe != storage.packing.recipe:
+                raise ValueError(
+                    f"{owner.parameter} is already compressed, as {storage.packing.recipe}. Rounding it "
+                    "again would add to its error: compress the original model."
+                )
+            if recipe and not is_part_of(calibration_for(self._config, owner, recipe), storage.calibration):
+                raise ValueError(
+                    f"{owner.parameter} is already compressed, without this mean. Compress the original."
+                )
+            return outcome(storage.packing.recipe)
+        if recipe is None:
+            return outcome(None, choice.reason)
+        if weight.is_meta:
+            raise ValueError(f"{owner.parameter} is on the meta device; fx_quant.load fills such a model.")
+        if obstacle := _obstacle(names, owner, weight, self._config):
+            if choice.rule:
+                self._announce(f"{owner.parameter} is not compressed, because {obstacle}.")
+            return outcome(None, obstacle)
+        packing = Packing(recipe, (weight.shape[0], weight.shape[1]), names.is_transposed(owner))
+        if choice.is_optional and (objection := self._objection(owner, packing, siblings, weight.device)):
+            return outcome(None, objection)
+        calibration = calibration_for(self._config, owner, recipe)
+        for name, vector in calibration.items():
+            if len(vector) != packing.width:
+                raise ValueError(
+                    f"The {name} for {owner.parameter} has {len(vector)} values, not {packing.width}."
+                )
+        notes = tuple(dict.fromkeys(fit(recipe.forward.right, packing.outputs, packing.width)[1]))
+        for note in notes:
+            self._announce.warn(f"{note}.")
+        places = [(names.modules[each.name], each.attribute) for each in names.owners(weight)]
+        self._jobs.setdefault(id(weight), _Job(packing, calibration, places))
+        return outcome(recipe, None, notes)
+
+    def _objection(
+        self, owner: Owner, packing: Packing, siblings: list[int], device: torch.device
+    ) -> str | None:
+        if any(part.startswith("lora_") for part in owner.name.split(".")):
+            return "it is a LoRA adapter"
+        config = self._config
+        gpu = GPUS[config.target] if config.target else gpu_of(device)
+        if gpu is None or (config.target is None and config.tokens is None):
+            return None  # Compression is for memory, so speed counts only if the config plans for it.
+        return costs.objection(
+            gpu, packing.recipe.forward, config.tokens, packing.width, siblings, fused=True
+        )
+
+
+def _sizes(names: Names, owner: Owner, weight: Tensor) -> tuple[int, int]:
+    *_, rows, columns = names.shape(owner, weight)
+    return (columns, rows) if names.is_transposed(owner) else (rows, columns)
+
+
+def _obstacle(names: Names, owner: Owner, weight: Tensor, config: Config) -> str | None:
+    if weight.dim() != 2:
+        return "it is a stack of matrices, such as MoE experts"
+    if type(weight) is not nn.Parameter or weight.layout != torch.strided or owner.is_gathered:
+        return "its weight is sharded, sparse or no plain parameter"
+    if weight.dtype not in references.FLOAT_DTYPES or weight.numel() == 0:
+        return f"its weight is empty or in {weight.dtype}"
+    for other in names.owners(weight):
+        if own_parameters(names.modules[other.name]).get(other.attribute) is not weight:
+            return "its weight is computed by a parametrization"
+        is_alike = other.is_linear and names.is_transposed(other) == names.is_transposed(owner)
+        if not is_alike or choose(config, other).recipe != choose(config, owner).recipe:
+            return f"its weight is tied to {other.parameter}, which is not compressed alike"
+    return None

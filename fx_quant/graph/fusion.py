@@ -1,0 +1,64 @@
+"""What the passes that fuse a producer into its `quantize` have in common."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from fx_quant import ops
+from fx_quant.graph.builder import Builder
+from fx_quant.graph.edits import erase_unused, move_before, replace
+from fx_quant.graph.effects import Effects
+from fx_quant.graph.nodes import before_casts, calls_to, is_contiguous, named_arguments, value
+
+
+@dataclass(frozen=True)
+class Site:
+    """A `quantize` node, and the node that produces its input but for casts."""
+
+    quantize: Node
+    encoding: dict[str, Any]  # Its other arguments, which the fused ops take too.
+    producer: Node
+
+    def steps(self, inputs: Sequence[Any]) -> list[Node]:
+        """The nodes that lead from `inputs` to the producer, in order."""
+        found = [self.producer]
+        for node in found:
+            found += [source for source in node.all_input_nodes if source not in (*inputs, *found)]
+        return sorted(found)
+
+    def can_fuse(self, inputs: Sequence[Any], effects: Effects) -> bool:
+        """Whether one op, in the producer's place, would compute what the steps and the `quantize` do."""
+        steps = self.steps(inputs)
+        quantized = named_arguments(self.quantize)["x"]
+        return (
+            is_contiguous(self.producer)
+            and effects.can_move([*inputs, *steps], steps[0], self.producer)
+            and effects.can_move([self.producer, quantized], self.producer, self.quantize)
+        )
+
+    def call(self, anchor: Node, op: Any, /, **operands: Any) -> list[Node]:
+        """The outputs of a fused `op`, in front of `anchor`. It quantizes as the site does."""
+        for argument in self.encoding.values():
+            if isinstance(argument, Node):
+                move_before(argument, anchor)
+        return Builder(anchor).unpack(op, **operands, out_dtype=value(self.producer).dtype, **self.encoding)
+
+    def replace_with(self, outputs: Sequence[Node], inputs: Sequence[Any]) -> None:
+        """Take the data, the scale and the unquantized result from a fused op's `outputs`."""
+        steps = self.steps(inputs)
+        for item in list(self.quantize.users):
+            replace(item, outputs[item.args[1]])  # type: ignore[index]
+        casts = [self.quantize]
+        while casts[-1].args[0] is not self.producer:
+            casts.append(casts[-1].all_input_nodes[0])
+        erase_unused(casts)
+        replace(self.producer, outputs[2])
+        erase_unused([*steps, outputs[2]])
+
+
+def sites(gm: GraphModule) -> Iterator[Site]:
+    for node in calls_to(gm, ops.quantize):
+        encoding = named_arguments(node)
+        yield Site(node, encoding, before_casts(encoding.pop("x")))

@@ -1,0 +1,6 @@
+"""The kinds of layer that passes can rewrite."""
+
+from fx_quant.graph.layers.kind import LayerCall
+from fx_quant.graph.layers.linear import Linear
+
+KINDS: tuple[type[LayerCall], ...] = (Linear,)

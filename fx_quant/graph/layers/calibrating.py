@@ -1,0 +1,80 @@
+"""Bringing a layer's calibration into the graph.
+
+Centring uses that W x + b is W (x - mean) + (W mean + b), and that x - mean loses less to rounding.
+"""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fx_quant.config.calibration import STATISTICS, content_of
+from fx_quant.graph.builder import Builder
+from fx_quant.graph.nodes import value
+from fx_quant.graph.weights import AHEAD, ORIGIN, Origin, prepares_weights
+from fx_quant.numerics.references import response_to
+from fx_quant.recipes import Recipe
+
+if TYPE_CHECKING:
+    from fx_quant.graph.context import PassContext
+    from fx_quant.graph.layers.linear import Linear
+
+prepares_weights(response_to)
+
+
+class Calibrator:
+    """Serves one graph. Equal vectors become one node, so that siblings still share a `quantize`."""
+
+    def __init__(self, ctx: "PassContext") -> None:
+        self._ctx = ctx
+        self._nodes: dict[str, Node] = {}
+
+    def __call__(
+        self, linear: "Linear", recipe: Recipe, *, is_as_stored: bool
+    ) -> tuple[dict[str, Node], Node | None]:
+        """The vectors that the input's `quantize` takes, by name, and the bias that goes with them.
+
+        `is_as_stored` says that the weight is the whole of a compressed one.
+        """
+        node, build, calibration = linear.node, Builder(linear.node), self._ctx.calibration(linear, recipe)
+        vectors = {}
+        for name in (statistic.name for statistic in STATISTICS if statistic.name in calibration):
+            if len(calibration[name]) == linear.in_features:
+                vectors[name] = self._shared(calibration[name], node)
+            else:
+                self._ctx.fallbacks.append(
+                    f"the {name} for {linear.owner.parameter} has {len(calibration[name])} values and its "
+                    f"input has {linear.in_features}, so it is not centred."
+                )
+        if "mean" not in vectors:
+            return vectors, linear.bias
+        if "offset" in calibration and is_as_stored:
+            offset = self._given(calibration["offset"], node)
+        else:
+            offset = build.call(response_to, vectors["mean"], linear.weight)
+            offset.meta[AHEAD] = not (linear.needs_gradient and linear.is_trained)
+        bias = offset if linear.bias is None else build.call(torch.add, offset, linear.bias)
+        # In the result's own type, which is all that the library's GEMM takes.
+        return vectors, build.call("to", bias, value(node).dtype)
+
+    def _shared(self, vector: Tensor, use: Node) -> Node:
+        content = content_of(vector)
+        if content not in self._nodes:
+            self._nodes[content] = self._given(vector, use)
+        return self._nodes[content]
+
+    def _given(self, tensor: Tensor, use: Node) -> Node:
+        """A tensor that Dynamo never saw. Hoisting makes it an input, so no compiled code holds it."""
+        build, position = Builder(use), len(self._ctx.arguments)
+        self._ctx.arguments.append(tensor)
+        constant = build.constant(f"fx_quant_given_{position}", tensor)
+        constant.meta[ORIGIN] = Origin(position, ())
+        node = build.call(_onto, constant, value(use).device)
+        node.meta[AHEAD] = True
+        return node
+
+
+@prepares_weights
+def _onto(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(device)

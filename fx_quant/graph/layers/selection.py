@@ -1,0 +1,71 @@
+"""Which layers get which recipe. The answer never depends on the batch size of a call."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, TypeVar
+
+from fx_quant.graph.layers.kind import LayerCall
+from fx_quant.graph.nodes import (
+    value,
+)
+from fx_quant.model import costs
+from fx_quant.model.choice import Choice, choose
+from fx_quant.recipes import Recipe
+
+if TYPE_CHECKING:
+    from fx_quant.graph.context import PassContext
+
+Layer = TypeVar("Layer", bound=LayerCall)
+
+
+def select(layers: list[Layer], ctx: "PassContext") -> list[tuple[Layer, Recipe]]:
+    """The layers to rewrite, which are of one kind. The others are left alone, each with its reason."""
+    recipes: dict[Layer, Recipe] = {}
+    optional: dict[tuple[Hashable, Recipe], list[Layer]] = defaultdict(list)
+    for layer in layers:
+        choice = _choose(layer, ctx)
+        if choice.recipe is None:
+            ctx.leave_alone(layer, choice.reason)
+        elif obstacle := _device_obstacle(layer, choice.recipe, ctx) or layer.obstacle():
+            ctx.leave_alone(layer, obstacle)
+        else:
+            recipes[layer] = choice.recipe
+            if choice.is_optional:
+                optional[layer.family, choice.recipe].append(layer)
+    for (_, recipe), family in optional.items():
+        # A CPU previews accuracy, so there nothing is left out for speed.
+        gpu = ctx.planned_gpu(value(family[0].node).device)
+        if gpu and (objection := family[0].objection(family, recipe, gpu, ctx.config.tokens)):
+            for layer in family:
+                ctx.leave_alone(layer, objection)
+                del recipes[layer]
+    return list(recipes.items())
+
+
+def _choose(layer: LayerCall, ctx: "PassContext") -> Choice:
+    storage = ctx.storages.get(layer.owner.parameter)
+    if ctx.follows_storage and ctx.storages:
+        return Choice(storage.packing.recipe) if storage else Choice(None, "it is not compressed")
+    choice = choose(ctx.config, layer.owner)
+    if storage and choice.recipe and storage.packing.spec_under(choice.recipe) != storage.packing.spec:
+        ctx.fallbacks.append(
+            f"weights that are compressed as {storage.packing.recipe} run as that, and not as "
+            f"{choice.recipe}. Give the config that compressed them, or none."
+        )
+        return Choice(storage.packing.recipe)
+    return choice
+
+
+def _device_obstacle(layer: LayerCall, recipe: Recipe, ctx: "PassContext") -> str | None:
+    device = value(layer.node).device
+    gpu = ctx.gpu(device)
+    if gpu is None and device.type != "cpu":
+        obstacle = f"the device {device.type!r} is not supported"
+    elif gpu is not None and gpu.capability < 80:
+        obstacle = f"{gpu.name} is not supported (the oldest is sm80)"
+    elif gpu is not None and not gpu.has_fp8 and costs.needs_fp8_units(recipe.forward):
+        obstacle = f"{gpu.name} has no FP8 units (they start with sm89; weight-only recipes need none)"
+    else:
+        return None
+    ctx.fallbacks.append(f"{obstacle}, so its linears keep the model's own precision.")
+    return obstacle

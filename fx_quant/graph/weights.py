@@ -1,0 +1,103 @@
+"""Which nodes depend on the model's weights alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fx_quant._base.torch_api.tensors import tree_leaves
+from fx_quant.graph.effects import Effects
+from fx_quant.graph.nodes import CASTS, RESHAPES, SLICES, TRANSPOSES, named_arguments, op_name, value
+from fx_quant.model.naming import Owner
+from fx_quant.ops.table import OPS, is_product
+
+# Keys of a node's metadata.
+ORIGIN = "fx_quant_origin"
+STORED = "fx_quant_stored"  # It is a compressed weight's data or scales, to be read where they lie.
+JOINED = "fx_quant_joined"  # If true, it concatenates such tensors, which can then share its memory.
+AHEAD = "fx_quant_ahead"  # If true, it is worth computing once, though it is no operand of a product.
+
+# Deterministic, and unaffected by autocast, so they give the same result outside the graph.
+_PREPARING_OPS = (
+    {"contiguous", "clone", "detach", "data", "_get_data_attr", "cat", "stack", "expand", "new_zeros"}
+    | {"repeat_interleave"}
+    | {"add", "sub", "mul", "div", "neg", "_weight_norm"}
+    | CASTS
+    | RESHAPES
+    | SLICES
+    | TRANSPOSES
+)
+_PREPARING_FUNCTIONS: set[object] = set()
+
+
+def prepares_weights(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a function that a pass puts in graphs as one that may run outside them."""
+    _PREPARING_FUNCTIONS.add(function)
+    return function
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Stands in the metadata of a node that is a parameter, a buffer or a tensor that a pass gave."""
+
+    position: int  # Among the arguments of the outermost graph.
+    owners: tuple[Owner, ...]
+
+
+class Weights:
+    """Describes `graph` as it was when this was made."""
+
+    def __init__(self, graph: Graph) -> None:
+        effects = Effects(graph)
+        self._sources: dict[Node, tuple[Node, ...]] = {}
+        self._constants: set[Node] = set()
+        for node in graph.nodes:
+            inputs = node.all_input_nodes
+            if ORIGIN in node.meta:
+                self._sources[node] = (node,)
+                is_gathered = any(owner.is_gathered for owner in node.meta[ORIGIN].owners)
+                unwritten = not (effects.has_been_written(node) or is_gathered)
+            elif inputs and all(map(self.sources, inputs)) and _prepares(node):
+                self._sources[node] = tuple(dict.fromkeys(w for i in inputs for w in self._sources[i]))
+                unwritten = self._constants.issuperset(inputs)
+            else:
+                continue
+            if unwritten and not effects.is_written(node):
+                self._constants.add(node)
+
+    def sources(self, node: Node) -> tuple[Node, ...]:
+        """The weights that `node` is computed from. Empty if it depends on anything else."""
+        return self._sources.get(node, ())
+
+    def main_source(self, node: Node) -> Node | None:
+        """The source that gives a layer its name: a parameter before a buffer, then the largest."""
+        return max(self.sources(node), key=lambda w: (is_parameter(w), value(w).numel()), default=None)
+
+    def is_constant(self, node: Node) -> bool:
+        """Whether `node` depends on weights alone, and the graph writes to none of them."""
+        return node in self._constants
+
+
+def is_parameter(node: Node | None) -> bool:
+    """Whether `node` is a parameter, or stores one that was compressed."""
+    if node is None:
+        return False
+    owners = node.meta[ORIGIN].owners if ORIGIN in node.meta else ()
+    return isinstance(value(node), torch.nn.Parameter) or any(owner.is_compressed for owner in owners)
+
+
+def _prepares(node: Node) -> bool:
+    return (
+        op_name(node) in _PREPARING_OPS
+        or node.target in _PREPARING_FUNCTIONS
+        or (node.target in OPS and not is_product(node.target))
+    )
+
+
+def needs_gradients(product: Node) -> bool:
+    """Whether a gradient flows through this call of an op of the table."""
+    given = named_arguments(product)
+    has_edges = any(given[name] is not None for name in OPS[product.target].gradient_edges)
+    return has_edges or any(getattr(each, "requires_grad", False) for each in tree_leaves(value(product)))

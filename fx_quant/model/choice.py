@@ -1,0 +1,59 @@
+"""What a config says of one layer, before anything is known of the graph around it."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fx_quant._base import checks
+from fx_quant.config import Config, Rule
+from fx_quant.config.calibration import STATISTICS, Calibration
+from fx_quant.model.naming import Owner
+from fx_quant.recipes import Recipe
+from fx_quant.recipes.tables import resolve_recipe
+
+
+@dataclass(frozen=True)
+class Choice:
+    recipe: Recipe | None
+    reason: str = ""  # Why there is no recipe.
+    rule: Rule | None = None
+    is_optional: bool = False  # Whether select="auto" may still leave the layer out.
+
+
+def choose(config: Config, owner: Owner) -> Choice:
+    rule = next((rule for rule in config.rules if any(map(rule.matches, owner.rule_names))), None)
+    recipe = resolve_recipe(rule.recipe if rule else config.recipe)
+    is_optional = rule is None and config.select == "auto" and not owner.is_compressed
+    if recipe is None:
+        return Choice(None, f"the rule {rule.pattern!r} says so" if rule else "no rule names it", rule)
+    if is_optional and owner.role:
+        return Choice(None, f"it is {owner.role}, where FP8 costs much accuracy")
+    return Choice(recipe, "", rule, is_optional)
+
+
+def calibration_for(config: Config, owner: Owner, recipe: Recipe) -> Calibration:
+    """The config's tensors for this layer. They all act on an input that is quantized."""
+    given = {statistic.name: getattr(config, statistic.field) or {} for statistic in STATISTICS}
+    found = {name: vectors.get(owner.parameter) for name, vectors in given.items()}
+    return {name: vector for name, vector in found.items() if vector is not None and recipe.forward.left}
+
+
+def unmatched(config: Config, owners: Sequence[Owner], advice: str = "") -> list[str]:
+    """A complaint for each part of the config that names no layer."""
+    names = list(dict.fromkeys(name for owner in owners for name in owner.rule_names))
+    messages = []
+    for rule in config.rules:
+        if not any(map(rule.matches, names)):
+            nearest = ", ".join(map(repr, difflib.get_close_matches(rule.pattern, names, cutoff=0)))
+            messages.append(
+                f"the rule {rule.pattern!r} matches no layer. A pattern must match a whole name; the nearest "
+                f"are {nearest}.{advice}"
+            )
+    parameters = {owner.parameter for owner in owners}
+    for field in (statistic.field for statistic in STATISTICS):
+        if strangers := [name for name in getattr(config, field) or () if name not in parameters]:
+            messages.append(
+                f"the config has {field} for {len(strangers)} weights that this model lacks, such as "
+                f"{strangers[0]!r}.{checks.suggestion(strangers[0], parameters)}{advice}"
+            )
+    return messages

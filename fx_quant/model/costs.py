@@ -1,0 +1,70 @@
+"""A cost model: whether a recipe makes a group of linears faster. Times are in microseconds."""
+
+from collections.abc import Sequence
+
+from fx_quant._base.gpus import Gpu
+from fx_quant.numerics.formats import FORMATS
+from fx_quant.numerics.methods import DECODE, method_for
+from fx_quant.recipes import Product
+
+DEFAULT_TOKENS = 8192
+# Tensor cores read rows of FP8 at full speed only if they start at a multiple of this many bytes.
+_ALIGNMENT = 16
+
+# Fitted on sm90; `python -m benchmarks sweep` checks them.
+_GEMM_START = 3.0
+_ROW_KERNEL_START = 2.0
+_SMALLEST_GAIN = 1.05
+
+
+def objection(
+    gpu: Gpu, product: Product, tokens: int | None, width: int, outputs: Sequence[int], *, fused: bool
+) -> str | None:
+    """Why linears that share an input are better left alone, if they are."""
+    if not needs_fp8_units(product) and tokens is None:
+        return None  # Such a recipe is chosen for small batches, for memory or as a preview.
+    if not gpu.has_fp8 and needs_fp8_units(product):
+        return f"the target {gpu.name} has no FP8 units"
+    if width % _ALIGNMENT:
+        return f"FP8 would be slower: its {width} inputs are no multiple of {_ALIGNMENT}"
+    tokens = tokens or DEFAULT_TOKENS
+    gain = speed_up(gpu, product, tokens, width, outputs, fused=fused)
+    if pays_off(gain):
+        return None
+    what = "FP8" if needs_fp8_units(product) else "the recipe"
+    return f"{what} would be no faster ({gain:.2f}x predicted at {tokens} tokens on {gpu.name})"
+
+
+def needs_fp8_units(product: Product) -> bool:
+    return method_for(product.left, product.right).needs_fp8_units
+
+
+def speed_up(
+    gpu: Gpu, product: Product, tokens: int, width: int, outputs: Sequence[int], *, fused: bool
+) -> float:
+    """The 16-bit time over the product's, for linears that share an input.
+
+    `fused` says that the input is quantized by a kernel that would run anyway.
+    """
+    plain = sum(_gemm(gpu, tokens, count, width, (2, 2), rate=1.0) for count in outputs)
+    method = method_for(product.left, product.right)
+    rate = DECODE.rate if method.decodes_on(gpu) else method.rate
+    sizes = [FORMATS[spec.format].bits / 8 if spec else 2 for spec in (product.left, product.right)]
+    ours = _gemm(gpu, tokens, sum(outputs), width, sizes, rate=rate)
+    if product.left and not fused:
+        ours += _ROW_KERNEL_START + 3 * tokens * width / gpu.bandwidth
+    if product.left and product.left.tile[0] != 1:  # Finding a scale that rows share takes a pass.
+        ours += 2 * _ROW_KERNEL_START + 2 * tokens * width / gpu.bandwidth
+    return plain / ours
+
+
+def pays_off(gain: float) -> bool:
+    return gain >= _SMALLEST_GAIN
+
+
+def _gemm(gpu: Gpu, m: int, n: int, k: int, operand_bytes: Sequence[float], *, rate: float) -> float:
+    arithmetic = 2 * m * n * k / (gpu.flops * rate)
+    loads = (operand_bytes[0] * m + operand_bytes[1] * n) * k / gpu.bandwidth
+    stores = 2 * m * n / gpu.bandwidth
+    # Stores overlap the main loop only in part.
+    return _GEMM_START + max(arithmetic + stores / 2, loads + stores)

@@ -1,0 +1,179 @@
+"""Which layer a weight belongs to, found from the very tensors that a call passes in."""
+
+import inspect
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import CodeType, FrameType
+
+from torch import Tensor, nn
+
+from fx_quant._base.torch_api import dynamo
+from fx_quant._base.torch_api.modules import compiled_inner, is_fsdp_managed, own_buffers, own_parameters
+from fx_quant.model.storage import Storage, storages_of
+
+HEAD, ROUTER = "an output head", "a MoE router"
+
+# Wrappers put these in a name, though the user's model has no such module.
+_WRAPPER_PARTS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_HEAD_NAMES = {
+    "classifier",
+    "embed_out",
+    "head",
+    "lm_head",
+    "output",
+    "output_projection",
+    "proj_out",
+    "qa_outputs",
+    "score",
+}
+
+
+@dataclass(frozen=True)
+class Owner:
+    """A module that holds a weight."""
+
+    name: str
+    attribute: str = "weight"
+    role: str | None = None  # HEAD or ROUTER
+    is_linear: bool = True  # As far as the module's type tells, before it has run.
+    is_gathered: bool = False  # FSDP fills the weight for each call, and frees it afterwards.
+    is_compressed: bool = False
+
+    @property
+    def parameter(self) -> str:
+        return f"{self.name}.{self.attribute}".lstrip(".")
+
+    @property
+    def rule_names(self) -> tuple[str, ...]:
+        """What rules are matched against. A module with weights of its own naming may hold several."""
+        return (self.name,) if self.attribute == "weight" else (self.name, self.parameter)
+
+
+class Names:
+    """The owners of every parameter and buffer of a model. A tied weight has several."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._owners: dict[int, list[Owner]] = defaultdict(list)
+        self.matrices: list[tuple[Owner, Tensor]] = []
+        self.storages: dict[str, Storage] = {}  # By the name of the parameter that each has replaced.
+        self.modules = modules = modules_by_name(model)
+        tables = {
+            id(own_parameters(m).get("weight")) for m in modules.values() if isinstance(m, nn.Embedding)
+        }
+        for path, module in modules.items():
+            name, _, parametrized = f".{path}".partition(".parametrizations.")
+            name = name.removeprefix(".")
+            for attribute, storage in storages_of(module).items():
+                owner = Owner(name, attribute, _role(name, modules), is_compressed=True)
+                self._owners[id(storage.data)].append(owner)
+                self._owners[id(storage.scale)].append(owner)
+                self.matrices.append((owner, storage.data))
+                self.storages[owner.parameter] = storage
+            for attribute, tensor in (own_parameters(module) | own_buffers(module)).items():
+                if tensor is None:
+                    continue
+                role = HEAD if id(tensor) in tables else _role(name, modules)
+                traits = _is_linear(modules[name], tensor), is_fsdp_managed(module)
+                owner = Owner(name, parametrized or attribute, role, *traits)
+                self._owners[id(tensor)].append(owner)
+                if tensor.dim() >= 2:
+                    self.matrices.append((owner, tensor))
+
+    def owners(self, tensor: Tensor) -> tuple[Owner, ...]:
+        return tuple(self._owners.get(id(tensor), ()))
+
+    def shape(self, owner: Owner, weight: Tensor) -> tuple[int, ...]:
+        """The shape that a weight has, or had before it was compressed."""
+        return self.storages[owner.parameter].packing.shape if owner.is_compressed else tuple(weight.shape)
+
+    def is_transposed(self, owner: Owner) -> bool:
+        """Whether a linear's weight is [K, N]."""
+        return _is_conv1d(self.modules[owner.name])
+
+
+def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
+    """The user's modules, under each of their names."""
+    named = unwrap(model).named_modules(remove_duplicate=False)
+    return {_clean(name): module for name, module in named if not isinstance(module, Storage)}
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The user's model inside the wrappers of torch.compile and of data parallelism."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrap(model.module)
+    inner = compiled_inner(model)
+    return model if inner is None else unwrap(inner)
+
+
+def closest(owners: Sequence[Owner], path: str) -> Owner:
+    """Among the owners of a tied weight, the one whose name ends most like `path`."""
+
+    def likeness(owner: Owner) -> tuple[int, bool]:
+        pairs = zip(reversed(owner.name.split(".")), reversed(_clean(path).split(".")), strict=False)
+        matches = [ours == theirs for ours, theirs in pairs]
+        return [*matches, False].index(False), owner.is_linear
+
+    return max(owners, key=likeness)
+
+
+def running_modules() -> list[nn.Module]:
+    """The modules whose methods are on the Python stack, outermost first."""
+    found = [frame.f_locals.get("self") for frame in _frames() if _is_module_method(frame)]
+    return [module for module in reversed(found) if isinstance(module, nn.Module)]
+
+
+def modules_named_by(code: CodeType) -> list[nn.Module]:
+    """The modules that the function `code` refers to, as in ``compile(lambda x: model(x))``."""
+    for frame in itertools.chain(dynamo.frames_being_traced(), _frames()):
+        # Dynamo runs a rewritten copy of the code, which keeps its file and first line.
+        if (frame.f_code.co_filename, frame.f_code.co_firstlineno) == (code.co_filename, code.co_firstlineno):
+            found = [*frame.f_locals.values(), *map(frame.f_globals.get, code.co_names)]
+            found += [value.__self__ for value in found if inspect.ismethod(value)]
+            return [module for module in found if isinstance(module, nn.Module)]
+    return []
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_module_method(frame: FrameType) -> bool:
+    # Reading a frame's locals keeps them alive, even past a `del`, so only likely frames are read.
+    code = frame.f_code
+    if code.co_varnames[:1] != ("self",):
+        return False
+    owner = frame.f_globals.get(code.co_qualname.partition(".")[0])
+    return code.co_name in ("forward", "generate") or (
+        isinstance(owner, type) and issubclass(owner, nn.Module)
+    )
+
+
+def _clean(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
+
+
+def _is_linear(module: nn.Module, tensor: Tensor) -> bool:
+    known = isinstance(module, nn.Linear | nn.MultiheadAttention) or _is_conv1d(module)
+    experts = type(module).__name__.endswith("Experts")
+    return (known and tensor.dim() == 2) or (experts and tensor.dim() == 3)
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    return type(module).__name__ == "Conv1D"  # Hugging Face's name for a linear with a transposed weight.
+
+
+def _role(name: str, modules: dict[str, nn.Module]) -> str | None:
+    parts = name.removesuffix(".base_layer").split(".")
+    if parts[-1] in _HEAD_NAMES and not any(part.isdigit() for part in parts):
+        return HEAD
+    if "router" in parts:
+        return ROUTER
+    for depth, part in enumerate(parts):
+        if part.endswith("gate") and ".".join([*parts[:depth], "experts"]) in modules:
+            return ROUTER
+    return None

@@ -1,0 +1,84 @@
+"""What eager code sees in place of a compressed weight."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from fx_quant._base.torch_api.operators import schema_of
+from fx_quant._base.torch_api.tensors import no_torch_function, tree_map_only, wrapper_like
+
+REFUSAL = (
+    "A compressed weight cannot be changed, since rounding would lose the change. Change the original "
+    "model, for instance by merging a LoRA into it, and then compress that."
+)
+
+
+class ReadOnly(Tensor):
+    """A tensor that is computed whenever an op reads it, so not even autograd keeps a 16-bit copy.
+
+    A plain temporary would take a write, such as a LoRA merge, and drop it in silence.
+    """
+
+    compute: Callable[[], Tensor]
+    geometry: Tensor
+    __torch_function__ = no_torch_function
+
+    def __new__(cls, compute: Callable[[], Tensor], geometry: Tensor, device: torch.device) -> "ReadOnly":
+        """`geometry` is a meta tensor like the one that `compute` gives."""
+        tensor = wrapper_like(cls, geometry, device)
+        tensor.compute, tensor.geometry = compute, geometry
+        return tensor
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # Under inference mode composite ops come whole, and some of them only may be views.
+        if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if op.is_view and isinstance(args[0], cls):
+            return args[0].viewed(lambda tensor: op(tensor, *args[1:], **kwargs))
+        for index, parameter in enumerate(schema_of(op).arguments):
+            if parameter.is_write:
+                tree_map_only(cls, _refuse, args[index] if index < len(args) else kwargs.get(parameter.name))
+        args, kwargs = tree_map_only(cls, lambda tensor: tensor.compute(), (args, kwargs))
+        return op(*args, **kwargs)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        _refuse(self)
+
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        if value:
+            _refuse(self)
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        self.requires_grad = mode
+        return self
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.compute())
+
+    def viewed(self, view: Callable[[Tensor], Any]) -> Any:
+        def part(index: int) -> ReadOnly:
+            return ReadOnly(lambda: view(self.compute())[index], geometry[index], self.device)
+
+        geometry = view(self.geometry)
+        if isinstance(geometry, Tensor):
+            return ReadOnly(lambda: view(self.compute()), geometry, self.device)
+        return [part(index) for index in range(len(geometry))]
+
+
+def _refuse(weight: Tensor) -> NoReturn:
+    raise RuntimeError(REFUSAL)

@@ -1,0 +1,131 @@
+"""What happened to each linear."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fx_quant._base import checks
+from fx_quant.model.naming import Names, Owner, closest
+from fx_quant.recipes import Recipe
+
+NEVER_RAN = "never reached the backend: it has not run, or it ran outside the compiled code"
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One linear. `recipe` is None if it was left alone, and `reason` then says why."""
+
+    name: str
+    parameter: str
+    shape: tuple[int, ...]
+    recipe: Recipe | None
+    reason: str | None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def rewritten(self) -> bool:
+        return self.recipe is not None
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.shape)
+
+
+class Report:
+    """A record for each linear met. It prints as a table."""
+
+    def __init__(self, layers: Iterable[Layer] = ()) -> None:
+        self._layers = {layer.parameter: layer for layer in layers}
+
+    @property
+    def layers(self) -> list[Layer]:
+        return list(self._layers.values())
+
+    @property
+    def coverage(self) -> float:
+        """The share of the listed weights that runs in low precision."""
+        total = sum(layer.weights for layer in self.layers)
+        return sum(layer.weights for layer in self.layers if layer.rewritten) / max(total, 1)
+
+    def __str__(self) -> str:
+        rows = []
+        for layer in self.layers:
+            outcome = str(layer.recipe) if layer.rewritten else f"left alone: {layer.reason}"
+            shape = " x ".join(map(str, layer.shape))
+            rows.append((label_of(layer.parameter), shape, "; ".join([outcome, *layer.notes])))
+        lines = [*table(("layer", "weight", "runs as"), rows), summary_of(self)]
+        return "\n".join(lines) if self.layers else "No linear has reached the backend."
+
+    __repr__ = __str__
+
+
+def summary_of(report: Report) -> str:
+    rewritten = sum(layer.rewritten for layer in report.layers)
+    return f"{rewritten} of {len(report.layers)} linears rewritten, {report.coverage:.1%} of their weights"
+
+
+def commonest_reasons(report: Report) -> str:
+    reasons = Counter(layer.reason for layer in report.layers).most_common(3)
+    details = "; ".join(f"{count} because {reason}" for reason, count in reasons)
+    return f"Left alone: {details}." if details else ""
+
+
+def completed(report: Report, model: nn.Module) -> Report:
+    """`report` with the linears of `model` that it lacks."""
+    names, listed = Names(model), {layer.parameter for layer in report.layers}
+    unmet = [each for each in names.matrices if each[0].is_linear and each[0].parameter not in listed]
+    return Report([*report.layers, *(_never_ran(names, *each) for each in unmet)])
+
+
+def add_layer(layers: dict[str, Layer], layer: Layer) -> None:
+    """A weight with several uses counts as rewritten only if all of them are."""
+    earlier = layers.get(layer.parameter)
+    if earlier is None or earlier.rewritten:
+        layers[layer.parameter] = layer
+
+
+def label_of(parameter: str) -> str:
+    return parameter.removesuffix(".weight") if parameter != "weight" else "(the model)"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lines with a name, then figures that are aligned to the right, then free text."""
+    first, *middle, _ = (max(map(len, column)) for column in zip(header, *rows, strict=True))
+    return [
+        "  ".join([name.ljust(first), *map(str.rjust, figures, middle), text])
+        for name, *figures, text in (header, *rows)
+    ]
+
+
+# For each live weight, the latest record of each of its uses, whichever backend ran it.
+_history = WeakIdKeyDictionary()
+
+
+def remember(weight: Tensor, layer: Layer) -> None:
+    _history.setdefault(weight, {})[layer.parameter] = layer
+
+
+def report(model: nn.Module) -> Report:
+    """What each linear of `model` last ran as, including those that never reached a backend."""
+    checks.instance("model", model, nn.Module, "an nn.Module")
+    names = Names(model)
+    layers = []
+    for owner, weight in names.matrices:
+        uses = _history.get(weight, {}).values()
+        ran = [use for use in uses if closest(names.owners(weight), use.name) == owner]
+        if ran:
+            layers.append(replace(ran[-1], name=owner.name, parameter=owner.parameter))
+        elif owner.is_linear:
+            layers.append(_never_ran(names, owner, weight))
+    return Report(layers)
+
+
+def _never_ran(names: Names, owner: Owner, weight: Tensor) -> Layer:
+    notes = (
+        (f"compressed as {names.storages[owner.parameter].packing.recipe}",) if owner.is_compressed else ()
+    )
+    return Layer(owner.name, owner.parameter, names.shape(owner, weight), None, NEVER_RAN, notes)

@@ -1,0 +1,177 @@
+"""A compressed weight, and how it takes a parameter's place in a module.
+
+The weight becomes a property that dequantizes. So any code that reads it still works, and a traced graph
+shows the stored tensors, which the passes hand straight to the GEMM.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fx_quant import ops
+from fx_quant._base.torch_api.modules import own_children, own_parameters
+from fx_quant.config.calibration import STATISTICS, TENSOR_NAMES, Calibration, with_derived
+from fx_quant.model.read_only import REFUSAL, ReadOnly
+from fx_quant.numerics import quantization
+from fx_quant.numerics.spec import Spec, fit
+from fx_quant.ops.arguments import stored_as
+from fx_quant.recipes import Recipe
+
+SUFFIX = "_storage"
+PARTS = ("data", "scale", *TENSOR_NAMES)
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How one weight is compressed. `shape` is the parameter's, which `is_transposed` if it is [K, N]."""
+
+    recipe: Recipe
+    shape: tuple[int, int]
+    is_transposed: bool = False
+
+    @property
+    def outputs(self) -> int:
+        return self.shape[self.is_transposed]
+
+    @property
+    def width(self) -> int:
+        return self.shape[not self.is_transposed]
+
+    @property
+    def spec(self) -> Spec:
+        return self.spec_under(self.recipe)
+
+    def spec_under(self, recipe: Recipe) -> Spec:
+        return fit(recipe.forward.right, self.outputs, self.width)[0]
+
+    def check(self, name: str, parts: dict[str, Tensor]) -> None:
+        """That tensors from a file are what such a weight is stored as."""
+        weight = torch.empty(self.outputs, self.width, device="meta")
+        expected = dict(zip(PARTS, quantization.allocate(weight, self.spec), strict=False))
+        measured = [each.name for each in STATISTICS if each.name in parts]
+        expected |= with_derived({name: weight[0].to(parts[name].dtype) for name in measured}, weight)
+        for part in PARTS:
+            found, needed = (_kind(each.get(part)) for each in (parts, expected))
+            if found != needed:
+                raise ValueError(f"the {part} of {name} is {found}, and must be {needed}.")
+
+
+class Storage(nn.Module):
+    """`data` and `scale` are of the [N, K] weight. The modules that tie a weight share one of these.
+
+    The layer's calibration tensors are buffers too.
+    """
+
+    data: Tensor
+    scale: Tensor
+
+    def __init__(self, packing: Packing, dtype: torch.dtype, **tensors: Tensor) -> None:
+        super().__init__()
+        self.packing, self.dtype = packing, dtype
+        # Dynamo guards on whatever a traced call reads, so that is kept plain.
+        self._decoding = packing.width, *stored_as(packing.spec).values(), packing.is_transposed
+        for name in PARTS:
+            self.register_buffer(name, tensors.get(name))
+
+    def weight(self) -> Tensor:
+        if torch.compiler.is_compiling():
+            return self.dequantized()
+        geometry = torch.empty(self.packing.outputs, self.packing.width, dtype=self.dtype, device="meta")
+        return ReadOnly(
+            self.dequantized, geometry.T if self.packing.is_transposed else geometry, self.data.device
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.packing.recipe}{', centred' if 'mean' in self.calibration else ''}"
+
+    @property
+    def calibration(self) -> Calibration:
+        # A pickle from an earlier release lacks the names that came later.
+        return {name: held for name in TENSOR_NAMES if (held := getattr(self, name, None)) is not None}
+
+    def dequantized(self) -> Tensor:
+        width, format, tile, is_transposed = self._decoding
+        weight = ops.dequantize(self.data, self.scale, width, self.dtype, format, tile)
+        return weight.t() if is_transposed else weight
+
+    @property
+    def _encoding(self) -> Tensor:
+        """Goes in a state dict, where the bytes of two formats would otherwise look alike."""
+        text = f"{self._decoding} {self.data.dtype} {self.scale.dtype}"
+        return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}encoding"] = self._encoding
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        if not torch.equal(state_dict.pop(f"{prefix}encoding", self._encoding).cpu(), self._encoding):
+            raise ValueError(
+                f"{prefix.removesuffix(f'{SUFFIX}.')} is compressed as {self.packing.recipe} here, and in "
+                "another way in the state dict. fx_quant.save and fx_quant.load carry the recipe along."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A cast changes what the weight is dequantized to. The stored tensors only ever move."""
+        sample = fn(self.data.new_empty(0, dtype=self.dtype))
+        self.dtype = sample.dtype
+        for name, tensor in self.named_buffers():
+            as_bytes = tensor.view(torch.uint8)
+            moved = fn(as_bytes)
+            if moved is not as_bytes:
+                is_intact = moved.dtype == torch.uint8  # `Module.type` casts even integers.
+                setattr(self, name, moved.view(tensor.dtype) if is_intact else tensor.to(sample.device))
+        return self
+
+
+def storages_of(module: nn.Module) -> dict[str, Storage]:
+    """The module's own compressed weights, by attribute."""
+    children = own_children(module).items()
+    return {name.removesuffix(SUFFIX): child for name, child in children if isinstance(child, Storage)}
+
+
+def set_weight(module: nn.Module, attribute: str, weight: Storage | nn.Parameter) -> None:
+    """Put `weight` in the place of the parameter or the compressed weight at `attribute`."""
+    if isinstance(weight, Storage):
+        own_parameters(module).pop(attribute, None)
+        own_children(module)[attribute + SUFFIX] = weight.train(module.training)
+    else:
+        own_children(module).pop(attribute + SUFFIX, None)
+        own_parameters(module)[attribute] = weight
+    plain = vars(type(module)).get("_uncompressed", type(module))
+    module.__class__ = _with_properties(plain, frozenset(storages_of(module)))
+
+
+@functools.cache
+def _with_properties(plain: type[nn.Module], attributes: frozenset[str]) -> type[nn.Module]:
+    """One class serves all such modules, so that Dynamo can reuse a block's graph."""
+
+    def getter(child: str) -> property:
+        return property(lambda module: getattr(module, child).weight())
+
+    def guarded_setattr(module: nn.Module, name: str, value: Any) -> None:
+        if name not in attributes:
+            plain.__setattr__(module, name, value)
+        # PEFT assigns a layer's weight back to it when it unloads an adapter.
+        elif getattr(value, "compute", None) != storages_of(module)[name].dequantized:
+            raise RuntimeError(REFUSAL)
+
+    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return blank_module, (plain, attributes), module.__getstate__()
+
+    members = {"_uncompressed": plain, "__setattr__": guarded_setattr, "__reduce_ex__": reduce}
+    members |= {attribute: getter(attribute + SUFFIX) for attribute in attributes}
+    return type(plain.__name__, (plain,), members) if attributes else plain
+
+
+def _kind(tensor: Tensor | None) -> str:
+    return "absent" if tensor is None else f"{tensor.dtype} of shape {tuple(tensor.shape)}"
+
+
+def blank_module(plain: Any, attributes: frozenset[str]) -> nn.Module:
+    return object.__new__(_with_properties(plain, attributes))

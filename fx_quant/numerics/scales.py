@@ -1,0 +1,71 @@
+"""Scale rules: how the largest magnitude in a tile, its peak, becomes the tile's scale."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fx_quant.numerics.formats import Format
+
+# Keeps the scale of an all-zero tile, and its reciprocal, finite and normal.
+SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+
+_INFINITY = 0x7F800000
+_MANTISSA = 0x7FFFFF
+_BYTE_ZERO = 0x400000  # 2 ** -127, which is subnormal.
+
+
+@dataclass(frozen=True)
+class ScaleRule:
+    """A row of `SCALE_RULES`. encode.py.jinja has a macro for each."""
+
+    find: Callable[[Tensor, Format], Tensor]
+    dtype: torch.dtype = torch.float32  # Bytes hold a biased exponent.
+    needs_mantissa: bool = False
+
+
+def real_scale(stored: Tensor) -> Tensor:
+    """The fp32 values of stored scales."""
+    if stored.dtype != torch.uint8:
+        return stored
+    return (stored.int() << 23).clamp_min(_BYTE_ZERO).view(torch.float32).masked_fill(stored == 255, math.nan)
+
+
+def _exact(peaks: Tensor, format: Format) -> Tensor:
+    return _ratio(peaks, format).clamp_min(SMALLEST_SCALE)
+
+
+def _power_of_two(peaks: Tensor, format: Format) -> Tensor:
+    return (_exponent_above(peaks, format).int().clamp_min(1) << 23).view(torch.float32)
+
+
+def _exponent_above(peaks: Tensor, format: Format) -> Tensor:
+    bits = _bits(_ratio(peaks, format))
+    return ((bits + _MANTISSA) >> 23).masked_fill(bits <= _BYTE_ZERO, 0).to(torch.uint8)
+
+
+def _exponent_below(peaks: Tensor, format: Format, *, rounds_peak: bool = False) -> Tensor:
+    bits, carry = _bits(peaks), 1 << 22 - format.mantissa_bits if rounds_peak else 0
+    exponent = (((bits + carry) >> 23) - int(math.log2(format.largest))).clamp_min(0)
+    return exponent.masked_fill(bits == _INFINITY, 255).to(torch.uint8)
+
+
+def _ratio(peaks: Tensor, format: Format) -> Tensor:
+    # CUDA divides by a Python number through its reciprocal, which rounds differently from a CPU.
+    return peaks / torch.full_like(peaks, format.largest)
+
+
+def _bits(magnitudes: Tensor) -> Tensor:
+    return magnitudes.nan_to_num(math.inf, math.inf).view(torch.int32)
+
+
+SCALE_RULES = {
+    "fp32": ScaleRule(_exact),
+    "pow2": ScaleRule(_power_of_two),
+    "e8m0": ScaleRule(_exponent_above, torch.uint8),
+    "e8m0_floor": ScaleRule(_exponent_below, torch.uint8),
+    "e8m0_even": ScaleRule(partial(_exponent_below, rounds_peak=True), torch.uint8, needs_mantissa=True),
+}

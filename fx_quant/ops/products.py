@@ -1,0 +1,54 @@
+"""The product of quantized operands."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fx_quant.numerics import references
+from fx_quant.ops.arguments import check_shape, checked_operand, is_shape_only, stored_spec, summed_length
+from fx_quant.ops.backward import STRAIGHT_THROUGH
+from fx_quant.ops.table import define
+
+
+@define(
+    "gemm:scaled_mm",
+    STRAIGHT_THROUGH,
+    weights=("weight_data", "weight_scale", "bias", "transposed_data", "transposed_scale"),
+    gradient_edges=("x", "weight"),
+)
+def scaled_mm(
+    x_data: Tensor,
+    x_scale: Tensor | None,
+    weight_data: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool = True,
+    x_format: str | None = None,
+    x_tile: Sequence[int] | None = None,
+    weight_format: str | None = None,
+    weight_tile: Sequence[int] | None = None,
+    x: Tensor | None = None,
+    weight: Tensor | None = None,
+    backward: str = "{}",
+    transposed_data: Tensor | None = None,
+    transposed_scale: Tensor | None = None,
+) -> Tensor:
+    if weight_data.dim() != 2 or x_data.dim() == 0:
+        raise ValueError(f"scaled_mm takes [..., K] and [N, K]; got {x_data.shape} and {weight_data.shape}.")
+    if x_scale is None and x_data.dtype != out_dtype:
+        raise ValueError(
+            f"With no x_scale, x_data must be {out_dtype}, as the result is; got {x_data.dtype}."
+        )
+    x_spec = None if x_scale is None else stored_spec(x_data.dtype, x_scale.dtype, x_format, x_tile)
+    weight_spec = stored_spec(weight_data.dtype, weight_scale.dtype, weight_format, weight_tile)
+    width = summed_length(x_spec, x_data.shape[-1], weight_spec, weight_data.shape[-1])
+    right = checked_operand("weight_", weight_data, weight_scale, weight_spec, width)
+    left = (
+        x_data if x_scale is None or x_spec is None else checked_operand("x_", x_data, x_scale, x_spec, width)
+    )
+    check_shape("bias", bias, weight_data.shape[:1])
+    if is_shape_only(x_data):
+        return x_data.new_empty((*x_data.shape[:-1], len(weight_data)), dtype=out_dtype)
+    return references.scaled_mm(left, right, bias, out_dtype).contiguous()

@@ -1,0 +1,58 @@
+"""The table of ops. A row holds all that passes, hoisting and Inductor need to know about one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fx_quant._base.torch_api.operators import OpOverload
+from fx_quant.ops import gradients
+from fx_quant.ops.gradients import Gradient
+
+# Kernels read any strides, so Inductor need not copy an operand to match eager's.
+TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
+
+_library = torch.library.Library("fx_quant", "DEF")
+
+
+@dataclass(frozen=True)
+class Op:
+    reference: Callable[..., Any]
+    # Takes the op's arguments by name. Ours are given as "module:function", as they import this package.
+    lowering: Callable[..., Any] | str
+    gradient: Gradient | None = None
+    # The operands that are computed once and cached, whenever they depend on frozen weights alone.
+    weights: tuple[str, ...] = ()
+    # The operands that the forward pass never reads, and that are only given so that they get a gradient.
+    gradient_edges: tuple[str, ...] = ()
+    # Whether its kernel also does any pointwise work that produces its input.
+    inlines_input: bool = False
+    # The next two are for ops from outside the package. `sources` is None if they could not be read.
+    template: Path | None = None
+    sources: dict[Path, str] | None = field(default_factory=dict)
+
+
+OPS: dict[object, Op] = {}
+
+
+def define(lowering: str, gradient: Gradient, **row: Any) -> Callable[[Callable[..., Any]], OpOverload]:
+    """Turn a reference into an op of ``torch.ops.fx_quant``. On fake tensors, it also gives the shapes."""
+
+    def decorate(reference: Callable[..., Any]) -> OpOverload:
+        name = reference.__name__
+        _library.define(torch.library.infer_schema(reference, mutates_args=(), op_name=name), tags=TAGS)
+        _library.impl(name, reference, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"fx_quant::{name}", reference, lib=_library)
+        op = getattr(torch.ops.fx_quant, name).default
+        _library.impl(op, gradients.autograd_kernel(op, gradient), "Autograd")
+        OPS[op] = Op(reference, f"fx_quant.lowering.{lowering}", gradient, **row)
+        return op
+
+    return decorate
+
+
+def is_product(target: object) -> bool:
+    """Whether `target` is an op that multiplies by a weight."""
+    return target in OPS and bool(OPS[target].weights)

@@ -1,0 +1,1 @@
+"""The backend: it rewrites each graph, caches its weights and hands the rest to Inductor."""

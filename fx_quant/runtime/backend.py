@@ -1,0 +1,95 @@
+"""The torch.compile backend."""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+from fx_quant._base import checks
+from fx_quant._base.gpus import Gpu
+from fx_quant._base.torch_api.inductor import reset_cuda_graphs
+from fx_quant.config import Config, or_default
+from fx_quant.model.reporting import Report, completed
+from fx_quant.passes import Pass, default_passes
+from fx_quant.runtime import inductor
+from fx_quant.runtime.ledger import Ledger
+from fx_quant.runtime.rewrite import Settings
+from fx_quant.runtime.runner import GraphRunner
+
+
+class Backend:
+    """What `fx_quant.backend` returns."""
+
+    __name__ = "fx_quant"
+
+    def __init__(
+        self,
+        config: Config | None,
+        passes: Iterable[Pass] | None,
+        model: nn.Module | None,
+        *,
+        simulated: Gpu | None = None,
+        is_trial: bool = False,
+    ) -> None:
+        self.config = or_default(config)
+        passes = default_passes() if passes is None else _checked_passes(passes)
+        self.settings = Settings(self.config, passes, config is None, simulated)
+        self.ledger = Ledger(self.config, is_trial=is_trial)
+        self.model: Callable[[], nn.Module | None] = lambda: None
+        if model is not None:
+            checks.instance("model", model, nn.Module, "an nn.Module or None")
+            self.model = weakref.ref(model)  # Dynamo keeps a backend for good.
+
+    def __call__(
+        self,
+        gm: GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> inductor.Compiled:
+        patches = inductor.settings(mode, options, templates_only=self.config.gemm == "triton")
+        return GraphRunner(
+            self, gm, example_inputs, lambda gm, inputs: self.compile_graph(gm, inputs, patches)
+        ).run
+
+    def report(self) -> Report:
+        """The linears that have run through this backend; with `model=`, also those that have not."""
+        report, model = self.ledger.report(), self.model()
+        return report if model is None else completed(report, model)
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset()`."""
+        if torch.cuda.is_initialized():
+            reset_cuda_graphs()
+
+    def compile_graph(
+        self, gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]
+    ) -> inductor.Compiled:
+        return inductor.compile_graph(gm, inputs, patches)
+
+
+def backend(
+    cfg: Config | None = None, *, passes: Iterable[Pass] | None = None, model: nn.Module | None = None
+) -> Backend:
+    """A backend for ``torch.compile(model, backend=...)``.
+
+    With no `cfg`, a compressed model runs as it was compressed. `passes` replaces `default_passes()`. `model`
+    is where layer names come from; it is needed only if compiled parts of it are called from outside it.
+    """
+    return Backend(cfg, passes, model)
+
+
+def _checked_passes(passes: Iterable[Pass]) -> list[Pass]:
+    checks.instance("passes", passes, Iterable, "a list of callables (gm, ctx) -> None")
+    passes = list(passes)
+    for index, graph_pass in enumerate(passes):
+        if not callable(graph_pass):
+            raise TypeError(f"passes[{index}] must be a callable (gm, ctx) -> None; got {graph_pass!r}.")
+    return passes
+
+
+default_backend = backend()

@@ -1,0 +1,57 @@
+"""After the passes: put in the report every product with a weight that none of them rewrote."""
+
+from torch.fx import GraphModule, Node
+
+from fx_quant._base.torch_api.operators import HigherOrderOperator
+from fx_quant.graph import subgraphs
+from fx_quant.graph.context import PassContext
+from fx_quant.graph.layers import KINDS
+from fx_quant.graph.layers.kind import owner_of
+from fx_quant.graph.nodes import is_tensor, op_name, value
+from fx_quant.graph.weights import Weights, is_parameter
+from fx_quant.ops.table import OPS, is_product
+
+_PRODUCT_WORDS = {"mm", "bmm", "addmm", "baddbmm", "matmul", "mv", "addmv", "einsum", "tensordot", "inner"}
+_OPAQUE_WORDS = {"attention", "transformer", "bilinear", "lstm", "gru", "rnn"}
+
+
+def record_leftovers(gm: GraphModule, ctx: PassContext) -> None:
+    for kind in KINDS:
+        for layer in ctx.find(gm, kind):
+            ctx.leave_alone(layer, "no pass rewrote it")
+    weights = Weights(gm.graph)
+    recorded = set(ctx.positions)
+    for node in gm.graph.nodes:
+        reason = _reason(gm, node)
+        for operand in node.all_input_nodes if reason else ():
+            weight = weights.main_source(operand)
+            if (
+                weight is not None
+                and is_parameter(weight)
+                and is_tensor(operand)
+                and value(operand).dim() > 1
+                and not (node.target in OPS and owner_of(weight, node).parameter in recorded)
+            ):
+                stacked = (
+                    "it is a stack of matrices, such as MoE experts" if value(weight).dim() > 2 else None
+                )
+                ctx.record(owner_of(weight, node), weight, None, stacked or reason)
+
+
+def _reason(gm: GraphModule, node: Node) -> str | None:
+    if is_product(node.target):
+        return f"a pass gave it to {node.target} without calling ctx.rewrite"
+    if node.op not in ("call_function", "call_method") or node.target in OPS:
+        return None
+    if isinstance(node.target, HigherOrderOperator):
+        inner = [(body, n) for body in subgraphs.bodies(gm, node) for n in body.graph.nodes]
+        hides_product = any(op_name(n) == "linear" or _reason(body, n) for body, n in inner)
+        is_closed = hides_product and not subgraphs.is_rewritable(node)
+        return f"it is inside {node.target.name()}, which is not rewritten" if is_closed else None
+    name = getattr(node.target, "__name__", str(node.target)).removesuffix(".default")
+    words = set(name.split("_"))
+    if words & _PRODUCT_WORDS:
+        return f"this {name} is not a linear of an input with a 2-D weight"
+    if words & _OPAQUE_WORDS and "scaled_dot_product" not in name:
+        return f"it is inside {name}, which is not rewritten"
+    return None

@@ -1,0 +1,234 @@
+"""A fusion from outside the package gets what our own get."""
+
+import ast
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from torch import Tensor, nn
+from torch._dynamo.utils import counters
+from torch._inductor.utils import fresh_cache
+
+import fx_quant
+from fx_quant import Config, FallbackWarning
+from fx_quant.graph import Builder, Quantizer, calls_to
+from fx_quant.testing import generated_code
+from tests.support import ALL, EagerBackend, Module, assert_is_fp8, error, reasons, rewrite, rewritten
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "gemm_relu"
+
+
+def load_example(folder=EXAMPLE):
+    return runpy.run_path(str(folder / "gemm_relu.py"))
+
+
+@pytest.fixture
+def example():
+    return load_example()
+
+
+def model_of(width=72, hidden=100, bias=True):
+    return nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden, bias), nn.ReLU(), nn.Linear(hidden, 8))
+
+
+def test_the_example_uses_public_names_only():
+    tree = ast.parse((EXAMPLE / "gemm_relu.py").read_text())
+    imports = [n for n in ast.walk(tree) if isinstance(n, ast.ImportFrom) and n.module.startswith("fx_quant")]
+    assert len(imports) == 3
+    for node in imports:
+        assert {alias.name for alias in node.names} <= set(__import__(node.module, fromlist=["*"]).__all__)
+    assert not [n.attr for n in ast.walk(tree) if isinstance(n, ast.Attribute) and n.attr.startswith("_")]
+
+
+def test_the_example_runs(capsys):
+    runpy.run_path(str(EXAMPLE / "gemm_relu.py"), run_name="__main__")
+    assert "2 of 2 linears rewritten" in capsys.readouterr().out
+
+
+def test_its_snapshot(example):
+    code = generated_code(model_of(64, 64, bias=False), torch.randn(4, 64), passes=example["passes"]())
+    assert_expected_inline(
+        code.snapshot(bodies=False),
+        """\
+layernorm_fp8
+user (example::gemm_relu)
+quantize
+scaled_mm (small_m)
+""",
+    )
+    assert_expected_inline(
+        code.launches[1].source,
+        """\
+INDEX_DTYPE : tl.constexpr = tl.int32
+X_DATA = arg_X_DATA
+X_SCALE = arg_X_SCALE
+WEIGHT_DATA = arg_WEIGHT_DATA
+WEIGHT_SCALE = arg_WEIGHT_SCALE
+OUT = arg_OUT
+# fx_quant: user example::gemm_relu
+BLOCK: tl.constexpr = 64
+M = 4
+blocks_across = tl.cdiv(64, BLOCK)
+rows = (tl.program_id(0) // blocks_across).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
+columns = (tl.program_id(0) % blocks_across).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
+acc = tl.zeros((BLOCK, BLOCK), tl.float32)
+for start in range(0, 64, BLOCK):
+    depth = start + tl.arange(0, BLOCK)
+    x = tl.load(X_DATA + rows * 64 + depth[None, :], (rows < M) & (depth[None, :] < 64), other=0.0)
+    weight = tl.load(WEIGHT_DATA + columns * 64 + depth[:, None], (columns < 64) & (depth[:, None] < 64), other=0.0)
+    acc = tl.dot(x, weight, acc)
+acc *= tl.load(WEIGHT_SCALE + columns, columns < 64)
+acc *= tl.load(X_SCALE + rows, rows < M)
+tl.store(OUT + rows * 64 + columns, tl.where(acc < 0, 0.0, acc), (rows < M) & (columns < 64))""",
+    )
+    assert [binary.spilled for binary in code.compile() if binary.kind == "user"] == [0]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_its_kernel_matches_the_reference(example, dynamic):
+    model = model_of()
+    code = generated_code(model, torch.randn(3, 23, 72), passes=example["passes"](), dynamic=dynamic)
+    for x in (torch.randn(3, 23, 72), torch.randn(2, 5, 72)):
+        assert_is_fp8(code.run(x), model, x)
+    assert "user" in [launch.kind for launch in code.launches] and rewritten(code.report()) == ["1", "3"]
+
+
+@pytest.mark.gpu
+def test_its_kernel_on_a_gpu(example):
+    model, x = model_of(128, 256).cuda(), torch.randn(70, 128, device="cuda")
+    backend = fx_quant.backend(ALL, passes=example["passes"]())
+    with torch.no_grad():
+        assert_is_fp8(torch.compile(model, backend=backend)(x), model, x)
+    assert rewritten(backend.report()) == ["1", "3"]
+
+
+def test_its_weight_is_quantized_once_and_follows_updates(example, monkeypatch):
+    model, x, shapes = model_of(), torch.randn(4, 72), []
+    encode = fx_quant.numerics.quantization.encode
+    monkeypatch.setattr(
+        fx_quant.numerics.quantization, "encode", lambda x, *a: shapes.append(x.shape) or encode(x, *a)
+    )
+    backend = EagerBackend(passes=example["passes"]())
+    compiled = torch.compile(model, backend=backend)
+    with torch.no_grad():
+        for _ in range(3):
+            compiled(x)
+        assert shapes.count((100, 72)) == 1 and calls_to(backend.graphs[0], example["gemm_relu"])
+        model[1].weight.neg_()
+        assert_is_fp8(compiled(x), model, x)
+    assert shapes.count((100, 72)) == 2
+
+
+def test_it_gets_centring_and_compressed_weights(example):
+    model, x = model_of(), torch.randn(4, 72)
+    config = Config(select="all", means={"1.weight": torch.randn(72)})
+    expected, plain = rewrite(model, x, config=config)[0], rewrite(model, x)[0]
+    actual, backend = rewrite(fx_quant.compress(model, config), x, config=None, passes=example["passes"]())
+    assert calls_to(backend.graphs[0], example["gemm_relu"])
+    assert error(actual, expected) < 1e-6 and error(actual, plain) > 0.01
+
+
+@pytest.mark.parametrize("edited", ["gemm_relu.py.jinja", "gemm_relu.py"])
+def test_an_edit_misses_the_compile_cache(edited, tmp_path, device):
+    folder, model = shutil.copytree(EXAMPLE, tmp_path / "copy"), model_of(64, 64)[1:3].to(device)
+
+    def hits():
+        torch.compiler.reset()
+        counters.clear()
+        backend = fx_quant.backend(ALL, passes=load_example(folder)["passes"]())
+        with torch.no_grad():
+            torch.compile(model, backend=backend)(torch.randn(4, 64, device=device))
+        return counters["inductor"]["fxgraph_cache_hit"]
+
+    with fresh_cache():
+        before = [hits(), hits()]
+        (folder / edited).write_text((folder / edited).read_text().replace("BLOCK", "SIDE"))
+        assert [*before, hits()] == [0, 1, 0]
+
+
+def test_an_edited_template_is_the_one_that_is_generated(tmp_path):
+    folder = shutil.copytree(EXAMPLE, tmp_path / "copy")
+    example, path = load_example(folder), folder / "gemm_relu.py.jinja"
+    for name in ("acc", "total"):
+        path.write_text(path.read_text().replace("acc", name))
+        assert (
+            f"{name} = tl.dot"
+            in generated_code(model_of(), torch.randn(4, 72), passes=example["passes"]()).source
+        )
+
+
+def substituting(make):
+    def substitute(gm, ctx):
+        for linear, recipe in ctx.select(gm):
+            ctx.rewrite(linear, make(linear, Quantizer(gm, ctx).operands(linear, recipe)), recipe)
+
+    return [substitute]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "grad", "message"),
+    [(torch.half, False, "float16 of shape"), (torch.float, True, "needs gradients")],
+)
+def test_a_wrong_substitute_is_refused(example, dtype, grad, message):
+    passes = substituting(
+        lambda linear, given: Builder(linear.node).call(example["gemm_relu"], **given, dtype=dtype)
+    )
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
+        rewrite(model_of(bias=False)[1:2], torch.randn(4, 72), passes=passes, grad=grad)
+
+
+def test_ignoring_the_means_is_not_silent():
+    def as_matmul(gm, ctx):
+        for linear, recipe in ctx.select(gm):
+            build = Builder(linear.node)
+            ctx.rewrite(
+                linear, build.call(torch.matmul, linear.input, build.call("t", linear.weight)), recipe
+            )
+
+    model = Module(lambda m, x: m.fc(x), fc=nn.Linear(8, 8, False))
+    with pytest.warns(FallbackWarning) as caught:
+        rewrite(
+            model, torch.randn(4, 8), config=Config(means={"fc.weight": torch.ones(8)}), passes=[as_matmul]
+        )
+    assert any("fc without a Quantizer" in str(each.message) for each in caught)
+
+
+def test_an_unrecorded_rewrite_is_not_silent(example):
+    def forgetful(gm, ctx):
+        (linear, recipe), _ = ctx.select(gm)
+        operands = Quantizer(gm, ctx).operands(linear, recipe)
+        fx_quant.graph.replace(
+            linear.node, Builder(linear.node).call(example["gemm_relu"], **operands, dtype=torch.float)
+        )
+
+    backend = rewrite(model_of(), torch.randn(4, 72), passes=[forgetful, *fx_quant.default_passes()])[1]
+    assert "ctx.rewrite" in reasons(backend.report())["1"]
+
+
+def double(x: Tensor) -> Tensor:
+    return 2 * x
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"name": "double"}, "like 'my_library::my_op'"),
+        ({"name": "fx_quant::double"}, "namespace of your own"),
+        ({"weights": ["xx"]}, "Did you mean 'x'"),
+        ({"weights": "x"}, "must be a list"),
+        ({"template": "absent.jinja"}, "There is no file"),
+        ({"lowering": None}, "lowering must be a function"),
+    ],
+)
+def test_a_wrong_registration_is_refused(changes, message):
+    given = {
+        "name": "example::double",
+        "reference": double,
+        "lowering": double,
+        "template": EXAMPLE / "gemm_relu.py.jinja",
+    }
+    with pytest.raises((TypeError, ValueError, FileNotFoundError), match=message):
+        fx_quant.ops.register(**given | changes)
