@@ -15,8 +15,8 @@ from fx_quant.numerics.spec import Spec
 from fx_quant.passes import default_passes
 from fx_quant.recipes import Product, Recipe
 from fx_quant.runtime.backend import backend
+from fx_quant.runtime.cache.entries import refresh
 from fx_quant.runtime.in_place import compile
-from fx_quant.runtime.weight_cache import refresh
 
 __all__ = [
     "Config",

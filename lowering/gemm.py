@@ -10,7 +10,16 @@ import torch
 from torch.fx import Node
 
 from fx_quant._base.gpus import Gpu
-from fx_quant._base.torch_api.inductor import CeilDiv, TensorBox, V, config, fastest, ir, lowering
+from fx_quant._base.torch_api.inductor import (
+    CeilDiv,
+    TensorBox,
+    V,
+    can_allocate_tma_scratch,
+    config,
+    fastest,
+    ir,
+    lowering,
+)
 from fx_quant.lowering import dequantize, library, template, tiles
 from fx_quant.lowering.operands import Side
 from fx_quant.lowering.tiles import Regime, Tile
@@ -126,6 +135,9 @@ def _choose(problem: _Problem) -> TensorBox:
         wide=problem.layout.dtype.itemsize == 4,
     )
     table = tiles.gemm_tiles(problem.gpu, problem.method, operands)
+    if not can_allocate_tma_scratch() and any(tile.tma for tile in table):
+        library.log.warning("With cpp_wrapper, this version of torch cannot run TMA, so GEMMs are slower.")
+        table = [tile for tile in table if not tile.tma]
     if not problem.m.is_number:
         # Measuring would favour whichever batch size came first, so the kernel picks at run time.
         return _template(problem, tiles.regimes(table, problem.gpu, problem.n)).output_node()
@@ -160,7 +172,7 @@ def _template(problem: _Problem, regimes: list[Regime]) -> Any:
     }
     settings |= {"regimes": regimes, "is_ragged": is_ragged, "store_by_tma": problem.can_store_by_tma}
     settings |= {"leading": problem.layout.size[:-1], "dtype": _decoded_dtype(problem)}
-    settings["out_dtype"] = problem.layout.dtype
+    settings |= {"out_dtype": problem.layout.dtype, "uses_tma": largest.tma}
     options = {"programs": programs, "warps": largest.warps, "stages": largest.stages}
     return template.choice("gemm", settings, problem.inputs, problem.layout, **options)
 

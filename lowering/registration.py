@@ -4,6 +4,7 @@ import functools
 import pkgutil
 from typing import Any
 
+from fx_quant._base import gpus
 from fx_quant._base.torch_api.inductor import TensorBox, lowering
 from fx_quant._base.torch_api.tensors import tree_leaves
 from fx_quant.lowering.outside import Kernel
@@ -25,7 +26,7 @@ def _register(op: Any) -> None:
         row, arguments = OPS[op], by_name(op, args, kwargs)
         first = next(each for each in tree_leaves(arguments) if isinstance(each, TensorBox))
         device = first.get_device_or_error()
-        if device.type != "cuda":
+        if (gpu := gpus.gpu_of(device)) is None or gpus.obstacle(device, gpu):
             return call_reference(*args, **kwargs)
         if isinstance(row.lowering, str):
             return pkgutil.resolve_name(row.lowering)(**arguments)

@@ -28,6 +28,7 @@ from fx_quant._base.torch_api.inductor import (
     TritonTemplateKernel,
     V,
     WrapperHandler,
+    allow_tma_scratch_in_next_launch,
     ir,
     lowering,
     triton_type,
@@ -173,6 +174,11 @@ class _Kernel(TritonTemplateKernel):
             "read": self._read,
         }
         return super().render(template, {**kwargs, **self._settings, **helpers}, *args, **options)
+
+    def call_kernel(self, *args: Any, **kwargs: Any) -> Any:
+        if self._settings.get("uses_tma"):
+            allow_tma_scratch_in_next_launch()
+        return super().call_kernel(*args, **kwargs)
 
     def jit_lines(self) -> str:
         lines = super().jit_lines()

@@ -10,10 +10,10 @@ from fx_quant import ops
 from fx_quant.graph.builder import Builder
 from fx_quant.graph.context import PassContext
 from fx_quant.graph.edits import move_before, replace
-from fx_quant.graph.effects import Effects, storage
-from fx_quant.graph.nodes import VIEWS, calls_to, named_arguments, op_name, value
+from fx_quant.graph.effects import Effects
+from fx_quant.graph.layouts import accept_strides_of
+from fx_quant.graph.nodes import calls_to, named_arguments, value
 from fx_quant.graph.weights import JOINED, STORED, Weights, needs_gradients
-from fx_quant.ops.table import OPS
 
 # Attention kernels need each slice of the merged result to start at a multiple of 16 bytes.
 _ALIGNMENT = 8
@@ -91,28 +91,7 @@ def _merge(siblings: list[Node], effects: Effects) -> None:
     start = 0
     for node, length in zip(siblings, lengths, strict=True):
         part = Builder(node).call("narrow", merged, -1, start, length)
-        if effects.is_written(node) or not _loosen_views(node):
-            part = Builder(node).call("clone", part)
+        if effects.is_written(node) or not accept_strides_of(node, value(part)):
+            part = Builder(node).call("clone", part, memory_format=torch.contiguous_format)
         replace(node, part)
         start += length
-
-
-def _loosen_views(node: Node) -> bool:
-    """Make the users of `node` accept a strided slice in its place. False if one needs its very layout."""
-    aliases, views = [node], []
-    for alias in aliases:
-        for user in alias.users:
-            name = op_name(user)
-            if not name and user.target not in OPS:
-                return False  # The graph's output, a subgraph or someone's own kernel.
-            if name in VIEWS:
-                aliases.append(user)
-                if name in ("view", "view_as"):
-                    views.append(user)
-            elif name in ("as_strided", "stride", "storage_offset") or storage(user) == storage(node):
-                return False
-    if any(view.op != "call_method" or value(view).dtype != value(node).dtype for view in views):
-        return False
-    for view in views:
-        view.target = str(view.target).replace("view", "reshape")
-    return True

@@ -99,6 +99,14 @@ class EagerBackend(Backend):
         return Counter(str(n.target).split(".")[1] for n in nodes if str(n.target).startswith("fx_quant."))
 
 
+class TracingBackend(EagerBackend):
+    """Also runs AOTAutograd, which traces the rewritten graph as it would for Inductor."""
+
+    def compile_graph(self, gm, inputs, patches):
+        self.graphs.append(gm)
+        return torch._dynamo.lookup_backend("aot_eager")(gm, inputs)
+
+
 def rewrite(model, *inputs, config=ALL, passes=None, grad=False, **options):
     """The model's output through the passes, and the backend that ran them."""
     backend = EagerBackend(config, passes)

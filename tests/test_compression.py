@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import fx_quant
 from fx_quant import Config, FallbackError, FallbackWarning, Rule, compress, recipes
 from fx_quant.recipes import PRESETS
-from fx_quant.runtime import weight_cache
+from fx_quant.runtime.cache import entries as weight_cache
 from fx_quant.testing import generated_code
 from tests.support import (
     ALL,
@@ -44,9 +44,9 @@ def pair(model, config=ALL):
 
 
 def cached_for(model):
-    held = set(map(id, [*model.parameters(), *model.buffers()]))
-    entries = [entry for (_, ids), entry in weight_cache._entries.items() if held.intersection(ids)]
-    return [tensor for entry in entries for tensor in entry._tensors]
+    return [
+        tensor for entry in weight_cache.entries_of(model) if any(entry.slots) for tensor in entry.tensors
+    ]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import fx_quant
 from fx_quant import Config, Rule
-from fx_quant.runtime import weight_cache
+from fx_quant.runtime.cache import entries as weight_cache
 from tests.support import ALL, error, reasons, rewritten
 
 pytestmark = pytest.mark.slow
@@ -77,7 +77,7 @@ def fsdp(model, single, x, rank):
     fully_shard(model, mesh=mesh)
     assert_trains_alike(model, model, single, x, rank)
     assert rewritten(backend.report()) == [f"blocks.{i}.{name}" for i in (0, 1) for name in ("up", "down")]
-    assert not weight_cache._entries, "a cached copy of a gathered weight would undo the sharding"
+    assert not weight_cache.entries_of(model), "a cached copy of a gathered weight would undo the sharding"
 
 
 def tensor_parallel(model, single, x, rank):
@@ -86,7 +86,7 @@ def tensor_parallel(model, single, x, rank):
     for block in model.blocks:
         parallelize_module(block, mesh, plan)
     assert_trains_alike(torch.compile(model, backend=backend), model, single, x, slice(None))
-    assert len(rewritten(backend.report())) == 4 and weight_cache._entries
+    assert len(rewritten(backend.report())) == 4 and weight_cache.entries_of(model)
     for block in model.blocks:
         assert block.up.weight.grad.placements == block.up.weight.placements == (Shard(0),)
         assert block.down.weight.grad.placements == block.down.weight.placements == (Shard(1),)

@@ -73,7 +73,7 @@ def test_a_late_variant_checks_its_own_guards():
     compiles = []
 
     class Specializing(EagerBackend):
-        def _compile(self, gm, inputs, patches):
+        def compile_graph(self, gm, inputs, patches):
             is_late = "fx_quant" not in gm.code
             rows = next(each for each in inputs if isinstance(each, torch.SymInt))
             small = is_late and bool(rows <= 16)  # Adds a guard, as Inductor does for 32-bit indexing.

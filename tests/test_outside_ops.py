@@ -48,6 +48,7 @@ def test_the_example_runs(capsys):
     assert "2 of 2 linears rewritten" in capsys.readouterr().out
 
 
+# ruff: disable[E501]
 def test_its_snapshot(example):
     code = generated_code(model_of(64, 64, bias=False), torch.randn(4, 64), passes=example["passes"]())
     assert_expected_inline(
@@ -85,6 +86,9 @@ acc *= tl.load(X_SCALE + rows, rows < M)
 tl.store(OUT + rows * 64 + columns, tl.where(acc < 0, 0.0, acc), (rows < M) & (columns < 64))""",
     )
     assert [binary.spilled for binary in code.compile() if binary.kind == "user"] == [0]
+
+
+# ruff: enable[E501]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

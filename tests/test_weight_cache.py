@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import fx_quant
-from fx_quant.runtime import weight_cache
+from fx_quant.runtime.cache import entries as weight_cache
 from tests.support import ALL, EagerBackend, Module, assert_is_fp8, mlp, rewrite
 
 
@@ -64,9 +64,9 @@ def refreshes(monkeypatch):
 
 
 def cached(model):
-    weights = set(map(id, model.parameters()))
-    entries = [entry for (_, ids), entry in weight_cache._entries.items() if weights & set(ids)]
-    return [tensor for entry in entries for tensor in entry._tensors]
+    return [
+        tensor for entry in weight_cache.entries_of(model) if any(entry.slots) for tensor in entry.tensors
+    ]
 
 
 def assert_follows(update, model, compiled, x):

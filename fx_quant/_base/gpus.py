@@ -1,8 +1,11 @@
 """The kinds of GPU that can be planned and compiled for."""
 
+import functools
+import importlib.metadata
 from dataclasses import dataclass, replace
 
 import torch
+from torch.torch_version import TorchVersion
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,8 @@ class Gpu:
 
     @property
     def has_fp8(self) -> bool:
-        return self.capability >= 89
+        # Triton 3.6 emulates them on sm121.
+        return self.capability >= 89 and not (self.capability == 121 and _has_old_triton())
 
     @property
     def has_tma(self) -> bool:
@@ -54,3 +58,25 @@ def gpu_of(device: torch.device) -> Gpu | None:
         sms=properties.multi_processor_count,
         shared_memory=properties.shared_memory_per_block_optin,
     )
+
+
+def obstacle(device: torch.device, gpu: Gpu | None, *, needs_fp8_units: bool = False) -> str | None:
+    """Why our ops cannot run on `device`, which is `gpu` if it is an NVIDIA GPU."""
+    if gpu is None:
+        kind = "an AMD GPU (ROCm)" if device.type == "cuda" else f"the device {device.type!r}"
+        return None if device.type == "cpu" else f"{kind} is not supported"
+    if gpu.capability < 80:
+        return f"{gpu.name} is not supported (the oldest is sm80)"
+    if gpu.capability == 110 and _has_old_triton():
+        return f"Triton 3.6 cannot compile for {gpu.name} (upgrade torch and Triton)"
+    if needs_fp8_units and not gpu.has_fp8:
+        if gpu.capability >= 89:
+            return f"Triton 3.6 only emulates FP8 on {gpu.name} (upgrade torch and Triton)"
+        return f"{gpu.name} has no FP8 units (they start with sm89; weight-only recipes need none)"
+    return None
+
+
+@functools.cache
+def _has_old_triton() -> bool:
+    versions = [each.version for each in importlib.metadata.distributions(name="triton")]
+    return any(TorchVersion(version) < (3, 7) for version in versions)  # type: ignore[operator]

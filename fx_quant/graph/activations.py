@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
+from fx_quant.graph.behaviour import behaviour_of
 from fx_quant.graph.builder import evaluate
-from fx_quant.graph.effects import written_operands
 from fx_quant.graph.nodes import (
     before_casts,
     binary_operands,
@@ -21,10 +21,12 @@ from fx_quant.graph.nodes import (
 )
 from fx_quant.numerics.references import ACTIVATIONS, FLOAT_DTYPES
 
-# No clamp or comparison is among these, so a formula cannot agree on the probe and differ elsewhere.
 _NONLINEAR = {"gelu", "silu", "relu", "tanh", "erf", "sigmoid", "exp"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "neg", "pow", "square"}
 _LONGEST_FORMULA = 16
+# With one smooth function and constants of this size, a formula has no feature narrow or distant enough
+# to lie between the points of the probe.
+_SMALLEST_CONSTANT, _LARGEST_CONSTANT = 0.01, 10
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def _plain(result: Node) -> Activation | None:
             return None
         formula.insert(0, node)
         inputs = inputs - {node} | set([operand(node)] if is_float_cast(node) else node.all_input_nodes)
-        if len(inputs) == 1 and any(op_name(step) in _NONLINEAR for step in formula):
+        if len(inputs) == 1 and _can_be_probed(formula):
             (x,) = inputs
             if is_tensor(x) and value(x).dtype in FLOAT_DTYPES and (kind := _identify(x, formula)):
                 return Activation(x, kind)
@@ -69,11 +71,24 @@ def _plain(result: Node) -> Activation | None:
 
 def _is_pointwise(node: Node) -> bool:
     known = op_name(node) in _NONLINEAR | _ARITHMETIC or is_float_cast(node)
-    return known and is_tensor(node) and bool(node.all_input_nodes) and not written_operands(node)
+    return known and is_tensor(node) and bool(node.all_input_nodes) and behaviour_of(node).is_pure
+
+
+def _can_be_probed(formula: list[Node]) -> bool:
+    steps = [step for step in formula if not is_float_cast(step)]
+    curves = [op_name(step) for step in steps if op_name(step) in _NONLINEAR]
+    numbers = [
+        each for step in steps for each in (*step.args, *step.kwargs.values()) if type(each) in (int, float)
+    ]
+    return (
+        len(curves) == 1
+        and (curves != ["relu"] or len(steps) == 1)
+        and all(_SMALLEST_CONSTANT <= abs(number) <= _LARGEST_CONSTANT for number in numbers)  # type: ignore[arg-type]
+    )
 
 
 def _identify(x: Node, formula: list[Node]) -> str | None:
-    magnitudes = torch.logspace(-3, 4, 141, dtype=torch.float64, device="cpu")
+    magnitudes = torch.logspace(-6, 39, 901, dtype=torch.float64, device="cpu")
     probe = torch.cat([-magnitudes, magnitudes])
     values: dict[Node, Tensor] = {x: probe}
     for node in formula:

@@ -10,7 +10,7 @@ from fx_quant import ops
 from fx_quant.graph.builder import Builder
 from fx_quant.graph.edits import erase_unused, move_before, replace
 from fx_quant.graph.effects import Effects
-from fx_quant.graph.nodes import before_casts, calls_to, is_contiguous, named_arguments, value
+from fx_quant.graph.nodes import before_casts, calls_to, is_contiguous, named_arguments, operand, value
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,10 @@ class Site:
     def can_fuse(self, inputs: Sequence[Any], effects: Effects) -> bool:
         """Whether one op, in the producer's place, would compute what the steps and the `quantize` do."""
         steps = self.steps(inputs)
-        quantized = named_arguments(self.quantize)["x"]
         return (
             is_contiguous(self.producer)
             and effects.can_move([*inputs, *steps], steps[0], self.producer)
-            and effects.can_move([self.producer, quantized], self.producer, self.quantize)
+            and effects.can_move([self.producer, *self._casts()], self.producer, self.quantize)
         )
 
     def call(self, anchor: Node, op: Any, /, **operands: Any) -> list[Node]:
@@ -50,12 +49,17 @@ class Site:
         steps = self.steps(inputs)
         for item in list(self.quantize.users):
             replace(item, outputs[item.args[1]])  # type: ignore[index]
-        casts = [self.quantize]
-        while casts[-1].args[0] is not self.producer:
-            casts.append(casts[-1].all_input_nodes[0])
-        erase_unused(casts)
+        erase_unused([self.quantize, *self._casts()])
         replace(self.producer, outputs[2])
         erase_unused([*steps, outputs[2]])
+
+    def _casts(self) -> list[Node]:
+        """Those between the producer and the `quantize`."""
+        casts, node = [], named_arguments(self.quantize)["x"]
+        while node is not self.producer:
+            casts.append(node)
+            node = operand(node)
+        return casts
 
 
 def sites(gm: GraphModule) -> Iterator[Site]:

@@ -39,7 +39,10 @@ def op_name(node: object) -> str:
         name = str(node.args[1])
     elif isinstance(target, OpOverload | OpOverloadPacket):
         name = str(target).split(".")[1] if str(target).startswith("aten.") else ""
-    elif (getattr(target, "__module__", None) or "").partition(".")[0] in ("torch", "_operator"):
+    elif (getattr(getattr(target, "__objclass__", target), "__module__", None) or "").partition(".")[0] in (
+        "torch",
+        "_operator",
+    ):
         name = target.__name__
     else:
         name = ""

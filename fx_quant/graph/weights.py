@@ -8,8 +8,9 @@ import torch
 from torch.fx import Graph, Node
 
 from fx_quant._base.torch_api.tensors import tree_leaves
+from fx_quant.graph.behaviour import behaviour_of
 from fx_quant.graph.effects import Effects
-from fx_quant.graph.nodes import CASTS, RESHAPES, SLICES, TRANSPOSES, named_arguments, op_name, value
+from fx_quant.graph.nodes import named_arguments, op_name, value
 from fx_quant.model.naming import Owner
 from fx_quant.ops.table import OPS, is_product
 
@@ -19,16 +20,8 @@ STORED = "fx_quant_stored"  # It is a compressed weight's data or scales, to be 
 JOINED = "fx_quant_joined"  # If true, it concatenates such tensors, which can then share its memory.
 AHEAD = "fx_quant_ahead"  # If true, it is worth computing once, though it is no operand of a product.
 
-# Deterministic, and unaffected by autocast, so they give the same result outside the graph.
-_PREPARING_OPS = (
-    {"contiguous", "clone", "detach", "data", "_get_data_attr", "cat", "stack", "expand", "new_zeros"}
-    | {"repeat_interleave"}
-    | {"add", "sub", "mul", "div", "neg", "_weight_norm"}
-    | CASTS
-    | RESHAPES
-    | SLICES
-    | TRANSPOSES
-)
+# Their result is an activation, even if their input is a parameter too.
+_LAYERS = {"linear", "embedding"}
 _PREPARING_FUNCTIONS: set[object] = set()
 
 
@@ -58,7 +51,7 @@ class Weights:
             if ORIGIN in node.meta:
                 self._sources[node] = (node,)
                 is_gathered = any(owner.is_gathered for owner in node.meta[ORIGIN].owners)
-                unwritten = not (effects.has_been_written(node) or is_gathered)
+                unwritten = not is_gathered
             elif inputs and all(map(self.sources, inputs)) and _prepares(node):
                 self._sources[node] = tuple(dict.fromkeys(w for i in inputs for w in self._sources[i]))
                 unwritten = self._constants.issuperset(inputs)
@@ -89,11 +82,8 @@ def is_parameter(node: Node | None) -> bool:
 
 
 def _prepares(node: Node) -> bool:
-    return (
-        op_name(node) in _PREPARING_OPS
-        or node.target in _PREPARING_FUNCTIONS
-        or (node.target in OPS and not is_product(node.target))
-    )
+    is_layer = op_name(node) in _LAYERS or is_product(node.target)
+    return node.target in _PREPARING_FUNCTIONS or (behaviour_of(node).is_pure and not is_layer)
 
 
 def needs_gradients(product: Node) -> bool:

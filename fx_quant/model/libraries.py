@@ -19,8 +19,9 @@ class Library:
         """The submodules that the module's own methods call without going through its `forward`."""
         return []
 
-    def after_compile(self, module: nn.Module) -> None:
-        """Called for each module that `fx_quant.compile` has compiled in place."""
+    def compiled_members(self, plain: type[nn.Module]) -> dict[str, Any]:
+        """What the class of a module gains when `fx_quant.compile` compiles it in place."""
+        return {}
 
     def after_compress(self, module: nn.Module) -> None:
         """Called for each module of a model that has been compressed or loaded."""
@@ -42,12 +43,12 @@ class Library:
         return None
 
 
-def library_of(module: nn.Module) -> Library:
-    packages = (kind.__module__.partition(".")[0] for kind in type(module).__mro__)
+def library_of(model_class: type) -> Library:
+    packages = (kind.__module__.partition(".")[0] for kind in model_class.__mro__)
     known = next((package for package in packages if package in _INTEGRATIONS), None)
     return pkgutil.resolve_name(_INTEGRATIONS[known]) if known else Library()
 
 
 def after_compress(model: nn.Module) -> None:
     for module in model.modules():
-        library_of(module).after_compress(module)
+        library_of(type(module)).after_compress(module)

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,13 @@ from types import CodeType, FrameType
 from torch import Tensor, nn
 
 from fx_quant._base.torch_api import dynamo
-from fx_quant._base.torch_api.modules import compiled_inner, is_fsdp_managed, own_buffers, own_parameters
+from fx_quant._base.torch_api.modules import (
+    compiled_inner,
+    is_fsdp_managed,
+    own_buffers,
+    own_parameters,
+    own_tensor,
+)
 from fx_quant.model.storage import Storage, storages_of
 
 HEAD, ROUTER = "an output head", "a MoE router"
@@ -51,11 +58,26 @@ class Owner:
         return (self.name,) if self.attribute == "weight" else (self.name, self.parameter)
 
 
+class Slot:
+    """Where a module holds a tensor. It stays the same when the tensor is replaced, and keeps nothing alive.
+
+    Nothing in fx_quant refers to a weight weakly, since `torch.utils.swap_tensors` refuses such tensors.
+    """
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.module, self.name, self.key = weakref.ref(module), name, (id(module), name)
+
+    def tensor(self) -> Tensor | None:
+        module = self.module()
+        return None if module is None else own_tensor(module, self.name)
+
+
 class Names:
     """The owners of every parameter and buffer of a model. A tied weight has several."""
 
     def __init__(self, model: nn.Module) -> None:
         self._owners: dict[int, list[Owner]] = defaultdict(list)
+        self.slots: dict[int, Slot] = {}  # By the tensor's id.
         self.matrices: list[tuple[Owner, Tensor]] = []
         self.storages: dict[str, Storage] = {}  # By the name of the parameter that each has replaced.
         self.modules = modules = modules_by_name(model)
@@ -67,17 +89,19 @@ class Names:
             name = name.removeprefix(".")
             for attribute, storage in storages_of(module).items():
                 owner = Owner(name, attribute, _role(name, modules), is_compressed=True)
-                self._owners[id(storage.data)].append(owner)
-                self._owners[id(storage.scale)].append(owner)
+                for part in ("data", "scale"):
+                    self._owners[id(getattr(storage, part))].append(owner)
+                    self.slots.setdefault(id(getattr(storage, part)), Slot(storage, part))
                 self.matrices.append((owner, storage.data))
                 self.storages[owner.parameter] = storage
-            for attribute, tensor in (own_parameters(module) | own_buffers(module)).items():
+            for attribute, tensor in [*own_parameters(module).items(), *own_buffers(module).items()]:
                 if tensor is None:
                     continue
                 role = HEAD if id(tensor) in tables else _role(name, modules)
                 traits = _is_linear(modules[name], tensor), is_fsdp_managed(module)
                 owner = Owner(name, parametrized or attribute, role, *traits)
                 self._owners[id(tensor)].append(owner)
+                self.slots.setdefault(id(tensor), Slot(module, attribute))
                 if tensor.dim() >= 2:
                     self.matrices.append((owner, tensor))
 

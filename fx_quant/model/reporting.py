@@ -1,5 +1,6 @@
 """What happened to each linear."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,10 +10,14 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fx_quant._base import checks
-from fx_quant.model.naming import Names, Owner, closest
+from fx_quant.model.naming import Names, Owner, Slot, closest
 from fx_quant.recipes import Recipe
 
 NEVER_RAN = "never reached the backend: it has not run, or it ran outside the compiled code"
+# `torch.compile(model)` compiles calls of the model itself, and passes any other method through.
+OTHER_METHODS = (
+    "For a method other than forward, such as generate() or encode(), use fx_quant.compile(model)."
+)
 
 
 @dataclass(frozen=True)
@@ -58,14 +63,17 @@ class Report:
             shape = " x ".join(map(str, layer.shape))
             rows.append((label_of(layer.parameter), shape, "; ".join([outcome, *layer.notes])))
         lines = [*table(("layer", "weight", "runs as"), rows), summary_of(self)]
-        return "\n".join(lines) if self.layers else "No linear has reached the backend."
+        return "\n".join(lines) if self.layers else f"No linear has reached the backend. {OTHER_METHODS}"
 
     __repr__ = __str__
 
 
 def summary_of(report: Report) -> str:
     rewritten = sum(layer.rewritten for layer in report.layers)
-    return f"{rewritten} of {len(report.layers)} linears rewritten, {report.coverage:.1%} of their weights"
+    counts = f"{rewritten} of {len(report.layers)} linears rewritten, {report.coverage:.1%} of their weights"
+    return (
+        f"{counts}. {OTHER_METHODS}" if all(layer.reason == NEVER_RAN for layer in report.layers) else counts
+    )
 
 
 def commonest_reasons(report: Report) -> str:
@@ -101,12 +109,23 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     ]
 
 
-# For each live weight, the latest record of each of its uses, whichever backend ran it.
+clock = itertools.count(1)
+
+
+@dataclass(eq=False)
+class Run:
+    """What one graph does to the layers of one model, and when, by `clock`, it last ran."""
+
+    layers: list[Layer]
+    time: int = 0
+
+
+# For each live module, the runs that its weights have been in, whichever backend made them.
 _history = WeakIdKeyDictionary()
 
 
-def remember(weight: Tensor, layer: Layer) -> None:
-    _history.setdefault(weight, {})[layer.parameter] = layer
+def remember(slot: Slot, layer: Layer, run: Run) -> None:
+    _history.setdefault(slot.module(), {}).setdefault(slot.name, {})[run, layer.parameter] = layer
 
 
 def report(model: nn.Module) -> Report:
@@ -115,10 +134,12 @@ def report(model: nn.Module) -> Report:
     names = Names(model)
     layers = []
     for owner, weight in names.matrices:
-        uses = _history.get(weight, {}).values()
-        ran = [use for use in uses if closest(names.owners(weight), use.name) == owner]
+        slot = names.slots[id(weight)]
+        uses = _history.get(slot.module(), {}).get(slot.name, {}).items()
+        ran = [(run.time, use) for (run, _), use in uses if closest(names.owners(weight), use.name) == owner]
         if ran:
-            layers.append(replace(ran[-1], name=owner.name, parameter=owner.parameter))
+            latest = max(reversed(ran), key=lambda each: each[0])[1]
+            layers.append(replace(latest, name=owner.name, parameter=owner.parameter))
         elif owner.is_linear:
             layers.append(_never_ran(names, owner, weight))
     return Report(layers)

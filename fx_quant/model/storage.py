@@ -4,7 +4,6 @@ The weight becomes a property that dequantizes. So any code that reads it still 
 shows the stored tensors, which the passes hand straight to the GEMM.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from fx_quant import ops
 from fx_quant._base.torch_api.modules import own_children, own_parameters
 from fx_quant.config.calibration import STATISTICS, TENSOR_NAMES, Calibration, with_derived
+from fx_quant.model import extensions
 from fx_quant.model.read_only import REFUSAL, ReadOnly
 from fx_quant.numerics import quantization
 from fx_quant.numerics.spec import Spec, fit
@@ -68,6 +68,7 @@ class Storage(nn.Module):
 
     data: Tensor
     scale: Tensor
+    loads = 0  # Of state dicts, each of which may bring another calibration.
 
     def __init__(self, packing: Packing, dtype: torch.dtype, **tensors: Tensor) -> None:
         super().__init__()
@@ -115,6 +116,7 @@ class Storage(nn.Module):
                 "another way in the state dict. fx_quant.save and fx_quant.load carry the recipe along."
             )
         super()._load_from_state_dict(state_dict, prefix, *rest)
+        self.loads += bool(self.calibration)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A cast changes what the weight is dequantized to. The stored tensors only ever move."""
@@ -143,14 +145,13 @@ def set_weight(module: nn.Module, attribute: str, weight: Storage | nn.Parameter
     else:
         own_children(module).pop(attribute + SUFFIX, None)
         own_parameters(module)[attribute] = weight
-    plain = vars(type(module)).get("_uncompressed", type(module))
-    module.__class__ = _with_properties(plain, frozenset(storages_of(module)))
+    if attributes := frozenset(storages_of(module)):
+        extensions.extend(module, compressed_members, attributes)
+    else:
+        extensions.retract(module, compressed_members)
 
 
-@functools.cache
-def _with_properties(plain: type[nn.Module], attributes: frozenset[str]) -> type[nn.Module]:
-    """One class serves all such modules, so that Dynamo can reuse a block's graph."""
-
+def compressed_members(plain: type[nn.Module], attributes: frozenset[str]) -> dict[str, Any]:
     def getter(child: str) -> property:
         return property(lambda module: getattr(module, child).weight())
 
@@ -161,12 +162,9 @@ def _with_properties(plain: type[nn.Module], attributes: frozenset[str]) -> type
         elif getattr(value, "compute", None) != storages_of(module)[name].dequantized:
             raise RuntimeError(REFUSAL)
 
-    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return blank_module, (plain, attributes), module.__getstate__()
-
-    members = {"_uncompressed": plain, "__setattr__": guarded_setattr, "__reduce_ex__": reduce}
-    members |= {attribute: getter(attribute + SUFFIX) for attribute in attributes}
-    return type(plain.__name__, (plain,), members) if attributes else plain
+    return {"__setattr__": guarded_setattr} | {
+        attribute: getter(attribute + SUFFIX) for attribute in attributes
+    }
 
 
 def _kind(tensor: Tensor | None) -> str:
@@ -174,4 +172,5 @@ def _kind(tensor: Tensor | None) -> str:
 
 
 def blank_module(plain: Any, attributes: frozenset[str]) -> nn.Module:
-    return object.__new__(_with_properties(plain, attributes))
+    """What the first release's pickles call."""
+    return extensions.blank(plain, ((compressed_members, (attributes,)),))

@@ -1,6 +1,8 @@
 """The product of quantized operands."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +13,23 @@ from fx_quant.ops.backward import STRAIGHT_THROUGH
 from fx_quant.ops.table import define
 
 
+def _as_mm(x_data: Tensor, weight_data: Tensor, bias: Tensor | None, **others: Any) -> tuple[Any, ...]:
+    width = max(x_data.shape[-1], weight_data.shape[-1])
+    shapes = (math.prod(x_data.shape[:-1]), width), (width, len(weight_data))
+    x, weight = (x_data.new_empty(shape, dtype=others["out_dtype"]) for shape in shapes)
+    return (
+        (torch.ops.aten.mm.default, x, weight)
+        if bias is None
+        else (torch.ops.aten.addmm.default, bias, x, weight)
+    )
+
+
 @define(
     "gemm:scaled_mm",
     STRAIGHT_THROUGH,
     weights=("weight_data", "weight_scale", "bias", "transposed_data", "transposed_scale"),
     gradient_edges=("x", "weight"),
+    stands_for=_as_mm,
 )
 def scaled_mm(
     x_data: Tensor,

@@ -29,6 +29,8 @@ class Op:
     gradient_edges: tuple[str, ...] = ()
     # Whether its kernel also does any pointwise work that produces its input.
     inlines_input: bool = False
+    # From its arguments, the ATen op that it replaces, followed by operands of that op's shapes.
+    stands_for: Callable[..., tuple[Any, ...]] | None = None
     # The next two are for ops from outside the package. `sources` is None if they could not be read.
     template: Path | None = None
     sources: dict[Path, str] | None = field(default_factory=dict)

@@ -38,7 +38,7 @@ class Backend:
         passes = default_passes() if passes is None else _checked_passes(passes)
         self.settings = Settings(self.config, passes, config is None, simulated)
         self.ledger = Ledger(self.config, is_trial=is_trial)
-        self.model: Callable[[], nn.Module | None] = lambda: None
+        self.model: Callable[[], nn.Module | None] = _no_model
         if model is not None:
             checks.instance("model", model, nn.Module, "an nn.Module or None")
             self.model = weakref.ref(model)  # Dynamo keeps a backend for good.
@@ -61,6 +61,18 @@ class Backend:
         report, model = self.ledger.report(), self.model()
         return report if model is None else completed(report, model)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the settings, and nothing of what has been compiled."""
+        config = None if self.settings.follows_storage else self.config
+        passes = None if list(self.settings.passes) == default_passes() else self.settings.passes
+        return {"config": config, "passes": passes, "model": self.model()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Backend.__init__(self, **state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Backend":
+        return self  # Copies of a model share its compiled graphs.
+
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
         if torch.cuda.is_initialized():
@@ -81,6 +93,10 @@ def backend(
     is where layer names come from; it is needed only if compiled parts of it are called from outside it.
     """
     return Backend(cfg, passes, model)
+
+
+def _no_model() -> None:
+    return None
 
 
 def _checked_passes(passes: Iterable[Pass]) -> list[Pass]:

@@ -1,5 +1,6 @@
 """Move all that depends on frozen weights alone out of the graph, so that it runs once."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,8 +14,9 @@ from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.modules import own_buffers
 from fx_quant._base.torch_api.tensors import tree_leaves
 from fx_quant.graph import subgraphs
+from fx_quant.graph.behaviour import behaviour_of
 from fx_quant.graph.edits import erase_unused
-from fx_quant.graph.effects import storage
+from fx_quant.graph.effects import are_aliases
 from fx_quant.graph.nodes import named_arguments, value
 from fx_quant.graph.weights import AHEAD, JOINED, ORIGIN, STORED, Weights, needs_gradients
 from fx_quant.ops.table import OPS, is_product
@@ -28,6 +30,11 @@ class Preparation:
     positions: tuple[int, ...]
     # Whether it only concatenates compressed weights, which can then share the result's memory.
     joins: bool
+
+    @functools.cached_property
+    def text(self) -> str:
+        """Equal for programs that give equal results."""
+        return str(self.program)
 
     def run(self, weights: Sequence[Tensor]) -> list[Tensor]:
         with (
@@ -112,7 +119,7 @@ def _by_shared_work(operands: list[Node]) -> list[tuple[Node, ...]]:
 
     def work(group: tuple[Node, ...]) -> set[Node]:
         steps = [step for step in _ancestry(group) if step.all_input_nodes]
-        return {s for s in steps if storage(s) is None or storage(s) not in map(storage, s.all_input_nodes)}
+        return {s for s in steps if not any(are_aliases(s, source) for source in s.all_input_nodes)}
 
     groups: list[tuple[Node, ...]] = []
     for operand in dict.fromkeys(operands):
@@ -169,9 +176,19 @@ def _program(steps: list[Node], results: tuple[Node, ...]) -> Graph:
     for index, step in enumerate(steps):
         if step not in copies:
             args, kwargs = map_arg((step.args, step.kwargs), copies.__getitem__)
-            copies[step] = program.create_node(step.op, step.target, args, kwargs, f"step{index}")
+            op, target, dtype = step.op, step.target, behaviour_of(step).autocast
+            if dtype is not None:
+                function = getattr(Tensor, target) if isinstance(target, str) else target
+                device = tree_leaves(value(step))[0].device.type
+                op, target, args = "call_function", _under_autocast, (device, dtype, function, *args)
+            copies[step] = program.create_node(op, target, args, kwargs, f"step{index}")
     program.output([copies[result] for result in results])
     return program
+
+
+def _under_autocast(device: str, dtype: torch.dtype, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast(device, dtype, cache_enabled=False):
+        return function(*args, **kwargs)
 
 
 def _placeholder_for(node: Node, graph: Graph) -> Node:

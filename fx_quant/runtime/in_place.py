@@ -1,7 +1,9 @@
 """`fx_quant.compile`: compile a model where it stands, so that its own methods use the result."""
 
 import functools
+import inspect
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,8 +13,18 @@ from fx_quant._base import checks
 from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.modules import compiled_inner
 from fx_quant.config import Config
+from fx_quant.model import extensions
 from fx_quant.model.libraries import library_of
 from fx_quant.runtime.backend import Backend, backend
+from fx_quant.runtime.runner import activity
+
+_COMPILER = "_fx_quant_compiler"
+
+_RAN_EAGERLY = "its last call ran eagerly"
+_REPLACED = "forward was replaced by a function that does not call the compiled one"
+_OUTER_COMPILE = (
+    "fx_quant.compile has compiled this model already. Drop the outer torch.compile, or its fullgraph=True."
+)
 
 
 def compile(model: nn.Module, cfg: Config | None = None, **torch_compile_kwargs: Any) -> Backend:
@@ -22,10 +34,94 @@ def compile(model: nn.Module, cfg: Config | None = None, **torch_compile_kwargs:
         raise TypeError("fx_quant.compile makes its own backend; use torch.compile to pass one.")
     if compiled_inner(model) is not None:
         raise TypeError("This model is already wrapped by torch.compile; pass the model itself.")
-    compiler = backend(cfg, model=model)
-    for module in _entry_points(model):
-        _compile_forward(module, backend=compiler, **torch_compile_kwargs)
-    return compiler
+    shared = backend(cfg, model=model)
+    compilers = {module: Compiler(shared, torch_compile_kwargs) for module in _entry_points(model)}
+    for module, compiler in compilers.items():
+        if compiler_of(module) is None:
+            _adopt(module)
+        vars(module)[_COMPILER] = compiler
+    return shared
+
+
+def compiler_of(module: nn.Module) -> "Compiler | None":
+    return vars(module).get(_COMPILER)
+
+
+class Compiler:
+    """Compiles one module's forward. A pickle holds its settings, and copies of the module share it."""
+
+    def __init__(self, backend: Backend, options: dict[str, Any]) -> None:
+        self.__setstate__((backend, options))
+
+    def __getstate__(self) -> tuple[Backend, dict[str, Any]]:
+        return self.backend, self.options
+
+    def __setstate__(self, state: tuple[Backend, dict[str, Any]]) -> None:
+        # Dynamo skips frames of torch's own modules, so it needs a function of ours to start from.
+        def forward(self: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return inner(self, *args, **kwargs)
+
+        dynamo.isolate(forward)
+        self.backend, self.options = state
+        self._compiled = torch.compile(forward, backend=self.backend, **self.options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Compiler":
+        return self
+
+    def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        before = activity.graphs_run
+        result = self._compiled(module, inner, *args, **kwargs)
+        if activity.graphs_run == before:
+            self.lose(
+                module, _RAN_EAGERLY, is_asked_for=dynamo.is_forced_eager() or self.options.get("disable")
+            )
+        return result
+
+    def lose(self, module: nn.Module, reason: str, *, is_asked_for: object = False) -> None:
+        root = self.backend.model()
+        root = root if root is not None and module in root.modules() else module
+        self.backend.ledger.enter_loss(module, root, reason)
+        if not is_asked_for:
+            hint = (
+                " Dynamo may have reached its recompile limit."
+                if reason == _RAN_EAGERLY
+                else " Later calls are compiled again."
+            )
+            self.backend.ledger.announce(
+                f"{type(module).__name__} ran in its own precision, because {reason}.{hint}"
+            )
+
+
+def compiled_members(plain: type[nn.Module]) -> dict[str, Any]:
+    """What a compiled module's class gains."""
+
+    @dynamo.never_compile_alone
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return _enter(self, plain.forward, *args, **kwargs)
+
+    @dynamo.never_compile_alone
+    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or "forward" not in vars(self):
+            return plain.__call__(self, *args, **kwargs)
+        before = activity.entries
+        result = plain.__call__(self, *args, **kwargs)
+        if activity.entries == before and (compiler := compiler_of(self)):
+            _compile_assigned_forward(self)
+            compiler.lose(self, _REPLACED)
+        return result
+
+    def assign(self: nn.Module, name: str, value: Any) -> None:
+        # A tool that removes its hook puts back the forward that it found, which may be the uncompiled one.
+        if name == "forward" and (_is_method(value, self, plain.forward) or _is_method(value, self, forward)):
+            vars(self).pop(name, None)
+        else:
+            plain.__setattr__(self, name, value)
+
+    # No `__wrapped__`, which tools follow to unwrap. generate() reads the signature.
+    forward.__doc__, forward.__annotations__ = plain.forward.__doc__, plain.forward.__annotations__
+    vars(forward)["__signature__"] = inspect.signature(plain.forward)
+    members = {"forward": forward, "__call__": call, "__setattr__": assign}
+    return members | library_of(plain).compiled_members(plain)
 
 
 def _entry_points(model: nn.Module) -> list[nn.Module]:
@@ -33,23 +129,55 @@ def _entry_points(model: nn.Module) -> list[nn.Module]:
     found = [model]
     for module in model.modules():
         found += [module] if hasattr(type(module), "generate") else []
-        found += library_of(module).entry_points(module)
+        found += library_of(type(module)).entry_points(module)
     return list(dict.fromkeys(found))
 
 
-def _compile_forward(module: Any, **options: Any) -> None:
-    # Dynamo skips frames of torch's own modules, so it needs a function of ours to start from.
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._fx_quant_forward(*args, **kwargs)
+def _adopt(module: nn.Module) -> None:
+    plain_forward = type(module).forward
+    extensions.extend(module, compiled_members)
+    # Hooks that are already there have kept the forward that they call.
+    kept = [name for name, held in vars(module).items() if _is_method(held, module, plain_forward)]
+    for name in kept:
+        setattr(module, name, types.MethodType(type(module).forward, module))
+    calls_kept = kept and _is_method(
+        inspect.unwrap(module.forward, stop=inspect.ismethod), module, plain_forward
+    )
+    if "forward" in vars(module) and not calls_kept:
+        _compile_assigned_forward(module)
 
-    dynamo.isolate(forward)
-    compiled = torch.compile(forward, **options)
 
-    @functools.wraps(type(module).forward)  # generate() reads the signature.
-    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return compiled(self, *args, **kwargs)
+def _compile_assigned_forward(module: nn.Module) -> None:
+    assigned = module.forward
+    compiled = functools.partial(_enter, module, functools.partial(_without_module, assigned))
+    vars(compiled)["__signature__"] = inspect.signature(assigned)
+    module.forward = compiled
 
-    # Bound methods, unlike closures, follow the module through `copy.deepcopy`.
-    vars(module).setdefault("_fx_quant_forward", module.forward)
-    module.forward = types.MethodType(run, module)
-    library_of(module).after_compile(module)
+
+def _without_module(function: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _is_method(value: object, module: nn.Module, function: object) -> bool:
+    return inspect.ismethod(value) and value.__self__ is module and value.__func__ is function
+
+
+@dynamo.never_compile_alone
+def _enter(module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_exporting() or (torch.compiler.is_dynamo_compiling() and _is_traced_for_us()):
+        return inner(module, *args, **kwargs)
+    return _run(module, inner, args, kwargs)
+
+
+@torch.compiler.assume_constant_result
+def _is_traced_for_us() -> bool:
+    return isinstance(dynamo.backend_being_traced_for(), Backend)
+
+
+# Another backend's `torch.compile` breaks its graph here, so that the model stays quantized inside it.
+@torch.compiler.disable(reason=_OUTER_COMPILE)
+def _run(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    activity.entries += 1
+    compiler = compiler_of(module)
+    # A new instance of the same class, as `type(model)(config)` makes, has not been compiled.
+    return inner(module, *args, **kwargs) if compiler is None else compiler.run(module, inner, args, kwargs)

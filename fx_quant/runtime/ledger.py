@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from fx_quant._base.fallbacks import Announcer
 from fx_quant.config import Config
 from fx_quant.model import reporting
 from fx_quant.model.choice import unmatched
-from fx_quant.model.naming import Names
-from fx_quant.model.reporting import Layer, Report
+from fx_quant.model.naming import Names, Slot
+from fx_quant.model.reporting import Layer, Report, Run
 from fx_quant.runtime.rewrite import Rewritten
 
 _PASS_THE_MODEL = "fx_quant.backend(cfg, model=model)"
@@ -17,10 +19,10 @@ _PASS_THE_MODEL = "fx_quant.backend(cfg, model=model)"
 
 @dataclass(frozen=True)
 class Outcome:
-    """What the passes did to one graph, for one set of weights. It holds no tensor."""
+    """What the passes did to one graph, for one model. It holds no tensor."""
 
-    layers: list[Layer]
-    positions: dict[str, int]
+    run: Run
+    slots: dict[str, Slot]  # Of each layer's weight.
     fallbacks: list[str]
     # The model's linears that other graphs may yet rewrite.
     elsewhere: set[str]
@@ -31,9 +33,8 @@ def outcome_of(
 ) -> Outcome:
     owners = [owner for owner, _ in names.matrices]
     fallbacks = [*rewritten.fallbacks]
-    if unnamed := [
-        name for name, position in rewritten.positions.items() if not names.owners(args[position])
-    ]:
+    slots = {name: slot for name, i in rewritten.positions.items() if (slot := names.slots.get(id(args[i])))}
+    if unnamed := [name for name in rewritten.positions if name not in slots]:
         fallbacks.append(
             f"the model that holds {unnamed[0]!r} was not found, so rules and select='auto' see incomplete "
             f"names. Pass it as {_PASS_THE_MODEL}."
@@ -45,7 +46,7 @@ def outcome_of(
     elsewhere = set() if covers_model else {owner.parameter for owner in owners if owner.is_linear}
     if not covers_model and not owners:
         elsewhere = {"a model that this graph does not show"}
-    return Outcome(rewritten.layers, rewritten.positions, fallbacks, elsewhere)
+    return Outcome(Run(rewritten.layers), slots, fallbacks, elsewhere)
 
 
 class Ledger:
@@ -53,20 +54,48 @@ class Ledger:
         """A trial leaves no mark on `fx_quant.report(model)`."""
         self.announce = Announcer(config.strict)
         self._is_trial = is_trial
-        self._layers: dict[str, Layer] = {}
+        self._runs: dict[Run, None] = {}
+        self._losses: dict[tuple[int, str], Run] = {}
 
-    def enter(self, outcome: Outcome, args: Sequence[Any]) -> None:
-        for layer in outcome.layers:
-            self._layers[layer.parameter] = layer
-            if layer.parameter in outcome.positions and not self._is_trial:
-                reporting.remember(args[outcome.positions[layer.parameter]], layer)
-            for note in layer.notes:
-                self.announce.warn(f"{note}.")  # The spec asks for this, so it is no error even if strict.
+    def enter(self, outcome: Outcome) -> None:
+        """Before a graph's first call for a model."""
+        self._add(outcome.run, outcome.slots)
+        for note in (note for layer in outcome.run.layers for note in layer.notes):
+            self.announce.warn(f"{note}.")  # The spec asks for this, so it is no error even if strict.
         for message in outcome.fallbacks:
             self.announce(message)
-        report, is_complete = self.report(), outcome.elsewhere <= self._layers.keys()
-        if is_complete and not outcome.fallbacks and not any(layer.rewritten for layer in report.layers):
+        if outcome.fallbacks or any(layer.rewritten for run in self._runs for layer in run.layers):
+            return
+        report = self.report()
+        if outcome.elsewhere <= {layer.parameter for layer in report.layers}:
             self.announce(f"nothing was rewritten. {reporting.commonest_reasons(report) or 'No linear ran.'}")
 
+    def enter_loss(self, module: nn.Module, root: nn.Module, reason: str) -> None:
+        """A call of `module` has run in the model's own precision. `root` is where names start."""
+        key = id(module), reason
+        if key not in self._losses:
+            names, inside = Names(root), set(map(id, module.modules()))
+            found = [(owner, weight) for owner, weight in names.matrices if owner.is_linear]
+            found = [each for each in found if id(names.slots[id(each[1])].module()) in inside]
+            layers = [Layer(o.name, o.parameter, names.shape(o, weight), None, reason) for o, weight in found]
+            self._losses[key] = Run(layers)
+            self._add(self._losses[key], {o.parameter: names.slots[id(weight)] for o, weight in found})
+        self._losses[key].time = next(reporting.clock)
+
     def report(self) -> Report:
-        return Report(self._layers.copy().values())
+        """Each layer as it last ran, in the order in which they first did."""
+        runs = list(self._runs)
+        in_order = [
+            layer
+            for each in (runs, sorted(runs, key=lambda run: run.time))
+            for run in each
+            for layer in run.layers
+        ]
+        return Report(in_order)
+
+    def _add(self, run: Run, slots: dict[str, Slot]) -> None:
+        run.time = next(reporting.clock)
+        self._runs[run] = None
+        for layer in run.layers:
+            if layer.parameter in slots and not self._is_trial:
+                reporting.remember(slots[layer.parameter], layer, run)

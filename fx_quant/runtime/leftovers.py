@@ -15,10 +15,11 @@ _PRODUCT_WORDS = {"mm", "bmm", "addmm", "baddbmm", "matmul", "mv", "addmv", "ein
 _OPAQUE_WORDS = {"attention", "transformer", "bilinear", "lstm", "gru", "rnn"}
 
 
-def record_leftovers(gm: GraphModule, ctx: PassContext) -> None:
+def record_leftovers(gm: GraphModule, ctx: PassContext, why: str) -> None:
+    """`why` is the reason for a layer that could have been rewritten."""
     for kind in KINDS:
         for layer in ctx.find(gm, kind):
-            ctx.leave_alone(layer, "no pass rewrote it")
+            ctx.leave_alone(layer, why)
     weights = Weights(gm.graph)
     recorded = set(ctx.positions)
     for node in gm.graph.nodes:

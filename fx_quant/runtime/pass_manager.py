@@ -9,7 +9,9 @@ from torch.fx import GraphModule
 
 from fx_quant.graph import subgraphs
 from fx_quant.graph.builder import fill_in_values
+from fx_quant.graph.checkpointing import translate_policy
 from fx_quant.graph.context import Pass, PassContext
+from fx_quant.graph.layouts import settle_layouts
 from fx_quant.graph.nodes import op_name
 from fx_quant.runtime.leftovers import record_leftovers
 
@@ -18,6 +20,12 @@ log = logging.getLogger("fx_quant.passes")
 
 def run_passes(gm: GraphModule, passes: Sequence[Pass], ctx: PassContext) -> None:
     """Run each pass on `gm` and on its subgraphs."""
+    if unsettled := [name for part in subgraphs.walk(gm) if (name := settle_layouts(part.graph))]:
+        reason = f"its graph changes a tensor's shape in place, with {unsettled[0]}"
+        ctx.fallbacks.append(f"a linear keeps the model's own precision, because {reason}.")
+        passes = []
+    else:
+        reason = "no pass rewrote it"
     for graph_pass in passes:
         name = getattr(graph_pass, "__name__", type(graph_pass).__name__)
         before, start = _census(gm), time.perf_counter()
@@ -31,7 +39,8 @@ def run_passes(gm: GraphModule, passes: Sequence[Pass], ctx: PassContext) -> Non
         if log.isEnabledFor(logging.DEBUG):
             log.debug("graph after %s:\n%s", name, "\n".join(str(part.graph) for part in subgraphs.walk(gm)))
     for part in subgraphs.walk(gm):
-        record_leftovers(part, ctx)
+        record_leftovers(part, ctx, reason)
+        translate_policy(part)
         part.graph.lint()
 
 

@@ -1,20 +1,21 @@
 """One Dynamo graph at call time.
 
 Dynamo reuses a graph for every module of the same shape, so nothing here may assume whose weights will
-come. Each new set of weights gets its names, its own run of the passes and its own cache entries. Sets
-whose rewritten graphs come out alike share the compiled code.
+come. Each model gets its names, its own run of the passes and its own cache entries. Models whose rewritten
+graphs come out alike share the compiled code.
 """
 
+import functools
 import logging
 import operator
+import threading
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.dynamo import detect_fake_mode
@@ -24,31 +25,30 @@ from fx_quant.graph.nodes import value
 from fx_quant.graph.weights import is_parameter
 from fx_quant.model import naming
 from fx_quant.model.naming import Names
-from fx_quant.runtime import weight_cache, weight_watch
+from fx_quant.runtime.bindings import Binding, Plan, signature_of
+from fx_quant.runtime.cache import watch
 from fx_quant.runtime.hoisting import Hoisted
 from fx_quant.runtime.inductor import Compile, Compiled, LateVariant
-from fx_quant.runtime.ledger import Outcome, outcome_of
-from fx_quant.runtime.rewrite import Rewritten, rewrite
+from fx_quant.runtime.ledger import outcome_of
+from fx_quant.runtime.rewrite import rewrite
 
 if TYPE_CHECKING:
     from fx_quant.runtime.backend import Backend
 
 log = logging.getLogger("fx_quant")
 
-_SUSPICIOUS_REFRESHES = 20
+_AT_THE_LIMIT = (
+    "{}() has reached Dynamo's recompile limit, so any further config or input shape will run eagerly and "
+    "not in FP8. Call torch.compiler.reset() between configs, or use fx_quant.compile()."
+)
 
 
-@dataclass
-class _Binding:
-    """The graph, as it runs for one set of weights."""
+class _Activity(threading.local):
+    graphs_run = 0
+    entries = 0  # Into modules that were compiled in place.
 
-    compiled: Compiled
-    hoisted: Hoisted
-    entries: list[weight_cache.Entry]
-    # The tensors that passes added. Entries hold them only weakly.
-    given: list[Tensor]
-    # What the first call is to record and warn of. Raised while compiling, an error would come wrapped.
-    outcome: Outcome | None
+
+activity = _Activity()
 
 
 class GraphRunner:
@@ -60,66 +60,83 @@ class GraphRunner:
         self._code = dynamo.frame_being_compiled()
         self._is_last_compile = self._code is not None and dynamo.is_last_allowed_compile(self._code)
         placeholders = self._graph.graph.find_nodes(op="placeholder")
-        self._weight_positions = [i for i, node in enumerate(placeholders) if _is_weight(node)]
-        self._bindings: dict[tuple[int, ...], _Binding] = {}
+        self._held = [i for i, node in enumerate(placeholders) if _is_held_by_a_module(node)]
         self._variants: dict[str, Compiled] = {}
+        self._bindings: dict[Binding, None] = {}
+        # A guess at the binding, by the id of one weight.
+        self._telling: int | None = None
+        self._guesses: dict[int, Binding] = {}
+        # A plan for weights of no module outlives its bindings, as the next call may bring new tensors.
+        self._plans: weakref.WeakSet[Plan] = weakref.WeakSet()
+        self._loose_plan: Plan | None = None
         # Under DDP the inputs are fake, and whose weights they are shows only in the first call.
-        if not any(is_fake(inputs[position]) for position in self._weight_positions):
-            self._bind(inputs, is_tracing=True)
+        if not any(is_fake(inputs[position]) for position in self._held):
+            self._find(inputs, is_tracing=True)
 
     def run(self, *args: Any) -> Any:
-        binding = self._bindings.get(self._key(args)) or self._bind(args)
-        if binding.outcome is not None:
-            self._backend.ledger.enter(binding.outcome, args)
-            binding.outcome = None
-        with weight_cache.lock:
-            inputs = [tensor for entry in binding.entries for tensor in entry.current()]
-        if any(entry.refreshes_in_a_row == _SUSPICIOUS_REFRESHES for entry in binding.entries):
-            self._backend.ledger.announce(_REFRESHING)
-        result = binding.compiled(*inputs, *[args[position] for position in binding.hoisted.kept])
-        for position in binding.hoisted.also_read:
-            weight_watch.forgive_read(args[position])
-        return result
+        activity.graphs_run += 1
+        binding = self._guesses.get(self._key(args))
+        return (binding if binding and binding.fits(args) else self._find(args)).run(args)
 
-    def forget(self, key: tuple[int, ...]) -> None:
-        self._bindings.pop(key, None)
+    def _key(self, args: Sequence[Any]) -> int:
+        return 0 if self._telling is None else id(args[self._telling])
 
-    def _key(self, args: Sequence[Any]) -> tuple[int, ...]:
-        return tuple([id(args[position]) for position in self._weight_positions])
-
-    def _bind(self, args: Sequence[Any], *, is_tracing: bool = False) -> _Binding:
+    def _find(self, args: Sequence[Any], *, is_tracing: bool = False) -> Binding:
         with dynamo.compile_lock:
-            key = self._key(args)
-            if key in self._bindings:
-                return self._bindings[key]
-            rewritten, outcome = self._rewrite(args)
-            gm, hoisted, arguments = rewritten.gm, rewritten.hoisted, [*args, *rewritten.given]
-            entries = [
-                weight_cache.entry_for(step, [arguments[i] for i in step.positions])
-                for step in hoisted.preparations
-            ]
-            text = _fingerprint(gm, hoisted)
-            if text not in self._variants:
-                log.info("compiling variant %d of a graph", len(self._variants) + 1)
-                self._variants[text] = (
-                    self._compile(gm, _example_inputs(gm, hoisted, args))
-                    if is_tracing
-                    else LateVariant(gm, self._compile)
-                )
-            self._bindings[key] = _Binding(self._variants[text], hoisted, entries, rewritten.given, outcome)
-            for position in self._weight_positions:
-                # A freed tensor's id is soon reused.
-                weakref.finalize(args[position], _forget, weakref.ref(self), key)
-            return self._bindings[key]
+            binding = next((each for each in list(self._bindings) if each.fits(args)), None)
+            binding = binding or self._bind(args, is_tracing)
+            if self._guesses.get(binding.key) is binding:
+                del self._guesses[binding.key]
+            binding.key = self._key(args)
+            self._guesses[binding.key] = binding
+            return binding
 
-    def _rewrite(self, args: Sequence[Any]) -> tuple[Rewritten, Outcome]:
-        running, settings = naming.running_modules(), self._backend.settings
-        names, model = self._find_names([args[position] for position in self._weight_positions], running)
-        rewritten = rewrite(self._graph, args, self._weight_positions, names, settings)
+    def _bind(self, args: Sequence[Any], is_tracing: bool) -> Binding:
+        for outdated in [each for each in self._bindings if each.is_outdated]:
+            self.forget(outdated)
+        running = naming.running_modules()
+        names, model = self._find_names([args[position] for position in self._held], running)
+        plan = next(
+            (p for p in list(self._plans) if p.signature == signature_of(p.weights, args, names)), None
+        )
+        if plan is None:
+            covers_model = self._is_whole_frame and all(naming.unwrap(m) is model for m in running)
+            plan = self._plan(args, names, is_tracing=is_tracing, covers_model=covers_model)
+            self._plans.add(plan)
+        if not all(plan.signature):
+            self._loose_plan = plan
+        if self._telling is None and plan.weights:
+            self._telling = plan.weights[0]
+        binding = Binding(
+            plan, args, names, self._backend.ledger, functools.partial(_forget, weakref.ref(self))
+        )
+        self._bindings[binding] = None
+        return binding
+
+    def forget(self, binding: Binding) -> None:
+        self._bindings.pop(binding, None)
+        if self._guesses.get(binding.key) is binding:
+            self._guesses.pop(binding.key, None)
+
+    def _plan(self, args: Sequence[Any], names: Names, *, is_tracing: bool, covers_model: bool) -> Plan:
+        settings = self._backend.settings
+        rewritten = rewrite(self._graph, args, self._held, names, settings)
         if self._is_last_compile and self._code is not None:
             rewritten.fallbacks.append(_AT_THE_LIMIT.format(self._code.co_qualname))
-        covers_model = self._is_whole_frame and all(naming.unwrap(m) is model for m in running)
-        return rewritten, outcome_of(rewritten, settings.config, names, args, covers_model=covers_model)
+        gm, hoisted = rewritten.gm, rewritten.hoisted
+        text = _text_of(gm, hoisted)
+        if text not in self._variants:
+            log.info("compiling variant %d of a graph", len(self._variants) + 1)
+            self._variants[text] = (
+                self._compile(gm, _example_inputs(gm, hoisted, args))
+                if is_tracing
+                else LateVariant(gm, self._compile)
+            )
+        cached = (position for step in hoisted.preparations for position in step.positions)
+        weights = sorted({*rewritten.positions.values(), *cached}.intersection(self._held))
+        outcome = outcome_of(rewritten, settings.config, names, args, covers_model=covers_model)
+        signature = signature_of(weights, args, names)
+        return Plan(self._variants[text], hoisted, rewritten.given, outcome, weights, signature)
 
     def _find_names(
         self, weights: Sequence[Tensor], running: list[nn.Module]
@@ -136,36 +153,26 @@ class GraphRunner:
         return Names(nn.Module()), None
 
 
-_REFRESHING = (
-    f"a frozen weight was requantized in {_SUSPICIOUS_REFRESHES} calls in a row. Unless it does change that "
-    "often, code outside the graph reads its memory between calls, which costs speed but not accuracy."
-)
-_AT_THE_LIMIT = (
-    "{}() has reached Dynamo's recompile limit, so any further config or input shape will run eagerly and "
-    "not in FP8. Call torch.compiler.reset() between configs, or use fx_quant.compile()."
-)
-
-
-def _is_weight(placeholder: torch.fx.Node) -> bool:
+def _is_held_by_a_module(placeholder: Node) -> bool:
     is_held = is_parameter(placeholder) or dynamo.is_static_input(placeholder)
     tensor = value(placeholder)
     return is_held and isinstance(tensor, Tensor) and all(isinstance(size, int) for size in tensor.shape)
 
 
-def _forget(runner: "weakref.ref[GraphRunner]", key: tuple[int, ...]) -> None:
+def _forget(runner: "weakref.ref[GraphRunner]", binding: Binding) -> None:
     if (alive := runner()) is not None:
-        alive.forget(key)
+        alive.forget(binding)
 
 
-def _fingerprint(gm: GraphModule, hoisted: Hoisted) -> str:
+def _text_of(gm: GraphModule, hoisted: Hoisted) -> str:
     """Equal for rewritten graphs that can share compiled code."""
-    parts = [str(step.program) + str(step.positions) for step in hoisted.preparations]
+    parts = [step.text + str(step.positions) for step in hoisted.preparations]
     for part in subgraphs.walk(gm):
         # A user's pass may have put tensors in the graph, which its code shows only by name.
         constants = [operator.attrgetter(node.target)(part) for node in part.graph.find_nodes(op="get_attr")]
         parts += [
             part.code,
-            *(str(weight_watch.checksum(c.cpu())) for c in constants if isinstance(c, Tensor)),
+            *(str(watch.checksum(c.cpu())) for c in constants if isinstance(c, Tensor)),
         ]
     return "\n".join(parts)
 

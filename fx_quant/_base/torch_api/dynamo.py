@@ -73,3 +73,25 @@ def is_last_allowed_compile(code: CodeType) -> bool:
 
 def ends_in_graph_break(gm: GraphModule) -> bool:
     return getattr(getattr(gm, "compile_subgraph_reason", None), "graph_break", True)
+
+
+def never_compile_alone(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo may still inline `function`, but runs it as it is wherever it starts a frame of its own."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+    return function
+
+
+def backend_being_traced_for() -> object:
+    """The backend that the user gave to the `torch.compile` in progress."""
+    backend: Any = frames_being_traced()[0].output.compiler_fn
+    while True:
+        owner = getattr(backend, "__self__", backend)  # Under DDP, it is a method of the splitter.
+        names = "_torchdynamo_orig_backend", "backend_compile_fn", "compiler_fn"
+        inner = next((vars(owner)[name] for name in names if name in getattr(owner, "__dict__", ())), None)
+        if inner is None:
+            return backend
+        backend = inner
+
+
+def is_forced_eager() -> bool:
+    return torch._dynamo.eval_frame._stance.stance == "force_eager"

@@ -51,3 +51,25 @@ def avoid_inductor_faults(graph: Graph) -> None:
 def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
     """`mode=` and `options=`, checked and merged as torch.compile does for its own backend."""
     return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+
+
+def can_allocate_tma_scratch() -> bool:
+    """Older C++ wrappers allocate scratch for one program, so the others write over unrelated tensors."""
+    return not V.graph.cpp_wrapper or torch.__version__ >= (2, 16)  # type: ignore[operator]
+
+
+def allow_tma_scratch_in_next_launch() -> None:
+    """Triton's allocator is per thread, and a kernel that is warm no longer sets it in newer versions."""
+    if not V.graph.cpp_wrapper and torch.__version__ >= (2, 12):  # type: ignore[operator]
+        V.graph.wrapper_code.add_import_once(f"from {__name__} import set_scratch_allocator")
+        V.graph.wrapper_code.writeline("set_scratch_allocator()")
+
+
+def set_scratch_allocator() -> None:
+    import triton
+
+    triton.set_allocator(_scratch)
+
+
+def _scratch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.int8, device="cuda")

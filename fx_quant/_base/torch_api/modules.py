@@ -29,3 +29,9 @@ def is_fsdp_managed(module: nn.Module) -> bool:
 def compiled_inner(module: nn.Module) -> nn.Module | None:
     """The model inside what `torch.compile(model)` returns, or None for any other module."""
     return module._modules.get("_orig_mod")
+
+
+def own_tensor(module: nn.Module, name: str) -> Any:
+    """The parameter or buffer `name`, or None."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else module._buffers.get(name)

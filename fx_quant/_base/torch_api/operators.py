@@ -1,12 +1,16 @@
 """Ops, their schemas and the dispatcher."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
+__all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "TorchDispatchMode"]
+
+_CHECKPOINT_CONTEXT = "_checkpoint_context_fn"
 
 # What `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` call in eval mode.
 fused_multi_head_attention = torch._native_multi_head_attention
@@ -26,3 +30,23 @@ def call_below_autograd(op: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 def scaled_mm(*args: Any, **kwargs: Any) -> torch.Tensor:
     """cuBLASLt's FP8 product."""
     return torch._scaled_mm(*args, **kwargs)
+
+
+@functools.cache
+def written_arguments(op: OpOverload) -> tuple[str, ...]:
+    """The arguments that `op` may write to. Batch norm's schema omits its statistics, but torch knows."""
+    info = torch._C._SchemaInfo(op._schema)  # type: ignore[attr-defined]
+    return tuple(each.name for each in op._schema.arguments if info.is_mutable(each.name))
+
+
+def is_composite(op: OpOverload) -> bool:
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def checkpoint_context(body: torch.fx.GraphModule) -> Callable[[], Any] | None:
+    """The `context_fn` of the checkpointed region that `body` is."""
+    return body.meta.get(_CHECKPOINT_CONTEXT)
+
+
+def set_checkpoint_context(body: torch.fx.GraphModule, context_fn: Callable[[], Any]) -> None:
+    body.meta[_CHECKPOINT_CONTEXT] = context_fn

@@ -1,5 +1,7 @@
 """Tensors, their storage, and the fake tensors that tracing computes on."""
 
+import contextlib
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -27,31 +29,51 @@ __all__ = [
     "unset_fake_temporarily",
 ]
 
-is_marked: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+# These three are C functions, so that a warm call can map them over hundreds of weights.
+is_marked: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+# Of the storage's first byte. Unlike `data_ptr()`, reading it never counts as a write.
+storage_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
+read_version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def try_to_mark(tensor: Tensor) -> bool:
     """Set the storage's copy-on-write mark. The clone is dropped, so a later write copies nothing."""
-    try:
-        torch._lazy_clone(tensor.detach())
-    except RuntimeError:
-        return False
-    return True
+    # Off the stream that the tensor was allocated on, newer versions make a copy instead of a mark.
+    streams = [None, torch.cuda.default_stream(tensor.device)] if tensor.is_cuda else [None]
+    for stream in streams:
+        with (
+            contextlib.suppress(RuntimeError),
+            torch.cuda.stream(stream) if stream else contextlib.nullcontext(),
+        ):
+            torch._lazy_clone(tensor.detach())
+        if is_marked(tensor):
+            return True
+    return False
+
+
+def can_read_marked(tensor: Tensor) -> bool:
+    """Newer versions raise if a kernel reads a marked tensor while a CUDA graph is captured."""
+    return not tensor.is_cuda or torch.__version__ < (2, 12)  # type: ignore[operator]
+
+
+def holders_of(tensor: Tensor) -> int:
+    """A count that rises while anything else holds the tensor or an alias of it, as autograd does."""
+    return tensor._use_count() + torch._C._storage_Use_Count(storage_id(tensor))  # type: ignore[attr-defined]
+
+
+def current_stream_id(device: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(device.index)
 
 
 def storage_id(tensor: Tensor) -> int:
-    """A number that aliases share. Unlike `data_ptr()`, reading it never counts as a write."""
+    """A number that aliases share, fake ones included."""
     return tensor.untyped_storage()._cdata
 
 
 def version_of(tensor: Tensor) -> int | None:
     """The count of in-place ops on the tensor. Inference tensors keep none."""
     return None if tensor.is_inference() else tensor._version
-
-
-def is_view(tensor: Tensor) -> bool:
-    return tensor._base is not None
 
 
 def local_shard(tensor: Tensor) -> Tensor:

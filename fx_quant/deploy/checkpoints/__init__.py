@@ -33,7 +33,7 @@ def save(
     contents = contents_of(model)
     if not contents.storages:
         raise ValueError("The model has no compressed weight. Call fx_quant.compress on it first.")
-    folder, tables = Path(dir), libraries.library_of(unwrap(model)).settings(unwrap(model))
+    folder, tables = Path(dir), libraries.library_of(type(unwrap(model))).settings(unwrap(model))
     tables.get(CONFIG, {}).pop(hub.SETTINGS, None)
     if layout == "native":
         stem, (tensors, metadata) = folders.NATIVE_STEM, native.pack(contents)
@@ -64,7 +64,9 @@ def load(model: Model, dir: str | os.PathLike[str], device: torch.device | str |
             else:
                 contents = hub.unpack(tensors, folders.read_json(folder / CONFIG), model)
             inner = unwrap(model)
-            restored = libraries.library_of(inner).restored(inner, lambda name: _read_if_there(folder / name))
+            restored = libraries.library_of(type(inner)).restored(
+                inner, lambda name: _read_if_there(folder / name)
+            )
             fill(model, contents, target)
         except ValueError as error:
             raise ValueError(f"Cannot load {folder}: {error}") from None

@@ -53,7 +53,7 @@ def _initialized(slot: Slot, model: nn.Module, filler: int) -> Tensor:
         setattr(twin, name, torch.full(buffer.shape, filler, dtype=buffer.dtype))
     # The nearest model around a module knows how.
     around = [
-        f for m in model.modules() if (f := library_of(m).initializer(m)) and slot.module in m.modules()
+        f for m in model.modules() if (f := library_of(type(m)).initializer(m)) and slot.module in m.modules()
     ]
     with torch.random.fork_rng(devices=[]):
         if around:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, TypeVar
 
+from fx_quant._base import gpus
 from fx_quant.graph.layers.kind import LayerCall
 from fx_quant.graph.nodes import (
     value,
@@ -58,14 +59,7 @@ def _choose(layer: LayerCall, ctx: "PassContext") -> Choice:
 
 def _device_obstacle(layer: LayerCall, recipe: Recipe, ctx: "PassContext") -> str | None:
     device = value(layer.node).device
-    gpu = ctx.gpu(device)
-    if gpu is None and device.type != "cpu":
-        obstacle = f"the device {device.type!r} is not supported"
-    elif gpu is not None and gpu.capability < 80:
-        obstacle = f"{gpu.name} is not supported (the oldest is sm80)"
-    elif gpu is not None and not gpu.has_fp8 and costs.needs_fp8_units(recipe.forward):
-        obstacle = f"{gpu.name} has no FP8 units (they start with sm89; weight-only recipes need none)"
-    else:
-        return None
-    ctx.fallbacks.append(f"{obstacle}, so its linears keep the model's own precision.")
+    obstacle = gpus.obstacle(device, ctx.gpu(device), needs_fp8_units=costs.needs_fp8_units(recipe.forward))
+    if obstacle:
+        ctx.fallbacks.append(f"{obstacle}, so its linears keep the model's own precision.")
     return obstacle

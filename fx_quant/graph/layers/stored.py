@@ -5,7 +5,7 @@ from torch.fx import GraphModule, Node
 from fx_quant import ops
 from fx_quant.graph.builder import Builder
 from fx_quant.graph.edits import erase_unused
-from fx_quant.graph.effects import Effects, storage
+from fx_quant.graph.effects import Effects, are_aliases
 from fx_quant.graph.nodes import (
     CASTS,
     VIEWS,
@@ -27,7 +27,7 @@ def stored_operands(weight: Node, spec: Spec, use: Node) -> list[Node] | None:
     source = rows = before_casts(weight)
     while op_name(source) in VIEWS | CASTS:
         source = operand(source)
-    if source.target is not ops.dequantize or storage(source) != storage(rows) or not is_contiguous(rows):
+    if source.target is not ops.dequantize or not are_aliases(source, rows) or not is_contiguous(rows):
         return None
     given = named_arguments(source)
     data, scale, width = given["data"], given["scale"], given["width"]

@@ -1,6 +1,5 @@
 """Hugging Face's transformers, and PEFT's wrappers around its models."""
 
-import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -20,9 +19,8 @@ class Transformers(Library):
             else []
         )
 
-    def after_compile(self, module: Any) -> None:
-        if hasattr(type(module), "get_compiled_call"):
-            module.get_compiled_call = types.MethodType(get_compiled_call, module)
+    def compiled_members(self, plain: type[nn.Module]) -> dict[str, Any]:
+        return {"get_compiled_call": get_compiled_call} if hasattr(plain, "get_compiled_call") else {}
 
     def after_compress(self, module: nn.Module) -> None:
         if _is_pretrained(module) and any(isinstance(each, Storage) for each in module.modules()):

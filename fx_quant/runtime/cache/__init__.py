@@ -1,0 +1,1 @@
+"""The weight cache. docs/weights.md says what it follows."""

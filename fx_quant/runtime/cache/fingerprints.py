@@ -1,0 +1,80 @@
+"""Noticing on the GPU that a weight has changed, by comparing a sample of its bytes with an earlier one.
+
+Every dense update shows in the sample, however it was made: by a foreach op, a replayed CUDA graph or
+another process.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx_quant._base.torch_api.tensors import local_shard, storage_address
+
+_RUNS, _RUN_BYTES = 32, 32
+
+
+def sample(weight: Tensor) -> Tensor:
+    from fx_quant.runtime.cache import sampling  # Triton is not installed everywhere.
+
+    with torch.cuda.device(weight.device), torch.inference_mode(False):
+        taken = torch.empty(_RUNS * _RUN_BYTES, dtype=torch.uint8, device=weight.device)
+        sampling.take[1,](*_extent(weight), taken, _RUNS, _RUN_BYTES)
+    return taken
+
+
+class Comparison:
+    """Compares weights of one GPU with their samples, in one launch that the host need not wait for."""
+
+    def __init__(self, weights: Sequence[Tensor], samples: Sequence[Tensor]) -> None:
+        self.device, self._samples = weights[0].device, samples
+        self.rows = rows_for(weights, samples)
+        with torch.inference_mode(False):
+            self._table = (
+                torch.tensor(self.rows, device="cpu").pin_memory().to(self.device, non_blocking=True)
+            )
+            # The kernel writes straight to the host's memory.
+            self._differs = torch.zeros(len(weights), dtype=torch.int8, device="cpu", pin_memory=True)
+        self._flags = self._differs.numpy()
+        self._done = torch.cuda.Event()
+        self._launch: Any = None
+
+    def start(self, stream: torch.cuda.Stream) -> None:
+        """The weights must still lie where they did."""
+        arguments = self._table, self._differs, _RUNS, _RUN_BYTES
+        if torch.cuda.current_device() != self.device.index:
+            with torch.cuda.device(self.device):
+                return self.start(stream)
+        if self._launch is None:
+            from fx_quant.runtime.cache import sampling
+
+            grid = len(self.rows), 1, 1
+            self._launch = sampling.compare[grid](*arguments)[grid]  # From now on, with no look-up.
+        else:
+            self._launch(*arguments, stream=stream.cuda_stream)
+        self._done.record(stream)
+
+    def changed(self) -> list[int]:
+        """The indices of the weights that differed, once the last comparison has run."""
+        self._done.synchronize()
+        found = self._flags.nonzero()[0].tolist()
+        self._flags.fill(0)
+        return found
+
+    def __del__(self) -> None:
+        # The host's allocator does not know that a kernel may yet write to the flags.
+        if not torch.cuda.is_current_stream_capturing():
+            self._done.synchronize()
+
+
+def rows_for(weights: Sequence[Tensor], samples: Sequence[Tensor]) -> list[tuple[int, int, int]]:
+    return [(*_extent(weight), taken.data_ptr()) for weight, taken in zip(weights, samples, strict=True)]
+
+
+def _extent(weight: Tensor) -> tuple[int, int]:
+    """The address of the weight's first byte, and the number of bytes up to its last."""
+    weight = local_shard(weight)
+    last = sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
+    start = storage_address(weight) + int(weight.storage_offset()) * weight.itemsize
+    return start, (last + 1) * weight.itemsize if weight.numel() else 0
