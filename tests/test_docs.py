@@ -10,12 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from fx_quant import Config
+from fx_quant import Config, graph
 from fx_quant.cli import main
 from tests.support import save_tiny_lm
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))
+
+EXAMPLE = ROOT / "examples" / "gemm_relu"
 
 
 def blocks(page, language="python"):
@@ -41,18 +43,47 @@ def test_every_block_is_of_a_kind_that_is_run_here():
         page: re.findall(r"^```(\w*)\n.*?^```", (ROOT / page).read_text(), re.S | re.M) for page in PAGES
     }
     others = {(page, kind) for page, kinds in fences.items() for kind in kinds if kind != "python"}
-    assert others == {("docs/cli.md", "sh"), ("docs/config.md", "toml"), ("docs/testing.md", "sh")}
+    assert others == {
+        ("docs/cli.md", "sh"),
+        ("docs/config.md", "toml"),
+        ("docs/fusions.md", "jinja"),
+        ("docs/testing.md", "sh"),
+    }
     assert not commands("docs/testing.md")
     # The first is the installed package's test below, and the last is this run.
     assert commands("README.md") == [["pip", "install", "."], ["make", "demo"], ["make", "test"]]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
-def test_a_pages_code_runs(page, stand_ins, caplog):
-    names = {"__name__": "manual"}
+def test_a_pages_code_runs(page, stand_ins, caplog, monkeypatch):
+    names, code = {"__name__": "manual"}, blocks(page)
+    if page == "docs/fusions.md":  # Its last block imports the example that the others quote.
+        monkeypatch.syspath_prepend(EXAMPLE)
+        code = code[-1:]
     with caplog.at_level("WARNING", "fx_quant"):  # Restores the level that one block sets.
-        for block in blocks(page):
+        for block in code:
             exec(block, names)
+
+
+def test_the_excerpts_match_the_example():
+    page = "docs/fusions.md"
+    for name, excerpts in {
+        "gemm_relu.py": blocks(page)[:-1],
+        "gemm_relu.py.jinja": blocks(page, "jinja"),
+    }.items():
+        source = (EXAMPLE / name).read_text()
+        assert excerpts and not [excerpt for excerpt in excerpts if excerpt not in source]
+
+
+def test_the_graph_tools_are_all_in_the_manual():
+    text = (ROOT / "docs/fusions.md").read_text()
+    assert not [name for name in graph.__all__ if not re.search(rf"`{name}[`(]", text)]
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    paths = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs/architecture.md").read_text())
+    folders = ROOT, ROOT / "fx_quant"
+    assert paths and not [path for path in paths if not any((each / path).exists() for each in folders)]
 
 
 @pytest.mark.slow
