@@ -31,7 +31,7 @@ class _Copy:
 
     @property
     def name(self) -> str:
-        """What stands in front of its pointers' names."""
+        """The prefix of its pointers' names."""
         return _prefix(self.is_transposed)
 
     @property

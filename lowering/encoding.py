@@ -19,7 +19,7 @@ SETTINGS = {"smallest_scale": SMALLEST_SCALE, "multipliers": quantization.NOISE_
 
 
 def layouts(side: Side, leading: Sequence[Any], device: torch.device) -> list[ir.FixedLayout]:
-    """Of the data and of the scales."""
+    """The layouts of the data and of the scales."""
     assert side.spec and side.format
     rows = math.prod(leading)
     scale_rows = leading if side.across == 1 else [ceil_div(rows, side.across) if side.across else 1]

@@ -28,7 +28,7 @@ from fx_quant.numerics.spec import Spec
 from fx_quant.ops.arguments import stored_spec, summed_length
 from fx_quant.ops.table import OPS
 
-_ALIGNMENT = 16  # Bytes, for TMA and for the library.
+_ALIGNMENT = 16  # The alignment in bytes that TMA and cuBLASLt need.
 # From this many rows on, decoding the operands once costs less than doing so in every tile.
 _DECODE_AHEAD_ROWS = 512
 
@@ -151,7 +151,7 @@ def _choose(problem: _Problem) -> TensorBox:
             choices.append(_library(problem))
         return fastest("fx_quant_gemm", choices, list(problem.inputs.values()), problem.layout)
     tile = tiles.pick(table, problem.gpu, m, problem.n)
-    # The library starts slowly, and is ahead only once the largest tile is the right one.
+    # cuBLASLt has a high fixed cost, so it wins only on shapes that need the largest tile.
     if tile == table[-1] and _suits_library(problem):
         return _library(problem).output_node()
     return _template(problem, [Regime(tile)]).output_node()
@@ -243,7 +243,7 @@ def _has_epilogue(node: Node) -> bool:
         for user in step.users:
             tags = getattr(user.target, "tags", ())
             if step is not node and (torch.Tag.reduction in tags or _inlines_input(user)):
-                return False  # That kernel takes the work in.
+                return False  # That kernel inlines the work.
             is_cast = user.target is torch.ops.prims.convert_element_type.default
             if (torch.Tag.pointwise in tags or is_cast) and user not in chain:
                 chain.append(user)

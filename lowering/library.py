@@ -57,7 +57,7 @@ def accepts(
     has_bias: bool,
     fast_accum: bool,
 ) -> bool:
-    """Whether the library has a kernel for this product with bf16 output. Only a call tells."""
+    """Whether cuBLASLt has a kernel for this GEMM with bf16 output. The only way to know is to call it."""
     m, n, k = shape
     with unset_fake_temporarily():
         empty = functools.partial(torch.empty, device=device)

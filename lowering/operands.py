@@ -18,7 +18,7 @@ from fx_quant.numerics.spec import Spec, has_byte_scales
 class Side:
     name: str  # "x" or "weight". Its pointers are NAME and NAME_SCALE.
     spec: Spec | None  # None if it is not quantized.
-    width: Any  # An int, but for the padded batch that a weight's gradient sums over.
+    width: Any  # An int, except for the padded batch axis that wgrad sums over.
     seed: str | None = None  # The pointer to its seed, if it is being rounded at random.
 
     @property

@@ -1,11 +1,11 @@
-"""Teaching Inductor the ops of the table."""
+"""Register an Inductor lowering for each op in the table of ops."""
 
 import functools
 import pkgutil
 from typing import Any
 
 from fx_quant._base import gpus
-from fx_quant._base.torch_api.inductor import TensorBox, lowering
+from fx_quant._base.torch_api.inductor import TensorBox, V, convert_shape_to_inductor, lowering
 from fx_quant._base.torch_api.tensors import tree_leaves
 from fx_quant.lowering.outside import Kernel
 from fx_quant.ops.arguments import by_name
@@ -31,4 +31,23 @@ def _register(op: Any) -> None:
         if isinstance(row.lowering, str):
             return pkgutil.resolve_name(row.lowering)(**arguments)
         assert row.template is not None
-        return row.lowering(Kernel(op.name(), row.template, device), **arguments)
+        result = row.lowering(Kernel(op.name(), row.template, device), **arguments)
+        _check_against_reference(op, result)
+        return result
+
+
+def _check_against_reference(op: Any, result: Any) -> None:
+    expected = [
+        (each.dtype, convert_shape_to_inductor(each.shape))
+        for each in tree_leaves(V.graph.current_node.meta["val"])
+    ]
+    found = [
+        (each.get_dtype(), list(each.get_size()))
+        for each in tree_leaves(result)
+        if isinstance(each, TensorBox)
+    ]
+    if len(found) != len(expected) or not all(
+        ours[0] == theirs[0] and V.graph.sizevars.statically_known_list_equals(ours[1], theirs[1])
+        for ours, theirs in zip(found, expected, strict=True)
+    ):
+        raise ValueError(f"The lowering of {op.name()} gives {found}, and its reference gives {expected}.")

@@ -121,7 +121,7 @@ def run(
     stages: int = 1,
     also_writes: Mapping[str, ir.TensorBox] = MappingProxyType({}),
 ) -> ir.TensorBox:
-    """The result of a template that has no rivals, and stores through `output()`."""
+    """Run a template without autotuning. It must store its result through `output()`."""
     options: dict[str, Any] = {"programs": programs, "warps": warps, "stages": stages}
     written = list(also_writes.values())
     result = choice(

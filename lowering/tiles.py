@@ -16,14 +16,14 @@ class Tile:
     warps: int
     stages: int
     tma: bool = False
-    # Programs that fit on a SM at once. With two, one stores while the other multiplies.
+    # Programs that fit on an SM at once. With two, one stores while the other multiplies.
     residents: int = 1
     # Each warp sums its own part of a step, so that few rows of the weight keep many warps busy.
     splits: int = 1
 
     @property
     def kind(self) -> str:
-        # A tensor core wants 64 rows, so with fewer the weight takes the input's place.
+        # Tensor-core instructions take 64 rows, so for smaller batches the operands are swapped.
         return "tma" if self.tma else "small_m" if self.m < 64 else "plain"
 
     def extent(self, operand: str) -> int:
@@ -89,7 +89,7 @@ class Operands:
 
     aligned: bool = True  # Every row starts at a multiple of 16 bytes.
     fast_accum: bool = True
-    longest_step: int = 128  # How much of K is sure to share its scales.
+    longest_step: int = 128  # The longest step along K that stays within one scale tile.
     wide: bool = False  # The result is fp32.
 
 
@@ -121,7 +121,7 @@ _BY_METHOD = {"fp8": _fp8_tiles, "tiled": _fp8_tiles, "mx": _mx_tiles, "decode":
 
 
 def _shortened(tile: Tile, k: int) -> Tile:
-    # More stages keep as many bytes in flight, up to a point.
+    # Shorter steps get more stages, up to 12, to keep the same number of bytes in flight.
     return tile if tile.k <= k else replace(tile, k=k, stages=min(tile.stages * tile.k // k, 12))
 
 

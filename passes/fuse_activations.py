@@ -25,7 +25,7 @@ def fuse_activations(gm: GraphModule, ctx: PassContext) -> None:
 
 
 def _feeds_only_fp8(node: Node) -> bool:
-    # The kernel approximates the activation, which only FP8's own rounding makes harmless.
+    # The kernel approximates the activation, which is harmless only if the result is quantized.
     return all(
         user.target is ops.quantize
         or _is_gradient_edge(node, user)

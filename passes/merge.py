@@ -17,7 +17,7 @@ from fx_quant.graph.weights import JOINED, STORED, Weights, needs_gradients
 
 # Attention kernels need each slice of the merged result to start at a multiple of 16 bytes.
 _ALIGNMENT = 8
-# Kernels take it that a weight starts at such a multiple too.
+# Kernels assume that each weight has the same alignment.
 _BYTE_ALIGNMENT = 16
 
 
@@ -64,7 +64,7 @@ def _merge(siblings: list[Node], effects: Effects) -> None:
     def concatenate(parts: list[Any]) -> Node:
         for part in parts:
             move_before(part, first)
-        # As it will run, ahead of the graph. A CPU's autocast would refuse FP8.
+        # Autocast is off, as it will be when this is hoisted. On a CPU it would reject FP8.
         with torch.autocast(value(first).device.type, enabled=False):
             whole = build.call(torch.cat, parts)
         whole.meta[JOINED] = all(map(_can_share_a_buffer, parts))

@@ -37,7 +37,7 @@ def _localize(linear: Linear) -> str | None:
     node, build = linear.node, Builder(linear.node)
     x, weight, bias = arguments(node, "input", "weight", "bias")
     last, outputs = value(node).dim() - 1, value(node).placements
-    # For each axis of the mesh: how the input must lie, and how its gradient and the weight's come out.
+    # For each mesh axis: the placements of the input, of its gradient and of the weight's gradient.
     plans: list[tuple[Any, Any, Any]] = []
     for held, output in zip(value(weight).placements, outputs, strict=True):
         if held == Shard(0) and output == Shard(last):
@@ -52,7 +52,7 @@ def _localize(linear: Linear) -> str | None:
 
     reduction = _reduction_of(node) if Partial() in outputs else None
     if bias is not None and Partial() in outputs and reduction is None:
-        return "its result is a partial sum that is not reduced at once, so its bias has no place"
+        return "its result is a partial sum that is not reduced at once, so its bias cannot be added"
     local_bias = None
     if bias is not None and reduction is None:
         bias_layout = [Shard(0) if held == Shard(0) else Replicate() for held in value(weight).placements]

@@ -1,6 +1,7 @@
 """A fusion from outside the package gets what our own get."""
 
 import ast
+import functools
 import runpy
 import shutil
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch._inductor.utils import fresh_cache
 import fx_quant
 from fx_quant import Config, FallbackWarning
 from fx_quant.graph import Builder, Quantizer, calls_to
+from fx_quant.runtime import sources
 from fx_quant.testing import generated_code
 from tests.support import ALL, EagerBackend, Module, assert_is_fp8, error, reasons, rewrite, rewritten
 
@@ -221,8 +223,7 @@ def double(x: Tensor) -> Tensor:
     [
         ({"name": "double"}, "like 'my_library::my_op'"),
         ({"name": "fx_quant::double"}, "namespace of your own"),
-        ({"weights": ["xx"]}, "Did you mean 'x'"),
-        ({"weights": "x"}, "must be a list"),
+        ({"sources": "x"}, "must be a list"),
         ({"template": "absent.jinja"}, "There is no file"),
         ({"lowering": None}, "lowering must be a function"),
     ],
@@ -236,3 +237,94 @@ def test_a_wrong_registration_is_refused(changes, message):
     }
     with pytest.raises((TypeError, ValueError, FileNotFoundError), match=message):
         fx_quant.ops.register(**given | changes)
+
+
+def register(name, reference, lowering=double, template=EXAMPLE / "gemm_relu.py.jinja"):
+    return fx_quant.ops.register(f"example::{name}", reference, lowering=lowering, template=template)
+
+
+def replacing_relus(make):
+    def substitute(gm, ctx):
+        for node in [node for node in gm.graph.nodes if fx_quant.graph.op_name(node) == "relu"]:
+            fx_quant.graph.replace(node, make(Builder(node), node.args[0]))
+
+    return [substitute, *fx_quant.default_passes()]
+
+
+def through_fp8(build, x):
+    data, scale, _ = build.unpack(fx_quant.ops.activation_fp8, x, "relu")
+    return build.call(fx_quant.ops.dequantize, data, scale, 100, torch.float, "e4m3", None)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [(through_fp8, "needs gradients"), (lambda build, x: build.call("half", x), "float16")],
+)
+def test_replace_refuses_a_lost_gradient_or_another_dtype(make, message):
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
+        rewrite(model_of(), torch.randn(4, 72), passes=replacing_relus(make), grad=True)
+
+
+def test_a_centred_input_needs_its_bias(example):
+    def with_the_old_bias(linear, given):
+        return Builder(linear.node).call(
+            example["gemm_relu"], **given | {"bias": linear.bias}, dtype=torch.float
+        )
+
+    config = Config(select="all", means={"1.weight": torch.ones(72)})
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="needs the bias"):
+        rewrite(model_of(), torch.randn(4, 72), config=config, passes=substituting(with_the_old_bias))
+
+
+def test_a_weight_prepared_by_plain_torch_and_by_an_op_that_is_defined_again():
+    model, x = nn.Sequential(nn.Linear(8, 8, False)), torch.randn(4, 8)
+
+    def product(x: Tensor, weight: Tensor) -> Tensor:
+        return x @ weight.T
+
+    kept = []
+    for factor in (1, 2):
+        calls = []
+
+        def scaled(weight: Tensor) -> Tensor:
+            calls.append(type(weight))  # noqa: B023
+            return weight * factor  # noqa: B023
+
+        prepare, multiply = register("scaled", scaled), register("product", product)
+
+        def make(linear, given):
+            build = Builder(linear.node)
+            return build.call(multiply, linear.input, build.call(prepare, build.call("abs", linear.weight)))  # noqa: B023
+
+        kept.append(torch.compile(model, backend=EagerBackend(passes=substituting(make))))
+        with torch.no_grad():
+            for _ in range(3):
+                assert torch.allclose(kept[-1](x), x @ (factor * model[0].weight.abs()).T)
+        assert calls.count(Tensor) == 1
+
+
+def test_the_cache_key_covers_closures_and_imported_templates(tmp_path):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "main.jinja").write_text('{% include "parts/body.jinja" %}')
+
+    def key(block, body):
+        (tmp_path / "parts" / "body.jinja").write_text(body)
+        register(
+            "double",
+            double,
+            functools.partial(lambda kernel, x, warps: block, warps=4),
+            tmp_path / "main.jinja",
+        )
+        return sources.cache_key()
+
+    assert key(64, "a") == key(64, "a") and len({key(64, "a"), key(128, "a"), key(64, "b"), None}) == 4
+
+
+def test_a_lowering_must_give_what_its_reference_does(example):
+    def lower(kernel, dtype, **operands):
+        return example["lower"](kernel, torch.half, **operands)
+
+    op = register("wrong", example["reference"], lower)
+    passes = substituting(lambda linear, given: Builder(linear.node).call(op, **given, dtype=torch.float))
+    with pytest.raises(Exception, match=r"example::wrong gives.*float16.*its reference gives.*float32"):
+        generated_code(model_of(), torch.randn(4, 72), passes=passes)

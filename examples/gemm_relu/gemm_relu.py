@@ -47,7 +47,6 @@ gemm_relu = fx_quant.ops.register(
     reference,
     lowering=lower,
     template=Path(__file__).with_name("gemm_relu.py.jinja"),
-    weights=["weight_data", "weight_scale", "bias"],
 )
 
 

@@ -1,4 +1,4 @@
-"""Reading files with complaints that name them, and writing files whole or not at all."""
+"""Reading files with errors that name the file, and writing files atomically."""
 
 import contextlib
 import hashlib
@@ -24,7 +24,7 @@ def reading(path: Path) -> Iterator[None]:
     except FileNotFoundError:
         raise ValueError(f"{path} is missing.") from None
     except SafetensorError as error:
-        raise ValueError(f"{path} is truncated, or is no safetensors file ({error}).") from None
+        raise ValueError(f"{path} is truncated, or is not a safetensors file ({error}).") from None
 
 
 def draft_of(path: Path) -> Path:
@@ -50,5 +50,5 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 def digest(paths: Iterable[Path]) -> str:
-    """Equal for files of equal content, wherever they lie."""
+    """A hash of the files' contents, which does not depend on their paths."""
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Of logits at a time: a vocabulary's worth of fp32 for every token would be gigabytes.
+# Logits are processed in chunks, because all of them in fp32 would take gigabytes.
 _ROWS = 256
 
 
@@ -53,5 +53,5 @@ def kl_divergence(exact_logits: Tensor, logits: Tensor) -> Tensor:
 
 
 def without_masked(logits: Tensor) -> Tensor:
-    """A logit of -inf bars a class, and is no error."""
+    """A logit of -inf masks out a class, so it does not count as an error."""
     return logits.masked_fill(logits == -math.inf, 0)

@@ -1,4 +1,4 @@
-"""The mean of each input that gets quantized, and whether subtracting it pays."""
+"""The mean of each input that gets quantized, and whether subtracting it is worth the time."""
 
 from collections import defaultdict
 from dataclasses import dataclass

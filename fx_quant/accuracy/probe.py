@@ -72,7 +72,7 @@ class Probe:
 
 
 class _Probing(Backend):
-    """Dynamo keeps a backend for good, so between runs this holds no tensor."""
+    """Dynamo never frees a backend, so this one must hold no tensor between runs."""
 
     def __init__(self, config: Config, model: nn.Module) -> None:
         passes = default_passes()

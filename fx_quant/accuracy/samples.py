@@ -20,7 +20,7 @@ class Sample:
     mask: Any  # Of the output's rows, if the model follows Hugging Face's naming.
 
     def copy(self) -> "Sample":
-        """For one run, since a model may write to its inputs, as it does to a KV cache."""
+        """A copy for one run, because a model may write to an input such as a KV cache."""
         args, kwargs = tree_map(_copied, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
@@ -57,7 +57,7 @@ def as_samples(samples: Iterable[Any], model: nn.Module) -> list[Sample]:
 
 
 def main_output(output: Any) -> Tensor:
-    """The logits if they are named, else the first floating-point tensor that is no single number."""
+    """The output named `logits`, or else the first floating-point tensor that is not a scalar."""
     for leaf in (_named_logits(output), *tree_leaves(output)):
         if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.dim():
             return leaf
@@ -67,7 +67,7 @@ def main_output(output: Any) -> Tensor:
 
 
 def has_logits(output: Any, model: nn.Module) -> bool:
-    """Whether the main output is named so, or is as wide as an output head or a vocabulary."""
+    """Whether the main output is named `logits`, or is as wide as an output head or a vocabulary."""
     width = main_output(output).shape[-1]
     if _named_logits(output) is not None:
         return width > 1

@@ -52,7 +52,7 @@ class Sensitivities:
         torch.autograd.grad(logits, anchor, self._direction(logits.detach()), allow_unused=True)
 
     def _direction(self, logits: Tensor) -> Tensor:
-        """Has the covariance of that gradient, without the heavy tails that drawing a rare class gives."""
+        """A random vector with that gradient's covariance, but without the heavy tails of rare classes."""
         probabilities = logits.softmax(-1)
         signs = torch.randint(2, logits.shape, generator=self._generator, dtype=torch.int8).to(logits.device)
         spread = probabilities.sqrt().mul_(2 * signs - 1)

@@ -23,7 +23,7 @@ from fx_quant.recipes import Recipe
 
 # A finer recipe keeps a layer small and fast, so it is preferred to 16 bits if this much of the cost remains.
 _GOOD_ENOUGH = 0.15
-# After this many measurements the predictions are not helping, and the search halves instead.
+# After this many measurements, the search stops trusting its predictions and bisects instead.
 _MOST_GUESSES = 7
 
 Moves = dict[str, Recipe | None]
@@ -155,7 +155,7 @@ class _Budget:
 
 
 def _finer(recipe: Recipe) -> list[Recipe]:
-    """Where a layer may go instead of 16 bits, the fastest first."""
+    """The more precise recipes to try before leaving a layer in 16 bits, fastest first."""
     options = [recipes.fp8_rowwise()] if recipe.forward.left else []
     return [option for option in (*options, recipes.fp8_weight_only()) if option != recipe]
 

@@ -52,7 +52,7 @@ class LayerVectors(Mapping[str, Tensor]):
             if vector.dim() != 1 or vector.dtype not in FLOAT_DTYPES or not vector.isfinite().all():
                 raise ValueError(f"Config.{field}[{name!r}] must be a finite vector of 16- or 32-bit floats.")
         with torch.inference_mode(False):
-            # Released pickles name this attribute.
+            # Pickles from earlier releases use this attribute's name, so it must not change.
             self._means = {n: vectors[n].detach().cpu().contiguous().clone() for n in sorted(vectors)}
         self.digest = hashlib.sha256(
             repr([*map(content_of, self._means.values()), *self]).encode()
@@ -81,7 +81,7 @@ class LayerVectors(Mapping[str, Tensor]):
 
 
 def content_of(vector: Tensor) -> str:
-    """Equal for vectors of equal type and values."""
+    """A hash of the vector's dtype and values."""
     return hashlib.sha256(safetensors.torch.save({"": vector.cpu()})).hexdigest()
 
 

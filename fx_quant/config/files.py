@@ -19,7 +19,7 @@ from fx_quant.recipes import tables
 
 VERSION = 1
 LARGEST_FILE = 1_000_000
-_DIGITS = 12  # Of the digest in the name of a file of calibration vectors.
+_DIGITS = 12  # The length of the hash in a calibration file's name.
 
 Table = dict[str, Any]
 T = TypeVar("T")
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 @contextlib.contextmanager
 def naming(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Put the file's name in front of any complaint about its content."""
+    """Put the file's name in front of any error about its content."""
     try:
         yield
     except (TypeError, ValueError, RecursionError) as error:

@@ -54,7 +54,7 @@ class _Job:
 
 
 class Plan:
-    """What `compress` would do. Every complaint is raised here, before any weight is touched."""
+    """What `compress` would do. Every error is raised here, before any weight is touched."""
 
     def __init__(self, model: nn.Module, config: Config) -> None:
         self._model, self._config, self._announce = model, config, Announcer(config.strict)
@@ -147,7 +147,7 @@ def _obstacle(names: Names, owner: Owner, weight: Tensor, config: Config) -> str
     if weight.dim() != 2:
         return "it is a stack of matrices, such as MoE experts"
     if type(weight) is not nn.Parameter or weight.layout != torch.strided or owner.is_gathered:
-        return "its weight is sharded, sparse or no plain parameter"
+        return "its weight is sharded, sparse or not a plain parameter"
     if weight.dtype not in references.FLOAT_DTYPES or weight.numel() == 0:
         return f"its weight is empty or in {weight.dtype}"
     for other in names.owners(weight):

@@ -1,4 +1,4 @@
-"""Adding nodes to a graph, each with a true example value."""
+"""Adding nodes to a graph, each with a correct example value."""
 
 import contextlib
 import inspect

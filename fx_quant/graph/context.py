@@ -14,9 +14,9 @@ from fx_quant.config.calibration import Calibration, is_part_of
 from fx_quant.graph.builder import fill_in_values
 from fx_quant.graph.edits import replace
 from fx_quant.graph.layers import LayerCall, Linear, selection
-from fx_quant.graph.layers.kind import LEFT_ALONE, NOTES, keep_unreported
-from fx_quant.graph.layers.substitutes import check_substitute
+from fx_quant.graph.layers.kind import CENTRED_BIAS, LEFT_ALONE, NOTES, keep_unreported
 from fx_quant.graph.nodes import value
+from fx_quant.graph.substitutes import check_substitute
 from fx_quant.graph.weights import ORIGIN, Weights
 from fx_quant.model.choice import calibration_for
 from fx_quant.model.naming import Owner
@@ -61,7 +61,7 @@ class PassContext:
         return self.find(gm, Linear)
 
     def select(self, gm: GraphModule) -> list[tuple[Linear, Recipe]]:
-        """Those that the config selects, each with its recipe. The others are left alone."""
+        """The linears that the config selects, each with its recipe. The others are left alone."""
         return selection.select(self.linears(gm), self)
 
     def leave_alone(self, linear: LayerCall, reason: str) -> None:
@@ -72,7 +72,11 @@ class PassContext:
     def rewrite(self, linear: LayerCall, result: Node, recipe: Recipe) -> None:
         """Use the node `result` in place of `linear`, which the report then lists as running in `recipe`."""
         checks.instance("recipe", recipe, Recipe, "a Recipe")
-        check_substitute(linear, result)
+        steps = check_substitute(linear.name, linear.node, result, linear.operands)
+        if linear.node.meta.get(CENTRED_BIAS, result) not in steps:
+            raise ValueError(
+                f"{linear.name} has a centred input, so it needs the bias that the Quantizer gave."
+            )
         if NOTES not in linear.node.meta and self.calibration(linear, recipe):
             self.fallbacks.append(f"a pass rewrote {linear.name} without a Quantizer, so it is not centred.")
         self.substitute(linear, result, recipe)

@@ -15,7 +15,7 @@ from fx_quant.graph.nodes import before_casts, calls_to, is_contiguous, named_ar
 
 @dataclass(frozen=True)
 class Site:
-    """A `quantize` node, and the node that produces its input but for casts."""
+    """A `quantize` node, and the node that produces its input, ignoring casts."""
 
     quantize: Node
     encoding: dict[str, Any]  # Its other arguments, which the fused ops take too.

@@ -12,13 +12,13 @@ from fx_quant.graph.behaviour import behaviour_of
 from fx_quant.graph.effects import Effects
 from fx_quant.graph.nodes import named_arguments, op_name, value
 from fx_quant.model.naming import Owner
-from fx_quant.ops.table import OPS, is_product
+from fx_quant.ops.table import OPS
 
 # Keys of a node's metadata.
 ORIGIN = "fx_quant_origin"
-STORED = "fx_quant_stored"  # It is a compressed weight's data or scales, to be read where they lie.
+STORED = "fx_quant_stored"  # It is a compressed weight's data or scales, which are read without a copy.
 JOINED = "fx_quant_joined"  # If true, it concatenates such tensors, which can then share its memory.
-AHEAD = "fx_quant_ahead"  # If true, it is worth computing once, though it is no operand of a product.
+AHEAD = "fx_quant_ahead"  # If true, cache it even though it is not an operand of a GEMM.
 
 # Their result is an activation, even if their input is a parameter too.
 _LAYERS = {"linear", "embedding"}
@@ -33,7 +33,7 @@ def prepares_weights(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @dataclass(frozen=True)
 class Origin:
-    """Stands in the metadata of a node that is a parameter, a buffer or a tensor that a pass gave."""
+    """The metadata that marks a node as a parameter, a buffer or a tensor that a pass added."""
 
     position: int  # Among the arguments of the outermost graph.
     owners: tuple[Owner, ...]
@@ -82,7 +82,7 @@ def is_parameter(node: Node | None) -> bool:
 
 
 def _prepares(node: Node) -> bool:
-    is_layer = op_name(node) in _LAYERS or is_product(node.target)
+    is_layer = op_name(node) in _LAYERS or (node.target in OPS and OPS[node.target].stands_for is not None)
     return node.target in _PREPARING_FUNCTIONS or (behaviour_of(node).is_pure and not is_layer)
 
 

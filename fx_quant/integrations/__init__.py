@@ -1,1 +1,1 @@
-"""All that knows a modelling library. Each module is imported when a model of its library is met."""
+"""Code specific to a modelling library. Each module is imported when a model from its library is used."""

@@ -39,7 +39,7 @@ def calibration_for(config: Config, owner: Owner, recipe: Recipe) -> Calibration
 
 
 def unmatched(config: Config, owners: Sequence[Owner], advice: str = "") -> list[str]:
-    """A complaint for each part of the config that names no layer."""
+    """A warning message for each rule or calibration vector that matches no layer."""
     names = list(dict.fromkeys(name for owner in owners for name in owner.rule_names))
     messages = []
     for rule in config.rules:

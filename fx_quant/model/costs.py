@@ -20,13 +20,13 @@ _SMALLEST_GAIN = 1.05
 def objection(
     gpu: Gpu, product: Product, tokens: int | None, width: int, outputs: Sequence[int], *, fused: bool
 ) -> str | None:
-    """Why linears that share an input are better left alone, if they are."""
+    """The reason not to quantize these linears, which share an input, or None if there is none."""
     if not needs_fp8_units(product) and tokens is None:
         return None  # Such a recipe is chosen for small batches, for memory or as a preview.
     if not gpu.has_fp8 and needs_fp8_units(product):
         return f"the target {gpu.name} has no FP8 units"
     if width % _ALIGNMENT:
-        return f"FP8 would be slower: its {width} inputs are no multiple of {_ALIGNMENT}"
+        return f"FP8 would be slower: its {width} inputs are not a multiple of {_ALIGNMENT}"
     tokens = tokens or DEFAULT_TOKENS
     gain = speed_up(gpu, product, tokens, width, outputs, fused=fused)
     if pays_off(gain):
@@ -42,7 +42,7 @@ def needs_fp8_units(product: Product) -> bool:
 def speed_up(
     gpu: Gpu, product: Product, tokens: int, width: int, outputs: Sequence[int], *, fused: bool
 ) -> float:
-    """The 16-bit time over the product's, for linears that share an input.
+    """The predicted speedup of `product` over 16 bits, for linears that share an input.
 
     `fused` says that the input is quantized by a kernel that would run anyway.
     """
@@ -53,7 +53,7 @@ def speed_up(
     ours = _gemm(gpu, tokens, sum(outputs), width, sizes, rate=rate)
     if product.left and not fused:
         ours += _ROW_KERNEL_START + 3 * tokens * width / gpu.bandwidth
-    if product.left and product.left.tile[0] != 1:  # Finding a scale that rows share takes a pass.
+    if product.left and product.left.tile[0] != 1:  # A scale shared by several rows needs an extra read.
         ours += 2 * _ROW_KERNEL_START + 2 * tokens * width / gpu.bandwidth
     return plain / ours
 

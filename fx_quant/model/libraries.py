@@ -13,7 +13,7 @@ _INTEGRATIONS = dict.fromkeys(["transformers", "peft"], "fx_quant.integrations.t
 
 
 class Library:
-    """The answers for a module of no known library."""
+    """The default behaviour, for a module that comes from no known library."""
 
     def entry_points(self, module: nn.Module) -> list[nn.Module]:
         """The submodules that the module's own methods call without going through its `forward`."""

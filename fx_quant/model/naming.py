@@ -54,7 +54,7 @@ class Owner:
 
     @property
     def rule_names(self) -> tuple[str, ...]:
-        """What rules are matched against. A module with weights of its own naming may hold several."""
+        """The names that rules are matched against. A module may hold several weights, each with a name."""
         return (self.name,) if self.attribute == "weight" else (self.name, self.parameter)
 
 

@@ -18,7 +18,7 @@ REFUSAL = (
 class ReadOnly(Tensor):
     """A tensor that is computed whenever an op reads it, so not even autograd keeps a 16-bit copy.
 
-    A plain temporary would take a write, such as a LoRA merge, and drop it in silence.
+    A write to a plain temporary, such as a LoRA merge, would be lost without an error.
     """
 
     compute: Callable[[], Tensor]
@@ -35,7 +35,7 @@ class ReadOnly(Tensor):
     @torch.compiler.disable
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # Under inference mode composite ops come whole, and some of them only may be views.
+        # In inference mode, composite ops arrive undecomposed, and some return either a view or a copy.
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if op.is_view and isinstance(args[0], cls):

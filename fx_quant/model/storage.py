@@ -49,7 +49,7 @@ class Packing:
         return fit(recipe.forward.right, self.outputs, self.width)[0]
 
     def check(self, name: str, parts: dict[str, Tensor]) -> None:
-        """That tensors from a file are what such a weight is stored as."""
+        """Check that tensors from a file have the shapes and dtypes that this packing stores."""
         weight = torch.empty(self.outputs, self.width, device="meta")
         expected = dict(zip(PARTS, quantization.allocate(weight, self.spec), strict=False))
         measured = [each.name for each in STATISTICS if each.name in parts]
@@ -101,7 +101,7 @@ class Storage(nn.Module):
 
     @property
     def _encoding(self) -> Tensor:
-        """Goes in a state dict, where the bytes of two formats would otherwise look alike."""
+        """Saved in the state dict, because the bytes alone do not tell two formats apart."""
         text = f"{self._decoding} {self.data.dtype} {self.scale.dtype}"
         return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 

@@ -34,7 +34,7 @@ class SmallFloat:
 
     @cached_property
     def values(self) -> tuple[float, ...]:
-        """By code."""
+        """The value of each code."""
         steps, magnitudes = 2**self.mantissa_bits, []
         for code in range(2 ** (self.bits - 1)):
             binade = max(code // steps - 1, 0)

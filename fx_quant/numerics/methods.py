@@ -16,7 +16,7 @@ class Method:
     accepts: Callable[[Spec | None, Spec], bool]
     # The first compute capability with instructions for it. Elsewhere, operands are decoded to 16 bits.
     native_from: int | None
-    rate: float  # Over that of a 16-bit product, as measured on sm90.
+    rate: float  # Throughput relative to a 16-bit GEMM, as measured on sm90.
     # Such a method has no use on a GPU without FP8 units, and offers fast accumulation on one with them.
     needs_fp8_units: bool = False
     scales_each_step: bool = False

@@ -23,7 +23,7 @@ def scaled_mm(
     x: Quantized | Tensor, weight: Quantized, bias: Tensor | None, out_dtype: torch.dtype
 ) -> Tensor:
     def split(operand: Quantized | Tensor) -> tuple[Tensor, Tensor | None]:
-        """What is summed, and the scales that can wait until after the sum."""
+        """The values to multiply, and any scales that can be applied after the product."""
         if isinstance(operand, Tensor):
             return operand.float(), None
         values, scales = operand.factors()

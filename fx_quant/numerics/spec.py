@@ -40,7 +40,7 @@ class Spec:
         for field, allowed in _CHOICES.items():
             object.__setattr__(self, field, checks.choice(f"Spec.{field}", getattr(self, field), allowed))
         is_pair = isinstance(self.tile, tuple | list) and len(self.tile) == 2
-        if not is_pair or not all(n is None or (type(n) is int and n > 0) for n in self.tile):
+        if not is_pair or not all(n is None or (type(n) is int and 0 < n < 2**63) for n in self.tile):
             raise ValueError(f"Spec.tile must be two positive integers or Nones; got {self.tile!r}.")
         object.__setattr__(self, "tile", tuple(self.tile))
         if FORMATS[self.format].bits == 4 and (self.tile[1] or 0) % 2:
@@ -63,7 +63,7 @@ def has_byte_scales(spec: Spec) -> bool:
 
 
 def fit(spec: Spec, rows: int | None, width: int | None) -> tuple[Spec, list[str]]:
-    """`spec` with its `remainder` rule applied, and a sentence for each tile that the rule gave up.
+    """`spec` with its `remainder` rule applied, and a note for each axis that fell back to one scale.
 
     A size is None if it may change from call to call. The last tile is then always the shorter one.
     """

@@ -19,7 +19,7 @@ from fx_quant.numerics.spec import ROWWISE, Spec
 
 # The schemas let callers leave out the format of FP8 data. Any other format must be named.
 _DEFAULT_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
-# Stored scales are read alike whichever rule found them, so one rule stands for each dtype.
+# How a stored scale is read depends only on its dtype, so one rule represents each dtype.
 _READ_AS = {torch.float32: "fp32", torch.uint8: "e8m0"}
 
 

@@ -78,7 +78,7 @@ def quantize_transposed(
 ) -> tuple[Tensor, Tensor]:
     quantization.check_quantizable(x)
     spec = spec_of(format, tile, scale)
-    # What the last sequence's padding must hold whole: Hadamard groups, and tiles and bytes of the others.
+    # Padding must complete Hadamard groups and, if it is per sequence, tiles and packed bytes too.
     units = [16 if hadamard else 1, *([spec.tile[1] or 1, 8 // FORMATS[spec.format].bits] * per_sequence)]
     if multiple < 1 or multiple % math.lcm(*units):
         raise ValueError(f"multiple must be a positive multiple of {math.lcm(*units)}; got {multiple}.")

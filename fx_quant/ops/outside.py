@@ -1,6 +1,8 @@
-"""`register`: an op from outside the package, with all that our own ops get."""
+"""`register` adds an op from outside the package to the table of ops."""
 
+import functools
 import inspect
+import logging
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -8,9 +10,11 @@ from typing import Any
 
 import torch
 
-from fx_quant._base import checks, files
+from fx_quant._base import files
 from fx_quant._base.torch_api.operators import OpOverload
 from fx_quant.ops.table import OPS, TAGS, Op
+
+log = logging.getLogger("fx_quant")
 
 
 def register(
@@ -19,14 +23,13 @@ def register(
     *,
     lowering: Callable[..., Any],
     template: str | os.PathLike[str],
-    weights: Iterable[str] = (),
     sources: Iterable[str | os.PathLike[str]] = (),
 ) -> OpOverload:
     """Define the op `name`, such as ``"my_library::my_gemm"``, and return it. See docs/fusions.md.
 
     `reference` is the op in plain torch, and its annotations give the schema. On a GPU, Inductor calls
-    ``lowering(kernel, **arguments)`` instead, where `kernel` launches `template`. The arguments named in
-    `weights` are computed once and cached. `sources` are further files that the generated code depends on.
+    ``lowering(kernel, **arguments)`` instead, where `kernel` launches `template`. Operands that depend on
+    frozen weights alone are computed once. `sources` are further files that the generated code depends on.
     """
     namespace, _, short_name = str(name).partition("::")
     if not (namespace.isidentifier() and short_name.isidentifier()) or namespace == "fx_quant":
@@ -34,11 +37,6 @@ def register(
     for field, function in (("reference", reference), ("lowering", lowering)):
         if not callable(function):
             raise TypeError(f"{field} must be a function; got {function!r}.")
-    weights, parameters = _listed("weights", weights), inspect.signature(reference).parameters
-    for weight in weights:
-        if weight not in parameters:
-            hint = checks.suggestion(weight, parameters)
-            raise ValueError(f"weights names {weight!r}, which is no argument of the reference.{hint}")
     paths = [Path(path).resolve() for path in (template, *_listed("sources", sources))]
     for path in paths:
         if not path.is_file():
@@ -49,7 +47,13 @@ def register(
     for earlier in [each for each in OPS if str(each) == str(op)]:  # As when a notebook's cell runs again.
         del OPS[earlier]
     found = _digests([reference, lowering], paths[1:])
-    OPS[op] = Op(reference, lowering, weights=weights, template=paths[0], sources=found)
+    OPS[op] = Op(
+        reference,
+        lowering,
+        weights=tuple(inspect.signature(reference).parameters),
+        template=paths[0],
+        sources=found,
+    )
     return op
 
 
@@ -59,10 +63,19 @@ def _listed(field: str, values: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(values)
 
 
-def _digests(functions: list[Callable[..., Any]], others: list[Path]) -> dict[Path, str] | None:
+def _digests(functions: list[Callable[..., Any]], others: list[Path]) -> tuple[str, ...] | None:
     """Taken now, because Python keeps running the code that it imported if a file changes afterwards."""
-    codes = [getattr(inspect.unwrap(function), "__code__", None) for function in functions]
-    paths = [Path(code.co_filename) for code in codes if code is not None]
-    if len(paths) < len(functions) or not all(path.is_file() for path in paths):
-        return None  # Typed at a prompt or in a notebook.
-    return {path: files.digest([path]) for path in (*paths, *others)}
+    found = [files.digest(others)]
+    for function in functions:
+        while isinstance(function, functools.partial):
+            found.append(repr((function.args, function.keywords)))
+            function = function.func
+        function = inspect.unwrap(function)
+        if not (inspect.isfunction(function) and Path(function.__code__.co_filename).is_file()):
+            log.warning("The source of %r cannot be read, so compiled graphs will not be cached.", function)
+            return None
+        found.append(files.digest([Path(function.__code__.co_filename)]))
+        found.append(
+            repr((function.__qualname__, function.__defaults__, inspect.getclosurevars(function).nonlocals))
+        )
+    return tuple(found)

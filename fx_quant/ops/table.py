@@ -1,7 +1,7 @@
 """The table of ops. A row holds all that passes, hoisting and Inductor need to know about one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +31,9 @@ class Op:
     inlines_input: bool = False
     # From its arguments, the ATen op that it replaces, followed by operands of that op's shapes.
     stands_for: Callable[..., tuple[Any, ...]] | None = None
-    # The next two are for ops from outside the package. `sources` is None if they could not be read.
+    # The next two are for ops from outside the package. `sources` are digests, or None if unreadable.
     template: Path | None = None
-    sources: dict[Path, str] | None = field(default_factory=dict)
+    sources: tuple[str, ...] | None = ()
 
 
 OPS: dict[object, Op] = {}

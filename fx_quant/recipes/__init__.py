@@ -168,7 +168,7 @@ def _trainable(forward: Product, gradient_format: str, knobs: BackwardKnobs) -> 
         )
     rounding = "stochastic" if knobs.get("use_gradient_sr") else "nearest"
     gradient = replace(x, format=gradient_format, rounding=rounding)
-    # With tiles, the sum leaves the tensor cores after each one anyway.
+    # Tiled recipes add each tile's partial sum in fp32, so fast accumulation is safe for them.
     fast_accum = knobs.get("fast_accum_backward", None if x.tile[1] else False)
     wgrad = None if knobs.get("high_precision_wgrad") else Product(gradient, x, fast_accum, rotates)
     return Recipe(forward=forward, dgrad=Product(gradient, forward.right, fast_accum), wgrad=wgrad)

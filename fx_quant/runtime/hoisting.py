@@ -34,7 +34,11 @@ class Preparation:
     @functools.cached_property
     def text(self) -> str:
         """Equal for programs that give equal results."""
-        return str(self.program)
+        # Two functions, or an op and its next definition, may print alike.
+        callables = [
+            each for node in self.program.nodes for each in (node.target, *node.args) if callable(each)
+        ]
+        return f"{self.program}{list(map(id, callables))}"
 
     def run(self, weights: Sequence[Tensor]) -> list[Tensor]:
         with (
@@ -87,7 +91,7 @@ def _frozen_groups(gm: GraphModule) -> list[tuple[Node, ...]]:
     weights, nodes = Weights(gm.graph), list(gm.graph.nodes)
     groups: list[tuple[Node, ...]] = []
     for node in nodes:
-        if is_product(node.target):
+        if is_product(node.target) and not weights.is_constant(node):
             given = named_arguments(node)
             operands = [each for name in OPS[node.target].weights for each in tree_leaves(given[name])]
             groups += _by_shared_work([each for each in operands if _is_frozen(each, node, weights)])

@@ -3,6 +3,8 @@
 import functools
 from pathlib import Path
 
+import jinja2.meta
+
 from fx_quant import lowering, passes
 from fx_quant._base import files
 from fx_quant.ops.table import OPS
@@ -15,10 +17,20 @@ def cache_key() -> tuple[str, ...] | None:
         if row.sources is None:
             return None
         if row.template is not None:
-            # Templates are read at each compile, and one may import those beside it.
-            templates = sorted({row.template, *row.template.parent.glob("*.jinja")})
-            key += [*row.sources.values(), files.digest(filter(Path.is_file, templates))]
+            key += [*row.sources, files.digest(_with_imports(row.template))]  # It is read at each compile.
     return tuple(key)
+
+
+def _with_imports(template: Path) -> list[Path]:
+    found = [template] if template.is_file() else []
+    for path in found:
+        for name in jinja2.meta.find_referenced_templates(
+            jinja2.Environment().parse(path.read_text("utf-8"))
+        ):
+            # A name that is only computed while rendering may be any template in the folder.
+            paths = [template.parent / name] if name else sorted(template.parent.rglob("*.jinja"))
+            found += [each for each in paths if each.is_file() and each not in found]
+    return found
 
 
 def package_files() -> list[Path]:

@@ -33,7 +33,7 @@ def is_static_input(placeholder: Node) -> bool:
 
 
 def mark_static_input(placeholder: Node) -> None:
-    """Tell CUDA graphs to read this input where it lies, instead of copying it on every replay."""
+    """Tell CUDA graphs to read this input in place, instead of copying it on every replay."""
     placeholder.meta["tensor_dict"] = {_STATIC_INPUT: "unguarded"}
     placeholder._dynamo_source = None  # type: ignore[attr-defined]
 

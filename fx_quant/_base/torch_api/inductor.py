@@ -14,7 +14,7 @@ from torch._inductor.select_algorithm import (
     TritonTemplateKernel,
     autotune_select_algorithm,
 )
-from torch._inductor.utils import triton_type
+from torch._inductor.utils import convert_shape_to_inductor, triton_type
 from torch._inductor.virtualized import V
 from torch.fx import Graph
 from torch.utils._ordered_set import OrderedSet
@@ -23,7 +23,8 @@ from torch.utils._sympy.functions import CeilDiv, FloorDiv, ModularIndexing
 __all__ = [
     "CeilDiv", "CustomGraphPass", "ExternKernelChoice", "FloorDiv", "ModularIndexing", "OrderedSet",
     "SymbolicGridFn", "TensorBox", "TritonTemplate", "TritonTemplateKernel", "V", "WrapperHandler",
-    "compile_fx", "config", "inductor_prims", "ir", "lowering", "triton_type",
+    "compile_fx", "config", "convert_shape_to_inductor",
+    "inductor_prims", "ir", "lowering", "triton_type",
 ]  # fmt: skip
 
 

@@ -54,7 +54,7 @@ def load(model: Model, dir: str | os.PathLike[str], device: torch.device | str |
     checks.instance("model", model, nn.Module, "an nn.Module")
     folder, target = Path(dir), None if device is None else torch.device(device)
     if target is not None and target.type == "meta":
-        raise ValueError("device is where the values go, so it cannot be the meta device.")
+        raise ValueError("device cannot be the meta device, which holds no values.")
     with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
         stem = folders.find(folder)
         try:
@@ -78,7 +78,7 @@ def load(model: Model, dir: str | os.PathLike[str], device: torch.device | str |
 
 def _check_replaceable(path: Path) -> None:
     if path.exists() and not folders.read_json(path).keys() & {"model_type", hub.SETTINGS}:
-        raise FileExistsError(f"{path} is no Hugging Face model's config. Save to another folder.")
+        raise FileExistsError(f"{path} is not a Hugging Face model config. Save to another folder.")
 
 
 def _read_if_there(path: Path) -> dict[str, Any] | None:

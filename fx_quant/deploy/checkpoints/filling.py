@@ -44,7 +44,7 @@ def fill(model: nn.Module, contents: Contents, device: torch.device | None) -> N
 
 
 def _match(slots: list[Slot], offered: dict[str, Held], transient: set[str]) -> dict[str, Held]:
-    """What goes in each slot, but for transient buffers that the checkpoint has no use for."""
+    """The value for each slot, except non-persistent buffers that the checkpoint does not fill."""
     names = [slot.name for slot in slots]
     ties = defaultdict(list)
     for slot in slots:

@@ -20,7 +20,7 @@ from fx_quant._base import files
 
 # In the metadata of each file that we write: an id that the files of one save share.
 _SAVE = "fx_quant_save"
-# The native one is not the hub's: transformers would open it, and leave the compressed weights random.
+# The native file name differs from the hub's, or transformers would load it with random weights.
 NATIVE_STEM, HUB_STEM = _STEMS = "fx_quant", "model"
 
 Tensors = dict[str, Tensor]
@@ -84,7 +84,7 @@ def read_json(path: Path) -> dict[str, Any]:
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(table := json.loads(content), dict):
             return table
-    raise ValueError(f"{path} is truncated, or is no JSON object.")
+    raise ValueError(f"{path} is truncated, or is not a JSON object.")
 
 
 def _entries(folder: Path, stem: str) -> tuple[Path, Path]:
@@ -107,7 +107,7 @@ def _ours(folder: Path, stem: str) -> list[Path]:
     """The files of an earlier save. Anyone else's checkpoint may be the only copy of the original weights."""
     single, index = _entries(folder, stem)
     found = [entry for entry in (single, index) if entry.exists()]
-    # Under our own stem, a damaged index is no reason to keep a folder from being saved to again.
+    # An index with the native name is ours, so it may be overwritten even if it is damaged.
     with contextlib.suppress(ValueError) if stem == NATIVE_STEM else contextlib.nullcontext():
         found += _listed_in(index) if index in found else []
     for path in found:
@@ -122,7 +122,7 @@ def _save_file(tensors: Tensors, path: Path, metadata: Metadata) -> None:
     # safetensors would leave the file readable by its owner alone, whatever the umask.
     path.touch()
     mode = path.stat().st_mode
-    # One shard at a time is copied to the host, which also parts tensors that share a buffer.
+    # One shard at a time is copied to the host, which also separates tensors that share a buffer.
     copies = {name: tensor.detach().contiguous().to("cpu", copy=True) for name, tensor in tensors.items()}
     safetensors.torch.save_file(copies, path, metadata)
     path.chmod(mode)
@@ -141,7 +141,7 @@ def _split(tensors: Tensors, shard_bytes: int) -> Iterator[Tensors]:
 
 @contextlib.contextmanager
 def _replacing(paths: list[Path], entry: Path) -> Iterator[dict[Path, Path]]:
-    """Gives a draft for each path. If all are written, they take the paths' places, `entry` last."""
+    """Yield a temporary file for each path. Once all are written, rename them, with `entry` last."""
     drafts = {path: files.draft_of(path) for path in paths}
     with contextlib.ExitStack() as litter, contextlib.ExitStack() as undo:
         for draft in drafts.values():

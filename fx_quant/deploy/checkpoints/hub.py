@@ -17,7 +17,7 @@ from fx_quant.recipes import Recipe
 
 CONFIG, SETTINGS = "config.json", "quantization_config"
 
-# By `quant_method`: what follows a weight's name in its scale's.
+# For each `quant_method`, the suffix that turns a weight's name into its scale's name.
 _SCALE_SUFFIXES = {"compressed-tensors": "_scale", "fp8": "_scale_inv"}
 LAYOUTS = tuple(_SCALE_SUFFIXES)
 
@@ -103,7 +103,7 @@ def _settings(layout: str, left_alone: list[str], *, quantizes_inputs: bool) -> 
 
 
 def _recipe(settings: Settings) -> Recipe:
-    """Anything that we would run otherwise than its author meant is refused."""
+    """Reject any setting that fx_quant does not implement, such as static input scales."""
     _expect(settings, quant_method=LAYOUTS)
     if settings["quant_method"] == "fp8":
         _expect(settings, weight_block_size=[_BLOCK], activation_scheme=["dynamic", None])

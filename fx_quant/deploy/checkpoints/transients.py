@@ -1,6 +1,6 @@
 """Values for the buffers that `state_dict` leaves out, such as a rotary table.
 
-They follow from a model's settings, so its own initializer has the last word where it has one.
+They follow from a model's settings, so the model's own initializer takes priority if there is one.
 """
 
 import copy
@@ -51,7 +51,7 @@ def _initialized(slot: Slot, model: nn.Module, filler: int) -> Tensor:
     twin = _without_values(slot.module)
     for name, buffer in twin.named_buffers(recurse=False, remove_duplicate=False):
         setattr(twin, name, torch.full(buffer.shape, filler, dtype=buffer.dtype))
-    # The nearest model around a module knows how.
+    # Use the initializer of the nearest enclosing model.
     around = [
         f for m in model.modules() if (f := library_of(type(m)).initializer(m)) and slot.module in m.modules()
     ]

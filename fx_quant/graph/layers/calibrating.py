@@ -1,6 +1,6 @@
 """Bringing a layer's calibration into the graph.
 
-Centring uses that W x + b is W (x - mean) + (W mean + b), and that x - mean loses less to rounding.
+Centring rewrites W x + b as W (x - mean) + (W mean + b), because x - mean has less rounding error.
 """
 
 from typing import TYPE_CHECKING
@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from fx_quant.config.calibration import STATISTICS, content_of
 from fx_quant.graph.builder import Builder
+from fx_quant.graph.layers.kind import CENTRED_BIAS
 from fx_quant.graph.nodes import value
 from fx_quant.graph.weights import AHEAD, ORIGIN, Origin, prepares_weights
 from fx_quant.numerics.references import response_to
@@ -55,8 +56,9 @@ class Calibrator:
             offset = build.call(response_to, vectors["mean"], linear.weight)
             offset.meta[AHEAD] = not (linear.needs_gradient and linear.is_trained)
         bias = offset if linear.bias is None else build.call(torch.add, offset, linear.bias)
-        # In the result's own type, which is all that the library's GEMM takes.
-        return vectors, build.call("to", bias, value(node).dtype)
+        # cuBLASLt takes a bias only in the result's dtype.
+        node.meta[CENTRED_BIAS] = build.call("to", bias, value(node).dtype)
+        return vectors, node.meta[CENTRED_BIAS]
 
     def _shared(self, vector: Tensor, use: Node) -> Node:
         content = content_of(vector)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # Keys of a node's metadata.
 LEFT_ALONE = "fx_quant_left_alone"
+CENTRED_BIAS = "fx_quant_centred_bias"  # The node that makes up for the mean that its input lost.
 NOTES = "fx_quant_notes"  # What the report should say. It is set once the layer's operands are quantized.
 
 
@@ -45,17 +46,17 @@ class LayerCall(ABC):
 
     @abstractmethod
     def obstacle(self) -> str | None:
-        """Why no recipe can be applied to it, if none can."""
+        """The reason that this layer cannot be quantized, or None if it can."""
 
     @property
     @abstractmethod
     def family(self) -> Hashable:
-        """Equal for the layers that would share work, and so must be costed together."""
+        """A key that is equal for layers that share work, and so must be costed together."""
 
     @classmethod
     @abstractmethod
     def objection(cls, family: Sequence[Self], recipe: Recipe, gpu: Gpu, tokens: int | None) -> str | None:
-        """Why these layers would not get faster, if they would not."""
+        """The reason that these layers would not get faster, or None if they would."""
 
     @classmethod
     @abstractmethod

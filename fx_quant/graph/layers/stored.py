@@ -1,4 +1,4 @@
-"""Linears whose weight is compressed: the graph dequantizes it, and the product need not."""
+"""Let a GEMM read a compressed weight directly, bypassing the `dequantize` in the traced graph."""
 
 from torch.fx import GraphModule, Node
 
@@ -50,7 +50,7 @@ def stored_operands(weight: Node, spec: Spec, use: Node) -> list[Node] | None:
 
 
 def refuse_writes(gm: GraphModule, effects: Effects) -> None:
-    """A write would reach only the dequantized copy."""
+    """Raise if the graph writes to a compressed weight, since only a temporary copy would change."""
     for node in gm.graph.find_nodes(op="call_function", target=ops.dequantize):
         if is_parameter(operand(node)) and effects.is_written(node):
             raise RuntimeError(REFUSAL)
