@@ -4,12 +4,12 @@ import ast
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from fx_quant import ops
+from fx_quant._base.torch_api.simulated_gpu import replacing_scaled_mm
 from fx_quant.lowering import library
 from fx_quant.testing import interpreter
 from fx_quant.testing.kernels import Kernel, extract_kernels
@@ -38,7 +38,7 @@ def load(source: str) -> Callable[[list[Any]], Any]:
     exec(compile(source, "<generated code>", "exec"), namespace)
 
     def call(args: list[Any]) -> Any:
-        with mock.patch.object(torch, "_scaled_mm", _library_gemm):
+        with replacing_scaled_mm(_library_gemm):
             return namespace["call"](args)
 
     return call
@@ -54,9 +54,8 @@ class _Launcher:
 
 def _poisoned(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> Tensor:
     buffer = torch.empty_strided(size, stride, dtype=dtype)
-    torch.empty(0, dtype=torch.uint8).set_(buffer.untyped_storage()).fill_(
-        0xFF
-    )  # NaN in every floating-point format.
+    # NaN in every floating-point format.
+    torch.empty(0, dtype=torch.uint8).set_(buffer.untyped_storage()).fill_(0xFF)
     return buffer
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from torch.fx import GraphModule
 from fx_quant._base import checks
 from fx_quant._base.gpus import GPUS, Gpu
 from fx_quant._base.torch_api import dynamo
+from fx_quant._base.torch_api.simulated_gpu import BoxedCall
+from fx_quant._base.torch_api.tensors import tree_leaves
 from fx_quant.config import Config
 from fx_quant.graph.subgraphs import copy_graph
 from fx_quant.model.reporting import Report
@@ -19,13 +21,14 @@ from fx_quant.passes import Pass
 from fx_quant.runtime import inductor
 from fx_quant.runtime.backend import Backend
 from fx_quant.testing import execution, simulation
-from fx_quant.testing.kernels import Binary
+from fx_quant.testing.kernels import Binary, Kernel, UserKernel, extract_kernels
 from fx_quant.testing.launches import Launch, find_launches
 
 
 def generated_code(
     model: Callable[..., Any],
     *inputs: Any,
+    kwargs: Mapping[str, Any] | None = None,
     config: Config | None = None,
     passes: Iterable[Pass] | None = None,
     target: str = "sm90",
@@ -34,16 +37,19 @@ def generated_code(
 ) -> "GeneratedCode":
     """Inductor's CUDA output for a model and inputs that are on the CPU.
 
+    `kwargs` holds the model's keyword inputs.
     `config` defaults to ``Config(select="all")``, since test models are too small for "auto" to rewrite.
     The model runs under `no_grad`, unless `grad` is set.
     """
     gpu = GPUS[checks.choice("target", target, GPUS)]
+    checks.instance("kwargs", kwargs, Mapping | None, "a dict of the model's keyword inputs")
+    kwargs = dict(kwargs or {})
     held = list(model.parameters()) if isinstance(model, nn.Module) else []
-    for tensor in (*inputs, *held):
+    for tensor in tree_leaves((inputs, kwargs, held)):
         if isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
             raise ValueError(f"generated_code takes a model and inputs on the CPU; got {tensor.device}.")
     backend = _SimulatedBackend(gpu, Config(select="all") if config is None else config, passes, model)
-    return GeneratedCode(backend, model, inputs, dynamic=dynamic, grad=grad)
+    return GeneratedCode(backend, model, inputs, kwargs=kwargs, dynamic=dynamic, grad=grad)
 
 
 class GeneratedCode:
@@ -55,18 +61,19 @@ class GeneratedCode:
         model: Callable[..., Any],
         inputs: Sequence[Any],
         *,
+        kwargs: Mapping[str, Any] | None = None,
         dynamic: bool | None,
         grad: bool,
     ) -> None:
-        def whole_model(*args: Any) -> Any:
-            return model(*args)
+        def whole_model(*args: Any, **keywords: Any) -> Any:
+            return model(*args, **keywords)
 
         dynamo.isolate(whole_model)
         backend.entry = whole_model.__code__
-        self._backend, self._inputs, self._grad = backend, inputs, grad
+        self._backend, self._first_call, self._grad = backend, (inputs, kwargs or {}), grad
         self._compiled = torch.compile(whole_model, backend=backend, dynamic=dynamic)
-        with contextlib.suppress(_AllGenerated), torch.set_grad_enabled(grad):
-            self._compiled(*inputs)
+        with contextlib.suppress(_AllGenerated):
+            self.run()
         backend.interprets = True
 
     @property
@@ -75,27 +82,34 @@ class GeneratedCode:
 
     @property
     def launches(self) -> list[Launch]:
-        return [launch for source in self._backend.sources for launch in find_launches(source)]
+        return [launch for launch, _ in self._launches_and_kernels()]
 
     def report(self) -> Report:
         return self._backend.report()
 
     def snapshot(self, *, bodies: bool = True) -> str:
-        """The list of launches and, with `bodies`, each distinct template. It is the same on any machine."""
-        lines = [str(launch) for launch in self.launches]
-        ours = [launch for launch in self.launches if launch._kernel and launch._kernel.is_ours]
-        sections = dict.fromkeys(f"\n--- {launch} ---\n{launch.source}" for launch in ours if bodies)
-        return "\n".join([*lines, *sections]) + "\n"
+        """The list of launches and, with `bodies`, each distinct template and user's kernel.
+
+        It is the same on any machine.
+        """
+        found = self._launches_and_kernels()
+        shown = [launch for launch, kernel in found if bodies and kernel and kernel.is_in_snapshots]
+        sections = dict.fromkeys(f"\n--- {launch} ---\n{launch.source}" for launch in shown)
+        return "\n".join([*(str(launch) for launch, _ in found), *sections]) + "\n"
 
     def compile(self) -> list[Binary]:
         """Each distinct Triton kernel, compiled for the target."""
-        kernels = dict.fromkeys(launch._kernel for launch in self.launches if launch._kernel)
+        kernels = dict.fromkeys(kernel for _, kernel in self._launches_and_kernels() if kernel)
         return [kernel.compile(self._backend.gpu.capability) for kernel in kernels]
 
-    def run(self, *inputs: Any) -> Any:
+    def run(self, /, *inputs: Any, **kwargs: Any) -> Any:
         """Call the model through these kernels, on the CPU. With no inputs, the first ones are used."""
-        with torch.set_grad_enabled(self._grad):
-            return self._compiled(*(inputs or self._inputs))
+        args, keywords = (inputs, kwargs) if inputs or kwargs else self._first_call
+        with torch.set_grad_enabled(self._grad), simulation.capturing_kernels(self._backend.gpu):
+            return self._compiled(*args, **keywords)
+
+    def _launches_and_kernels(self) -> list[tuple[Launch, Kernel | None]]:
+        return [found for source in self._backend.sources for found in find_launches(source)]
 
 
 class _AllGenerated(BaseException):
@@ -124,7 +138,7 @@ class _SimulatedBackend(Backend):
     def _generate(self, gm: GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
         reference, count = copy_graph(gm), len(inputs)
 
-        def load(source: str) -> simulation.BoxedCall:
+        def load(source: str) -> BoxedCall:
             self.sources.append(source)
             loaded = functools.cache(lambda: execution.load(source))
 
@@ -133,7 +147,10 @@ class _SimulatedBackend(Backend):
                     return loaded()(args)
                 if self._is_only_graph:
                     raise _AllGenerated
-                return reference(*args[:count])  # The graphs after a break need real values.
+                # The graphs after a break need real values, and a user's kernel has no reference.
+                if any(isinstance(kernel, UserKernel) for kernel in extract_kernels(source)[0].values()):
+                    return loaded()(args)
+                return reference(*args[:count])
 
             return call
 

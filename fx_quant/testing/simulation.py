@@ -1,23 +1,21 @@
 """Make Inductor generate CUDA code for a CPU graph, by answering its questions as a GPU would."""
 
 import contextlib
-import importlib
-import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import torch
+import triton
 from torch import Tensor
-from torch._dynamo.device_interface import CudaInterface
-from torch._guards import detect_fake_mode
-from torch._inductor import codecache, compile_fx
-from torch._inductor.graph import GraphLowering
-from torch._inductor.runtime.hints import DeviceProperties
 from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
 
 from fx_quant._base.gpus import Gpu
+from fx_quant._base.torch_api import simulated_gpu
+from fx_quant._base.torch_api.inductor import compile_fx
+from fx_quant._base.torch_api.simulated_gpu import BoxedCall
+from fx_quant.lowering import library
 
 _CUDA = torch.device("cuda", 0)
 
@@ -28,7 +26,24 @@ SETTINGS = {
     "compile_threads": 1,
 }
 
-BoxedCall = Callable[[list[Any]], Any]
+
+@contextlib.contextmanager
+def capturing_kernels(gpu: Gpu) -> Iterator[None]:
+    """Around a call of the model: a user's Triton kernel joins the graph, or its launch raises."""
+
+    def refuse(kernel: Any, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(
+            f"The Triton kernel {getattr(kernel, 'base_fn', kernel.fn).__name__} is launched "
+            "outside the compiled graphs, where fx_quant.testing cannot see it. Launch it from code that "
+            "torch.compile traces, or from a torch.library.triton_op."
+        )
+
+    with (
+        simulated_gpu.tracing_kernels_for(gpu),
+        mock.patch.object(triton.JITFunction, "run", refuse),
+        mock.patch.object(triton.runtime.Autotuner, "run", refuse),
+    ):
+        yield
 
 
 def compile_for(
@@ -39,21 +54,22 @@ def compile_for(
     # As static inputs, they are not looked for among a call's arguments.
     lifted = range(len(inputs), len(inputs) + len(constants))
     options["static_input_idxs"] = [*options.get("static_input_idxs", ()), *lifted]
-    mode: Any = detect_fake_mode(inputs) or torch._guards.TracingContext.get().fake_mode
 
-    def load_module(graph: GraphLowering, code: Any) -> Any:
-        graph.cache_key, graph.cache_path = codecache.write(code.value, "py")
-        graph.cache_linemap = []
-        loaded = load(code.value)
+    def load_with_constants(source: str) -> BoxedCall:
+        loaded = load(source)
 
         def call(args: list[Any]) -> Any:
             args += constants  # In place: the code empties this list, to free each input after its last use.
             return loaded(args)
 
-        return types.SimpleNamespace(call=call, __file__=graph.cache_path)
+        return call
 
-    with _pretending(gpu), mock.patch.object(GraphLowering, "_compile_to_module_lines", load_module):
-        with mode:
+    with (
+        simulated_gpu.generating_for(gpu),
+        simulated_gpu.loading_with(load_with_constants),
+        mock.patch.object(library, "accepts", mock.Mock(return_value=True)),
+    ):
+        with simulated_gpu.fake_mode_of(inputs):
             moved = [_moved(example) for example in (*inputs, *constants)]
             for part in gm.modules():
                 _move_graph(part)  # type: ignore[arg-type]
@@ -96,40 +112,3 @@ def _moved(value: Any) -> Any:
         length = moved.untyped_storage().nbytes() // value.itemsize + offset
         moved = moved.new_empty(length).as_strided(value.shape, value.stride(), offset)
     return moved
-
-
-@contextlib.contextmanager
-def _pretending(gpu: Gpu) -> Iterator[None]:
-    major, minor = divmod(gpu.capability, 10)
-    limits: dict[str, Any] = {
-        "major": major,
-        "multi_processor_count": gpu.sms,
-        "regs_per_multiprocessor": 65536,
-        "max_threads_per_multi_processor": 2048,
-        "max_threads_per_block": 1024,
-        "warp_size": 32,
-    }
-    properties = types.SimpleNamespace(
-        **limits,
-        name=f"simulated {gpu.name}",
-        gcnArchName="",
-        minor=minor,
-        total_memory=80 * 2**30,
-        L2_cache_size=50 * 2**20,
-        shared_memory_per_block_optin=gpu.shared_memory,
-    )
-    answers: list[tuple[Any, str, Any]] = [
-        (torch.cuda, "get_device_properties", properties),
-        (CudaInterface, "get_device_properties", properties),
-        (CudaInterface, "is_bf16_supported", True),
-        (DeviceProperties, "create", DeviceProperties(type="cuda", index=0, cc=gpu.capability, **limits)),
-        ("torch._inductor.scheduler", "has_triton", True),
-        ("torch.utils._triton", "triton_hash_with_backend", gpu.name),
-        ("torch._inductor.runtime.triton_helpers", "set_driver_to_gpu", None),
-        ("fx_quant.lowering.library", "accepts", True),
-    ]
-    with contextlib.ExitStack() as patches:
-        for owner, name, answer in answers:
-            owner = importlib.import_module(owner) if isinstance(owner, str) else owner
-            patches.enter_context(mock.patch.object(owner, name, mock.Mock(return_value=answer)))
-        yield
