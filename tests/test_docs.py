@@ -1,9 +1,7 @@
-"""The manual's code runs, also from an installed package."""
+"""The manual's code runs."""
 
-import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -43,7 +41,7 @@ def test_every_block_is_of_a_kind_that_is_run_here():
     others = {(page, kind) for page, kinds in fences.items() for kind in kinds if kind != "python"}
     assert others == {("docs/cli.md", "sh"), ("docs/config.md", "toml"), ("docs/testing.md", "sh")}
     assert not commands("docs/testing.md")
-    # The first is the installed package's test below, and the last is this run.
+    # The first is tested in test_installation.py, and the last is this run.
     assert commands("README.md") == [["pip", "install", "."], ["make", "demo"], ["make", "test"]]
 
 
@@ -84,40 +82,3 @@ def test_links_lead_somewhere(page):
 def test_the_config_file_loads(tmp_path):
     (tmp_path / "example.toml").write_text(*blocks("docs/config.md", "toml"))
     assert len(Config.load(tmp_path / "example.toml").rules) == 2
-
-
-AFTER_THE_EXAMPLE = """
-assert "site" in fx_quant.__file__ and "fx_quant" in torch.compiler.list_backends()
-from fx_quant.testing import generated_code
-print(generated_code(model.cpu(), torch.randn(4, 1024).bfloat16()).snapshot(bodies=False))
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs the git repository")
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_readme_runs_from_an_installed_package(source, tmp_path):
-    def run(*command, **options):
-        return subprocess.check_output(command, cwd=tmp_path, text=True, **options)
-
-    uv = shutil.which("uv", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    requirement = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        run("git", "clone", "--quiet", ROOT, "clone")
-        run(uv, "build", "--quiet", "--python", sys.executable, "--out-dir", "dist", "clone")
-        (requirement,) = tmp_path.glob("dist/*.whl")
-    run(
-        uv,
-        "pip",
-        "install",
-        "--quiet",
-        "--python",
-        sys.executable,
-        "--no-deps",
-        "--target",
-        "site",
-        requirement,
-    )
-    script = "".join(blocks("README.md")) + AFTER_THE_EXAMPLE
-    output = run(sys.executable, "-c", script, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
-    assert "2 of 2 linears rewritten" in output and "layernorm_fp8\nscaled_mm (small_m)" in output
