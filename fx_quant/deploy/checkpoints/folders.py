@@ -17,11 +17,10 @@ import safetensors.torch
 from torch import Tensor
 
 from fx_quant._base import files
+from fx_quant.deploy.checkpoints import ownership
+from fx_quant.deploy.checkpoints.ownership import CONFIG, SAVE_ID, STEMS
 
-# In the metadata of each file that we write: an id that the files of one save share.
-_SAVE = "fx_quant_save"
-# The native one is not the hub's: transformers would open it, and leave the compressed weights random.
-NATIVE_STEM, HUB_STEM = _STEMS = "fx_quant", "model"
+NATIVE_STEM, HUB_STEM = STEMS
 
 Tensors = dict[str, Tensor]
 Metadata = dict[str, str]
@@ -31,7 +30,6 @@ def write(
     folder: Path, stem: str, tensors: Tensors, metadata: Metadata, tables: dict[str, Any], shard_bytes: int
 ) -> None:
     """`tables` are further JSON files, by name."""
-    earlier = [path for each in _STEMS for path in _ours(folder, each)]
     save, shards = uuid.uuid4().hex[:8], list(_split(tensors, shard_bytes))
     single, index = _entries(folder, stem)
     paths = [folder / f"{stem}-{save}-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
@@ -43,25 +41,36 @@ def write(
         texts[index] = {"metadata": {"total_size": size}, "weight_map": locations}
     entry = index if index in texts else single
     folder.mkdir(parents=True, exist_ok=True)
-    with _replacing([*paths, *texts], entry) as drafts:
-        for path, shard in zip(paths, shards, strict=True):
-            _save_file(shard, drafts[path], {"format": "pt", _SAVE: save, **metadata})
-        for path, table in texts.items():
-            drafts[path].write_text(json.dumps(table, indent=2) + "\n", encoding="utf-8")
-    for path in earlier:
-        if path not in drafts:
-            path.unlink(missing_ok=True)
+    with files.exclusive(folder):
+        earlier = ownership.earlier_saves(folder, writes_config=CONFIG in tables)
+        for path in filter(ownership.is_draft, list(folder.iterdir())):
+            files.remove_draft(path)
+        with _replacing([*paths, *texts], entry) as drafts:
+            for path, shard in zip(paths, shards, strict=True):
+                # Readers take the metadata from the first shard.
+                own = metadata if path == paths[0] else {}
+                _save_file(shard, drafts[path], {"format": "pt", SAVE_ID: save, **own})
+            for path, table in texts.items():
+                drafts[path].write_text(json.dumps(table, indent=2) + "\n", encoding="utf-8")
+        for path in earlier:
+            if path not in drafts:
+                path.unlink(missing_ok=True)
 
 
 def find(folder: Path) -> str:
     """The stem of the folder's checkpoint."""
     if not folder.is_dir():
         raise FileNotFoundError(f"There is no folder {folder}.")
-    for stem in _STEMS:
+    for stem in STEMS:
         if any(entry.exists() for entry in _entries(folder, stem)):
             return stem
-    expected = ", ".join(entry.name for stem in _STEMS for entry in _entries(folder, stem))
+    expected = ", ".join(entry.name for stem in STEMS for entry in _entries(folder, stem))
     raise FileNotFoundError(f"{folder} holds no checkpoint: it has none of {expected}.")
+
+
+def entry_of(folder: Path, stem: str) -> Path:
+    single, index = _entries(folder, stem)
+    return single if single.exists() else index
 
 
 def read(folder: Path, stem: str) -> tuple[Tensors, Metadata]:
@@ -72,7 +81,7 @@ def read(folder: Path, stem: str) -> tuple[Tensors, Metadata]:
         with files.reading(path), safetensors.safe_open(path, "pt") as file:
             metadata, names = file.metadata() or {}, file.keys()
             first = metadata if first is None else first
-            if metadata.get(_SAVE) != first.get(_SAVE) or tensors.keys() & names:
+            if metadata.get(SAVE_ID) != first.get(SAVE_ID) or tensors.keys() & names:
                 raise ValueError(f"{path} does not belong with the other shards.")
             tensors |= {name: file.get_tensor(name) for name in names}
     return tensors, first or {}
@@ -103,21 +112,6 @@ def _listed_in(index: Path) -> list[Path]:
     return sorted({files.beside(index, name) for name in locations.values()})
 
 
-def _ours(folder: Path, stem: str) -> list[Path]:
-    """The files of an earlier save. Anyone else's checkpoint may be the only copy of the original weights."""
-    single, index = _entries(folder, stem)
-    found = [entry for entry in (single, index) if entry.exists()]
-    # Under our own stem, a damaged index is no reason to keep a folder from being saved to again.
-    with contextlib.suppress(ValueError) if stem == NATIVE_STEM else contextlib.nullcontext():
-        found += _listed_in(index) if index in found else []
-    for path in found:
-        if stem == HUB_STEM and path != index and path.exists():
-            with files.reading(path), safetensors.safe_open(path, "pt") as file:
-                if _SAVE not in (file.metadata() or {}):
-                    raise FileExistsError(f"{path} was not written by fx_quant. Save to another folder.")
-    return found
-
-
 def _save_file(tensors: Tensors, path: Path, metadata: Metadata) -> None:
     # safetensors would leave the file readable by its owner alone, whatever the umask.
     path.touch()
@@ -142,10 +136,12 @@ def _split(tensors: Tensors, shard_bytes: int) -> Iterator[Tensors]:
 @contextlib.contextmanager
 def _replacing(paths: list[Path], entry: Path) -> Iterator[dict[Path, Path]]:
     """Gives a draft for each path. If all are written, they take the paths' places, `entry` last."""
-    drafts = {path: files.draft_of(path) for path in paths}
+    # A folder, so that it also catches the temporary files that safetensors writes through.
+    workspace = files.draft_of(entry)
+    drafts = {path: workspace / path.name for path in paths}
     with contextlib.ExitStack() as litter, contextlib.ExitStack() as undo:
-        for draft in drafts.values():
-            litter.callback(draft.unlink, missing_ok=True)
+        litter.callback(files.remove_draft, workspace)
+        workspace.mkdir()
         yield drafts
         for draft in drafts.values():
             files.flush(draft)

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from fx_quant import recipes
 from fx_quant.deploy.checkpoints.contents import Contents, first_names
 from fx_quant.deploy.checkpoints.folders import Tensors
+from fx_quant.deploy.checkpoints.ownership import CONFIG
 from fx_quant.model.naming import Names
 from fx_quant.model.storage import Packing, Storage
 from fx_quant.numerics.references import FLOAT_DTYPES
 from fx_quant.numerics.scales import SMALLEST_SCALE
 from fx_quant.recipes import Recipe
 
-CONFIG, SETTINGS = "config.json", "quantization_config"
+SETTINGS = "quantization_config"
 
 # By `quant_method`: what follows a weight's name in its scale's.
 _SCALE_SUFFIXES = {"compressed-tensors": "_scale", "fp8": "_scale_inv"}
