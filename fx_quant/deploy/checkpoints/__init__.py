@@ -9,9 +9,9 @@ from torch import nn
 
 from fx_quant._base import checks
 from fx_quant.deploy.checkpoints import folders, hub, native
-from fx_quant.deploy.checkpoints.contents import contents_of
+from fx_quant.deploy.checkpoints.contents import contents_of, first_fault
 from fx_quant.deploy.checkpoints.filling import fill
-from fx_quant.deploy.checkpoints.hub import CONFIG
+from fx_quant.deploy.checkpoints.ownership import CONFIG
 from fx_quant.deploy.compression import Model
 from fx_quant.model import libraries
 from fx_quant.model.naming import unwrap
@@ -33,6 +33,8 @@ def save(
     contents = contents_of(model)
     if not contents.storages:
         raise ValueError("The model has no compressed weight. Call fx_quant.compress on it first.")
+    if fault := first_fault(contents):
+        raise ValueError(f"The model cannot be saved: {fault}. Check the weight that it was compressed from.")
     folder, tables = Path(dir), libraries.library_of(unwrap(model)).settings(unwrap(model))
     tables.get(CONFIG, {}).pop(hub.SETTINGS, None)
     if layout == "native":
@@ -63,10 +65,12 @@ def load(model: Model, dir: str | os.PathLike[str], device: torch.device | str |
                 contents = native.unpack(tensors, metadata)
             else:
                 contents = hub.unpack(tensors, folders.read_json(folder / CONFIG), model)
+            if fault := first_fault(contents):
+                raise ValueError(f"{folders.entry_of(folder, stem).name} is damaged: {fault}.")
             inner = unwrap(model)
             restored = libraries.library_of(inner).restored(inner, lambda name: _read_if_there(folder / name))
             fill(model, contents, target)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"Cannot load {folder}: {error}") from None
     for attribute, value in restored.items():
         setattr(inner, attribute, value)

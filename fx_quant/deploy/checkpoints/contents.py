@@ -9,6 +9,7 @@ from fx_quant._base.torch_api.modules import is_transient, own_buffers, own_para
 from fx_quant.model.naming import modules_by_name
 from fx_quant.model.storage import Storage, storages_of
 from fx_quant.numerics.references import FLOAT_DTYPES
+from fx_quant.numerics.scales import real_scale
 
 
 @dataclass
@@ -63,6 +64,18 @@ def contents_of(model: nn.Module) -> Contents:
         if slot.is_transient:
             contents.transient.add(slot.name)
     return contents
+
+
+def first_fault(contents: Contents) -> str | None:
+    """Describes a stored value that would make a layer's output non-finite, or flip its sign."""
+    for name, storage in contents.storages.items():
+        scale = real_scale(storage.scale)
+        for part, values in {"scale": scale, **storage.calibration}.items():
+            if not values.isfinite().all():
+                return f"the {part} of {name} holds NaN or infinity"
+        if (scale < 0).any():
+            return f"the scale of {name} holds a negative number"
+    return None
 
 
 def first_names(named: dict[str, Tensor] | dict[str, Storage]) -> dict[str, str]:

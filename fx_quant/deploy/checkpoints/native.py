@@ -1,8 +1,13 @@
 """Our own layout: every tensor bit for bit, and a manifest in the files' metadata."""
 
+import contextlib
 import json
+import reprlib
+import textwrap
+from collections.abc import Iterator
 from typing import Any
 
+from fx_quant._base import checks
 from fx_quant.deploy.checkpoints.contents import Contents, first_names
 from fx_quant.deploy.checkpoints.folders import NATIVE_STEM, Metadata, Tensors
 from fx_quant.model.storage import PARTS, Packing, Storage
@@ -35,20 +40,30 @@ def pack(contents: Contents) -> tuple[Tensors, Metadata]:
 
 
 def unpack(tensors: Tensors, metadata: Metadata) -> Contents:
-    try:
+    with _blaming_the_manifest():
         manifest = json.loads(metadata[_MANIFEST])
-        if manifest["version"] != VERSION:
-            raise ValueError(
-                f"{NATIVE_STEM}.safetensors has format version {manifest['version']!r}, and this release of "
-                f"fx_quant reads version {VERSION}. Upgrade fx_quant."
-            )
+        version = manifest["version"]
+    if version != VERSION:
+        raise ValueError(
+            f"{NATIVE_STEM}.safetensors has format version {reprlib.repr(version)}, and this release of "
+            f"fx_quant reads version {VERSION}. Upgrade fx_quant."
+        )
+    with _blaming_the_manifest():
         storages = {name: _storage(name, layer, tensors) for name, layer in manifest["layers"].items()}
         for name, other in manifest["ties"].items():
             named: dict[str, Any] = storages if other in storages else tensors
             named[name] = named[other]
         return Contents(tensors, storages, set(manifest["transient"]))
-    except (LookupError, TypeError, AttributeError, json.JSONDecodeError) as error:
-        raise ValueError(f"the manifest in {NATIVE_STEM}.safetensors is damaged ({error!r}).") from None
+
+
+@contextlib.contextmanager
+def _blaming_the_manifest() -> Iterator[None]:
+    """Any value in it may be of the wrong type or size. Deep nesting and torch both raise `RuntimeError`."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
+        cause = textwrap.shorten(str(error) if type(error) is ValueError else repr(error), 300)
+        raise ValueError(f"the manifest in {NATIVE_STEM}.safetensors is damaged: {cause}") from None
 
 
 def _storage(name: str, layer: dict[str, Any], tensors: Tensors) -> Storage:
@@ -56,6 +71,9 @@ def _storage(name: str, layer: dict[str, Any], tensors: Tensors) -> Storage:
     if recipe is None:
         raise ValueError(f"{name} has no recipe.")
     rows, columns = layer["shape"]
+    if not all(type(size) is int and 0 <= size < 2**31 for size in (rows, columns)):
+        raise ValueError(f"the shape of {name} is {layer['shape']}, which is no matrix's.")
+    checks.flag(f"'transposed' of {name}", layer["transposed"])
     packing, dtype = Packing(recipe, (rows, columns), layer["transposed"]), _DTYPES[layer["dtype"]]
     parts = {part: tensors.pop(f"{name}.{part}") for part in PARTS if f"{name}.{part}" in tensors}
     packing.check(name, parts)
