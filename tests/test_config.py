@@ -1,8 +1,13 @@
 import dataclasses
+import difflib
 import json
+import re
+import tomllib
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from torch import nn
 
 import fx_quant
 from fx_quant import Config, Product, Recipe, Rule, Spec, recipes
@@ -121,3 +126,48 @@ def test_an_unknown_suffix_is_refused_and_the_file_is_kept(tmp_path):
     with pytest.raises(ValueError, match=r"ends in \.toml or \.json"):
         Config().save(tmp_path / "a.yaml")
     assert (tmp_path / "a.yaml").read_text() == "mine"
+
+
+@pytest.mark.parametrize("form", ["{} = 1", "[{}]", "[[{}]]", "a = {{ b = '#', {} = 1 }}", "{}"])
+@pytest.mark.parametrize("part", ["a", '"=" ', "'#'", '"\\""'])
+def test_a_huge_dotted_key_never_reaches_the_parser(tmp_path, monkeypatch, form, part):
+    (tmp_path / "bad.toml").write_text('b = """\n\'""""\n' + form.format(".".join([part] * 20_000)))
+    monkeypatch.setattr(tomllib, "loads", lambda _: pytest.fail("Parsing this takes a gigabyte."))
+    with pytest.raises(ValueError, match=r"bad\.toml: line 3 has a key of more than 8 parts"):
+        Config.load(tmp_path / "bad.toml")
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_dots_in_strings_and_comments_are_no_keys(tmp_path, quote):
+    name = ".".join("abcdefghijkl")
+    (tmp_path / "a.toml").write_text(f"# {name}\n[[rules]]\npattern = {quote}{name}{quote}\nrecipe = 'none'")
+    assert Config.load(tmp_path / "a.toml").rules == (Rule(name, None),)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "a{99999999999}",
+        "(a?){2000000}",
+        "(((){200}){200}){50}",
+        pytest.param("a{" + "9" * 5000 + "}", id="digits"),
+        pytest.param("(" * 5000 + ")" * 5000, id="deep"),
+    ],
+)
+def test_a_regular_expression_that_overflows_is_refused_by_name(tmp_path, pattern):
+    (tmp_path / "bad.json").write_text(json.dumps({"rules": [{"pattern": f"re:{pattern}", "recipe": None}]}))
+    with pytest.raises(
+        ValueError, match=rf"bad\.json: Rule.pattern 're:{re.escape(pattern[:6])}.* is no regular"
+    ):
+        Config.load(tmp_path / "bad.json")
+
+
+def test_many_rules_are_each_compiled_once_and_few_get_a_search_for_near_names():
+    config = Config(rules=[Rule(rf"re:absent\.{index}", None) for index in range(1000)])
+    with (
+        mock.patch.object(re._compiler, "compile", wraps=re._compiler.compile) as compiles,
+        mock.patch.object(difflib, "get_close_matches", wraps=difflib.get_close_matches) as searches,
+        pytest.warns(fx_quant.FallbackWarning, match="matches no layer") as complaints,
+    ):
+        fx_quant.compress(nn.Sequential(*(nn.Linear(16, 16) for _ in range(4))), config)
+    assert compiles.call_count < 100 and searches.call_count <= 10 and len(complaints) == 1000

@@ -1,8 +1,10 @@
 """Which layers get which recipe."""
 
 import fnmatch
+import functools
 import os
 import re
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +18,9 @@ from fx_quant.recipes import Recipe
 from fx_quant.recipes.tables import resolve_recipe
 
 _REGEX_PREFIX = "re:"
+# The least count of a repeated group or backreference. Either can match nothing, at a cost for each repeat.
+_GROUP_REPEATS = re.compile(r"(?:\)|\\\d+)\s*\{(\d+)")
+_MOST_REPEATS = 100_000
 
 
 @dataclass(frozen=True)
@@ -32,14 +37,26 @@ class Rule:
         checks.instance("Rule.pattern", self.pattern, str, "a glob, or a regular expression after 're:'")
         try:
             self.matches("")
-        except re.error as error:
-            raise ValueError(f"Rule.pattern {self.pattern!r} is no regular expression: {error}.") from None
+        except (re.error, ValueError, OverflowError, RecursionError) as error:
+            shown = repr(self.pattern) if len(self.pattern) < 200 else reprlib.repr(self.pattern)
+            raise ValueError(
+                f"Rule.pattern {shown} is no regular expression that can be used: {error}."
+            ) from None
         object.__setattr__(self, "recipe", resolve_recipe(self.recipe, "Rule.recipe"))
 
     def matches(self, name: str) -> bool:
-        if self.pattern.startswith(_REGEX_PREFIX):
-            return re.fullmatch(self.pattern.removeprefix(_REGEX_PREFIX), name) is not None
-        return fnmatch.fnmatchcase(name, self.pattern)
+        return self._compiled.fullmatch(name) is not None
+
+    @functools.cached_property
+    def _compiled(self) -> re.Pattern[str]:
+        """Kept here: with more rules than `re` caches, each match would compile its pattern again."""
+        if not self.pattern.startswith(_REGEX_PREFIX):
+            return re.compile(fnmatch.translate(self.pattern))
+        repeats = 1
+        for count in _GROUP_REPEATS.findall(self.pattern):
+            if (repeats := repeats * max(int(count), 1)) > _MOST_REPEATS:
+                raise OverflowError(f"its groups repeat more than {_MOST_REPEATS} times")
+        return re.compile(self.pattern.removeprefix(_REGEX_PREFIX))
 
 
 @dataclass(frozen=True, kw_only=True)

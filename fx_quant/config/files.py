@@ -20,6 +20,20 @@ from fx_quant.recipes import tables
 VERSION = 1
 LARGEST_FILE = 1_000_000
 _DIGITS = 12  # Of the digest in the name of a file of calibration vectors.
+_MOST_KEY_PARTS = 8  # The deepest real key, rules.recipe.forward.left.tile, has five.
+# Each also ends where its closing quotes are missing, so that the text is scanned only once.
+_TOML_STRING_OR_COMMENT = re.compile(
+    "|".join(
+        [
+            r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}',
+            r"'''(?:[^']|'(?!''))*+'{0,5}",
+            r'"(?:[^"\\\n]|\\.)*+"?',
+            r"'[^'\n]*+'?",
+            r"#[^\n]*+",
+        ]
+    ),
+    re.DOTALL,
+)
 
 Table = dict[str, Any]
 T = TypeVar("T")
@@ -30,7 +44,7 @@ def naming(path: str | os.PathLike[str]) -> Iterator[None]:
     """Put the file's name in front of any complaint about its content."""
     try:
         yield
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"{path}: {error}") from None
 
 
@@ -44,7 +58,7 @@ def read(path: str | os.PathLike[str]) -> Table:
     text = content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise ValueError("the file is empty.")
-    return _tidy(tomllib.loads(text) if as_toml else json.loads(text, object_pairs_hook=_unique_keys))
+    return _tidy(_parse_toml(text) if as_toml else json.loads(text, object_pairs_hook=_unique_keys))
 
 
 def write(path: str | os.PathLike[str], config: Any) -> None:
@@ -84,6 +98,17 @@ def _read_vectors(config_path: str | os.PathLike[str], field: str, name: Any) ->
     if digest and not vectors.digest.startswith(digest[1]):
         raise ValueError(f"{path} does not hold the {field} that it was saved with.")
     return vectors
+
+
+def _parse_toml(text: str) -> Table:
+    """tomllib's time and memory grow with the square of a dotted key's length, so keys are measured first."""
+    bare = _TOML_STRING_OR_COMMENT.sub(lambda found: "\n" * found[0].count("\n"), text)
+    for number, line in enumerate(bare.split("\n"), 1):
+        if any(piece.count(".") >= _MOST_KEY_PARTS for piece in re.split("[=,]", line)):
+            raise ValueError(
+                f"line {number} has a key of more than {_MOST_KEY_PARTS} parts. No setting has one."
+            )
+    return tomllib.loads(text)
 
 
 def _tidy(value: Any) -> Any:

@@ -11,6 +11,10 @@ from fx_quant.model.naming import Owner
 from fx_quant.recipes import Recipe
 from fx_quant.recipes.tables import resolve_recipe
 
+# Finding the nearest names is slow, so only the first few rules that match nothing get them.
+_RULES_WITH_HINTS = 10
+_LONGEST_NAME = 200
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -21,7 +25,8 @@ class Choice:
 
 
 def choose(config: Config, owner: Owner) -> Choice:
-    rule = next((rule for rule in config.rules if any(map(rule.matches, owner.rule_names))), None)
+    names = owner.rule_names
+    rule = next((rule for rule in config.rules if any(map(rule.matches, names))), None)
     recipe = resolve_recipe(rule.recipe if rule else config.recipe)
     is_optional = rule is None and config.select == "auto" and not owner.is_compressed
     if recipe is None:
@@ -42,13 +47,14 @@ def unmatched(config: Config, owners: Sequence[Owner], advice: str = "") -> list
     """A complaint for each part of the config that names no layer."""
     names = list(dict.fromkeys(name for owner in owners for name in owner.rule_names))
     messages = []
-    for rule in config.rules:
-        if not any(map(rule.matches, names)):
-            nearest = ", ".join(map(repr, difflib.get_close_matches(rule.pattern, names, cutoff=0)))
-            messages.append(
-                f"the rule {rule.pattern!r} matches no layer. A pattern must match a whole name; the nearest "
-                f"are {nearest}.{advice}"
-            )
+    for index, rule in enumerate(rule for rule in config.rules if not any(map(rule.matches, names))):
+        hint = ""
+        if index < _RULES_WITH_HINTS:
+            nearest = difflib.get_close_matches(rule.pattern[:_LONGEST_NAME], names, cutoff=0)
+            hint = f"; the nearest are {', '.join(map(repr, nearest))}"
+        messages.append(
+            f"the rule {rule.pattern!r} matches no layer. A pattern must match a whole name{hint}.{advice}"
+        )
     parameters = {owner.parameter for owner in owners}
     for field in (statistic.field for statistic in STATISTICS):
         if strangers := [name for name in getattr(config, field) or () if name not in parameters]:
