@@ -3,8 +3,12 @@
 import copy
 import ctypes
 import gc
+import os
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -13,7 +17,8 @@ from torch import nn
 
 import fx_quant
 from fx_quant.runtime.cache import entries as weight_cache
-from tests.support import ALL, EagerBackend, Module, assert_is_fp8, mlp, rewrite
+from fx_quant.runtime.cache import prepared
+from tests.support import ALL, EagerBackend, Module, assert_is_fp8, error, everywhere, mlp, rewrite
 
 
 def siblings():
@@ -224,3 +229,57 @@ def test_weights_that_lie_in_one_flat_buffer_are_cached():
     actual, backend = rewrite(model, x)
     assert backend.ops == {"layernorm_fp8": 1, "activation_fp8": 1, "scaled_mm": 2}
     assert_is_fp8(actual, model, x)
+
+
+@pytest.mark.parametrize("how", ["load_state_dict", "swap_tensors"])
+def test_swapped_tensors(device, how):
+    def swap(model):
+        if how == "swap_tensors":
+            return torch.utils.swap_tensors(model.a.weight, nn.Parameter(torch.randn_like(model.a.weight)))
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        try:
+            model.load_state_dict(other_state(model))
+        finally:
+            torch.__future__.set_swap_module_params_on_conversion(False)
+
+    model, x = siblings().to(device), torch.randn(4, 32, device=device)
+    assert_follows(swap, model, torch.compile(model, backend=fx_quant.backend(ALL)), x)
+    assert fx_quant.report(model).coverage == 1
+
+
+@pytest.mark.parametrize("recipe", ["fp8_rowwise", "nf4"])
+def test_an_update_before_an_earlier_calls_backward(device, recipe):
+    model, x = (
+        siblings().to(device).requires_grad_(False),
+        torch.randn(4, 32, device=device, requires_grad=True),
+    )
+    compiled = torch.compile(model, backend=fx_quant.backend(everywhere(recipe)))
+    (expected,) = torch.autograd.grad(compiled(x).sum(), x)
+    first = compiled(x)
+    model.a.weight.data.neg_()
+    second = compiled(x)
+    assert error(torch.autograd.grad(first.sum(), x)[0], expected) < 1e-6
+    assert error(torch.autograd.grad(second.sum(), x)[0], expected) > 0.1
+
+
+def test_a_weight_that_cannot_be_marked_is_not_requantized_on_every_call(device, refreshes, monkeypatch):
+    """Newer versions copy instead of marking, with no error, under some of CUDA's allocators."""
+    monkeypatch.setattr(torch, "_lazy_clone", torch.clone)
+    model, x = siblings().to(device), torch.randn(4, 32, device=device)
+    assert_follows(UPDATES["load_state_dict"], model, torch.compile(model, backend=EagerBackend()), x)
+    assert len(refreshes) == 4
+
+
+def test_a_weight_that_the_graph_reads_is_not_marked_where_a_capture_would_raise(monkeypatch, refreshes):
+    monkeypatch.setattr(prepared, "can_read_marked", lambda weight: False)
+    model = Module(lambda m, x: m.head(x) + m.head.weight[0, 0], head=nn.Linear(32, 48))
+    compiled = torch.compile(model, backend=EagerBackend())
+    with torch.no_grad():
+        for _ in range(3):
+            compiled(torch.randn(4, 32))
+    assert not torch._C._is_cow_tensor(model.head.weight) and len(refreshes) == 1
+
+
+def test_the_sampling_kernels_see_a_dense_update():
+    script = Path(__file__).with_name("sample_in_the_interpreter.py")
+    subprocess.run([sys.executable, script], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)

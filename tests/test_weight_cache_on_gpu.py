@@ -1,0 +1,142 @@
+"""Updates that only a GPU hides, streams, and CUDA graphs of the user's own."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.adamw import adamw
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+import fx_quant
+from fx_quant.runtime.cache import entries
+from tests.support import ALL, Module, assert_is_fp8
+from tests.test_weight_cache import siblings
+
+pytestmark = pytest.mark.gpu
+
+
+def warmed(model, **options):
+    compiled, x = (
+        torch.compile(model, backend=fx_quant.backend(ALL), **options),
+        torch.randn(4, 32, device="cuda"),
+    )
+    with torch.no_grad():
+        for _ in range(3):
+            compiled(x)
+    return torch.no_grad()(compiled), x
+
+
+def give_gradients(model):
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+
+
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_an_averaged_model_is_followed_at_once(mode):
+    model = siblings().cuda()
+    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5))
+    (compiled, x), optimizer = warmed(average, mode=mode), torch.optim.SGD(model.parameters(), lr=0.5)
+    for _ in range(4):
+        give_gradients(model)
+        optimizer.step()
+        average.update_parameters(model)
+        assert_is_fp8(compiled(x), average, x)
+
+
+def replayed_step(model):
+    give_gradients(model)
+    optimizer, graph = torch.optim.Adam(model.parameters(), lr=0.1, capturable=True), torch.cuda.CUDAGraph()
+    optimizer.step()
+    with torch.cuda.graph(graph):
+        optimizer.step()
+    return lambda optimizer=optimizer: graph.replay()
+
+
+def functional_adamw(model):
+    weights = list(model.parameters())
+    moments = [[torch.zeros_like(each) for each in weights] for _ in range(2)]
+    steps = [torch.zeros((), device="cuda") for _ in weights]
+    options = {"amsgrad": False, "beta1": 0.9, "beta2": 0.99, "lr": 0.1, "weight_decay": 0, "eps": 1e-8}
+    return lambda: adamw(
+        weights, [*map(torch.randn_like, weights)], *moments, [], steps, fused=True, maximize=False, **options
+    )
+
+
+def foreach_on_a_flat_buffer(model):
+    flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+    nn.utils.vector_to_parameters(flat, model.parameters())
+    return lambda: torch._foreach_add_([flat], [torch.randn_like(flat)])
+
+
+@pytest.mark.parametrize("prepare", [replayed_step, functional_adamw, foreach_on_a_flat_buffer])
+def test_a_hidden_update_is_followed_or_noticed_by_the_call_after(prepare):
+    model = siblings().cuda()
+    update = torch.no_grad()(prepare(model))
+    compiled, x = warmed(model)
+    update()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        first, second = compiled(x), compiled(x)
+    assert_is_fp8(second, model, x)
+    was_stale = not torch.equal(first, second)
+    assert was_stale == any("previous call used its old values" in str(each.message) for each in caught)
+    update()
+    assert_is_fp8(compiled(x), model, x)
+
+
+def test_a_call_waits_for_a_refresh_on_another_stream():
+    model, side = siblings().cuda(), torch.cuda.Stream()
+    compiled, x = warmed(model)
+    model.a.weight.data.neg_()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(1_000_000_000)
+        fx_quant.refresh(model)
+    assert_is_fp8(compiled(x), model, x)
+
+
+def test_calls_on_a_side_stream_do_not_requantize(monkeypatch):
+    model, side = siblings().cuda(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        compiled, x = warmed(model)
+        monkeypatch.setattr(entries.Entry, "_refresh", None)
+        assert_is_fp8(compiled(x), model, x)
+
+
+@pytest.mark.parametrize("update", [lambda w: w.data.neg_(), lambda w: setattr(w, "data", -w.data)])
+def test_a_users_own_graph_follows_a_refresh(update):
+    def forward(m, tokens):
+        return m.head(m.fc(m.table(tokens)))
+
+    model = Module(
+        forward, table=nn.Embedding(48, 32), fc=nn.Linear(32, 32), head=nn.Linear(32, 48, False)
+    ).cuda()
+    model.head.weight = model.table.weight
+    compiled, tokens, graph = (
+        torch.compile(model, backend=fx_quant.backend(ALL)),
+        torch.arange(5).cuda(),
+        torch.cuda.CUDAGraph(),
+    )
+    with torch.no_grad():
+        compiled(tokens)
+        with torch.cuda.graph(graph):
+            result = compiled(tokens)
+    update(model.fc.weight)
+    fx_quant.refresh(model)
+    graph.replay()
+    assert_is_fp8(result, model, tokens)
+
+
+@pytest.mark.parametrize("is_compressed", [False, True])
+def test_a_model_that_moves_to_the_cpu_leaves_nothing_on_the_gpu(is_compressed):
+    model = Module(lambda m, x: m.a(x) * m.b(x), a=nn.Linear(32, 2**16), b=nn.Linear(32, 2**16))
+    model = fx_quant.compress(model) if is_compressed else model
+    compiled, x = warmed(model.cuda())
+    expected, held = compiled(x).cpu(), torch.cuda.memory_allocated()
+    weights = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
+    model.cpu()
+    assert held - torch.cuda.memory_allocated() >= weights + (0 if is_compressed else 2 * 32 * 2**16)
+    model.cuda()
+    assert torch.equal(compiled(x).cpu(), expected)
