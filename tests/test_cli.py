@@ -8,8 +8,8 @@ import transformers
 
 import fx_quant
 from fx_quant import Config
-from fx_quant.cli import main, text
-from tests.support import compressed, letters, save_tiny_lm
+from fx_quant.cli import main, options, text
+from tests.support import compressed, letters, save_tiny_lm, tiny_lm
 
 SHORT = "--sequences", "2", "--length", "32", "--device", "cpu"
 
@@ -35,6 +35,24 @@ def test_report_prints_layers_and_the_kl_and_draws_a_plot(run, folder, tmp_path)
     status, out, _ = run("report", folder, *SHORT, "--plot", tmp_path / "errors.png")
     assert status == 0 and (tmp_path / "errors.png").exists()
     assert "7 of 8 linears rewritten" in out and "an output head" in out and "over 64 tokens" in out
+
+
+@pytest.mark.parametrize(
+    ("command", "tables"),
+    [("report", 2), ("compress --out small", 1), ("tune --max-kl 1e-12 --out tuned.toml", 1)],
+)
+@pytest.mark.filterwarnings("ignore:.*cannot be met with any layer quantized")
+def test_blocks_share_a_line_unless_all_is_given(run, tmp_path, monkeypatch, command, tables):
+    monkeypatch.chdir(tmp_path)
+    tiny_lm(initializer_range=0.2).save_pretrained("model")
+    letters().save_pretrained("model")
+    name, *rest = command.split()
+    argv = name, "model", *rest, *(() if name == "compress" else SHORT)
+    folded, whole = run(*argv)[1], run(*argv, "--all")[1]
+    assert (
+        folded.count("model.layers.{0-1}.mlp.up_proj") == whole.count("model.layers.1.mlp.up_proj") == tables
+    )
+    assert "{" not in whole and len(whole.splitlines()) == len(folded.splitlines()) + 7 * tables
 
 
 @pytest.mark.slow
@@ -110,6 +128,16 @@ def test_bench(run, folder, tmp_path):
         ("report MODEL --sequences 0", 2, "must be a positive integer"),
         ("report MODEL --recipe nf4 --config a.toml", 2, "not allowed with"),
         ("report MODEL --recipe nf5", 1, "Did you mean 'nf4'"),
+        ("report MODEL --recipe fp8", 1, "got 'fp8'. Did you mean 'fp8_rowwise'?"),
+        ("report MODEL --recipe int3", 1, "--recipe must be one of 'fp8_rowwise', "),
+        ("report MODEL --recipe tuned.toml", 1, "For a file, use --config tuned.toml"),
+        ("report MODEL --config nf4", 1, "For a preset, use --recipe nf4"),
+        ("report MODEL --device gpu", 1, "--device must be cpu"),
+        ("report MODEL/config.json", 1, "Give its folder: MODEL\n"),
+        ("compress MODEL/model.safetensors --out new", 1, "Give its folder: MODEL\n"),
+        ("report MODEL/absent/config.json", 1, "Give a folder that holds a model's config.json"),
+        ("report absent.safetensors", 1, "Give a folder that holds a model's config.json"),
+        ("report https://huggingface.co/org/name/tree/main", 1, "Give the model's name: org/name\n"),
         ("report MODEL --config absent.toml", 1, "absent.toml"),
         ("report MODEL --length 9999", 1, "takes at most 2048 tokens"),
         ("report MODEL --text MODEL/generation_config.json", 1, "fewer than one sequence"),
@@ -130,8 +158,68 @@ def test_an_error_is_one_line_and_a_status(run, folder, command, status, message
     assert (
         (found, out, err.count("\n")) == (status, "", 1)
         and err.startswith("fx-quant: error: ")
-        and message in err
+        and message.replace("MODEL", str(folder)) in err
     )
+
+
+def test_a_path_near_a_model_leads_to_it(run, tmp_path):
+    (tmp_path / "weights.gguf").touch()
+    assert (
+        "is a file, and a model is a folder. Give a folder that"
+        in run("report", tmp_path / "weights.gguf")[2]
+    )
+    assert "has no config.json. Give a folder that" in run("report", tmp_path)[2]
+    for inner in (tmp_path / "snapshots" / "0123", tmp_path / "checkpoint-500"):
+        inner.mkdir(parents=True)
+        (inner / "config.json").touch()
+        assert f"Did you mean {inner}?" in run("report", tmp_path)[2]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "given", "advice"),
+    [
+        (1, "gpu", "must be cpu or cuda; got 'gpu'. Did you mean 'cuda'?"),
+        (1, "CUDA", "Did you mean 'cuda'?"),
+        (2, "GPU:1", "Did you mean 'cuda:1'?"),
+        (2, "cuda1", "Did you mean 'cuda:1'?"),
+        (2, "1", "Did you mean 'cuda:1'?"),
+        (2, "cuda:256", "must be cpu, cuda or cuda:0 to cuda:1; got 'cuda:256'."),
+        (1, "mps", "must be cpu or cuda; got 'mps'."),
+        (1, "auto", "Leave --device out to use a GPU if there is one."),
+        (0, "CPU", "Did you mean 'cpu'?"),
+        (0, "gpu", "An NVIDIA GPU is called cuda, but torch finds none here."),
+        (0, "cuda", "must be cpu; got 'cuda'. An NVIDIA GPU is called cuda, but torch finds none here."),
+    ],
+)
+def test_a_wrong_device_says_what_to_type(monkeypatch, gpus, given, advice):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    with pytest.raises(ValueError) as refusal:
+        options.device(given)
+    assert str(refusal.value).endswith(advice)
+
+
+@pytest.mark.parametrize("given", ["cpu", "cpu:0", "cuda", "cuda:1"])
+def test_a_right_device_is_taken(monkeypatch, given):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert options.device(given) == torch.device(given)
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("fp8", "fp8_rowwise"),
+        ("FP8", "fp8_rowwise"),
+        ("float8", "fp8_rowwise"),
+        ("blockwise", "fp8_blockwise"),
+        ("fp8-tensor", "fp8_tensorwise"),
+        ("weight only fp8", "fp8_weight_only"),
+        ("mx", "mxfp8"),
+        ("MXPF4", "mxfp4"),
+    ],
+)
+def test_a_near_miss_of_a_recipe_names_it_in_python_too(given, meant):
+    with pytest.raises(ValueError, match=f"Did you mean '{meant}'"):
+        Config(recipe=given)
 
 
 def test_remote_code_is_never_run_and_pickles_never_opened(run, folder, tmp_path):

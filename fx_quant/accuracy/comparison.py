@@ -14,8 +14,9 @@ from fx_quant.accuracy.metrics import Agreement, Noise, without_masked
 from fx_quant.accuracy.probe import Probe
 from fx_quant.accuracy.samples import as_samples, has_logits, main_output
 from fx_quant.config import Config, or_default
+from fx_quant.model import printing
 from fx_quant.model.choice import calibration_for
-from fx_quant.model.reporting import Report, label_of, table
+from fx_quant.model.reporting import Report, label_of, outcome_of
 from fx_quant.recipes import Recipe
 
 _PLOTTED_LAYERS = 40
@@ -65,12 +66,23 @@ class Comparison:
             figure.savefig(path, dpi=130)
         return figure
 
-    def __str__(self) -> str:
-        rows = [
-            (label_of(layer.parameter), f"{layer.error:.2%}", f"{layer.sqnr:.1f} dB", str(layer.recipe))
+    def table(self, *, fold: bool = True) -> str:
+        """What `print` shows. With `fold`, layers share lines as in a report, with the worst one's error."""
+        reported = {layer.parameter: outcome_of(layer) for layer in self.report.layers}
+        outcomes = [
+            (label_of(layer.parameter), (layer.recipe, reported.get(layer.parameter)))
             for layer in self.layers
         ]
-        return "\n".join([*table(("layer", "error", "SQNR", "runs as"), rows), self._summary()])
+        rows = []
+        for group in printing.groups(outcomes, fold=fold):
+            worst = self.layers[group.first]
+            label = label_of(worst.parameter)
+            text = str(worst.recipe) if label == group.label else f"{worst.recipe}; worst: {label}"
+            rows.append((group.label, f"{worst.error:.2%}", f"{worst.sqnr:.1f} dB", text))
+        return "\n".join([*printing.table(("layer", "error", "SQNR", "runs as"), rows), self._summary()])
+
+    def __str__(self) -> str:
+        return self.table()
 
     __repr__ = __str__
 

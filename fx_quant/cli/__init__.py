@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         settings = each.add_mutually_exclusive_group()
         settings.add_argument("--recipe", help=f"one of {', '.join(PRESETS)} (default: the first)")
         settings.add_argument("--config", type=Path, metavar="FILE", help="a config, in TOML or JSON")
-        each.add_argument("--device", help="default: a GPU if there is one")
+        each.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
         each.add_argument("--json", action="store_true", help="print the result as JSON")
         each.add_argument("--traceback", action="store_true", help="show where an error came from")
         return each
@@ -64,6 +64,8 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument(
             "--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's help topics)"
         )
+    for each in (report, tune, compress):
+        each.add_argument("--all", action="store_true", help="give every layer a line of its own")
     for each, sequences in ((report, 4), (tune, 4), (bench, 16)):
         each.add_argument("--sequences", type=_positive, default=sequences, help=f"default: {sequences}")
         each.add_argument(

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 import fx_quant
-from fx_quant.cli import pretrained, text, timing
+from fx_quant.cli import options, pretrained, text, timing
 from fx_quant.config import Config
 from fx_quant.config import files as config_files
 from fx_quant.deploy.compression import Plan
+from fx_quant.model import printing
 from fx_quant.model.reporting import Report, summary_of
 
 _NEW_TOKENS = 24
@@ -30,7 +31,7 @@ class Result:
 
 def report(args: Namespace) -> Result:
     """List what each linear would run as, and what that costs in accuracy."""
-    config = _config(args)
+    config = options.config(args)
     _check_folder_of(args.plot)
     if args.prompt == "":
         raise ValueError("--prompt is empty.")
@@ -44,7 +45,10 @@ def report(args: Namespace) -> Result:
     errors = {layer.parameter: layer.error for layer in found.layers}
     data = {name: _finite(getattr(found, name)) for name in ("kl", "top1", "cosine", "sqnr")}
     data |= {"tokens": tokens, **_described(found.report, errors)}
-    sections = [str(found.report), f"{found}, over {tokens} tokens"]
+    sections = [
+        found.report.table(fold=not args.all),
+        f"{found.table(fold=not args.all)}, over {tokens} tokens",
+    ]
     if args.prompt is not None:
         data["generated"] = {"original": _continued(model, tokenizer, args.prompt)}
         fx_quant.compile(model, config)
@@ -55,22 +59,25 @@ def report(args: Namespace) -> Result:
 
 def tune(args: Namespace) -> Result:
     """Write a config that centres activations and, with --max-kl, keeps within a budget."""
-    config = _config(args)
+    config = options.config(args)
     _check_config_can_go_to(args.out)
     model, _, samples = _model_and_samples(args, text.for_tuning)
     tuned = fx_quant.tune(model, samples, config, args.max_kl)
     tuned.save(args.out)
     moved = {rule.pattern: str(rule.recipe or "none") for rule in tuned.rules if rule not in config.rules}
     centred = len(tuned.means or ())
-    lines = [f"{name} -> {recipe}" for name, recipe in moved.items()]
+    recipes = list(moved.values())
+    lines = [
+        f"{each.label} -> {recipes[each.first]}" for each in printing.groups(moved.items(), fold=not args.all)
+    ]
     lines.append(f"Wrote {args.out}: {centred} layers centred, {len(moved)} moved.")
     return Result("\n".join(lines), {"out": str(args.out), "centred": centred, "moved": moved})
 
 
 def compress(args: Namespace) -> Result:
     """Save the model with its weights quantized, for fx_quant.load or another loader."""
-    config = _config(args, "fp8_blockwise" if args.layout == "fp8" else None)
-    model = pretrained.model(args.model, _device(args), "auto")
+    config = options.config(args, "fp8_blockwise" if args.layout == "fp8" else None)
+    model = pretrained.model(args.model, options.device(args.device), "auto")
     before, plan = _bytes(model), Plan(model, config)
     plan.run()
     fx_quant.save(model, args.out, args.layout)
@@ -78,13 +85,13 @@ def compress(args: Namespace) -> Result:
         tokenizer.save_pretrained(args.out)
     data = {"out": str(args.out), "layout": args.layout, "bytes_before": before, "bytes": _bytes(model)}
     summary = f"Wrote {args.out}: {data['bytes'] / 1e6:.1f} MB, from {before / 1e6:.1f} MB."
-    return Result(f"{plan.report}\n\n{summary}", data | _described(plan.report))
+    return Result(f"{plan.report.table(fold=not args.all)}\n\n{summary}", data | _described(plan.report))
 
 
 @torch.no_grad()
 def bench(args: Namespace) -> Result:
     """Time the model on a GPU, against the same model compiled in bf16."""
-    config, device = _config(args), _device(args)
+    config, device = options.config(args), options.device(args.device)
     if device.type != "cuda":
         raise ValueError("bench needs an NVIDIA GPU. On a CPU, report previews the accuracy.")
     model, backend = pretrained.model(args.model, device, torch.bfloat16), fx_quant.backend(config)
@@ -107,22 +114,6 @@ def bench(args: Namespace) -> Result:
     return Result(f"{summary_of(backend.report())}\n{summary}", data | _described(backend.report()))
 
 
-def _config(args: Namespace, default_recipe: str | None = None) -> Config:
-    if args.config is not None:
-        return Config.load(args.config)
-    recipe = default_recipe if args.recipe is None else args.recipe
-    return Config() if recipe is None else Config(recipe=recipe)
-
-
-def _device(args: Namespace) -> torch.device:
-    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type != "cpu" and not (
-        device.type == "cuda" and (device.index or 0) < torch.cuda.device_count()
-    ):
-        raise ValueError(f"--device must be the CPU or an NVIDIA GPU of this machine; got {args.device}.")
-    return device
-
-
 def _check_folder_of(path: Path | None) -> None:
     """Before minutes of work, not after them."""
     if path is not None and not path.parent.is_dir():
@@ -142,7 +133,7 @@ def _check_config_can_go_to(path: Path) -> None:
 
 def _model_and_samples(args: Namespace, pick: Callable[[Tensor, int], Tensor]) -> tuple[Any, Any, list[Any]]:
     # In fp32, so that the error is quantization's alone, unless a GPU's memory is at stake.
-    device = _device(args)
+    device = options.device(args.device)
     model = pretrained.model(args.model, device, torch.float32 if device.type == "cpu" else "auto")
     length, tokenizer = pretrained.length_for(model, args.length), pretrained.tokenizer(args.model)
     if tokenizer is None:

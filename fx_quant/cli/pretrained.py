@@ -1,6 +1,8 @@
 """Hugging Face models and tokenizers, from safetensors and without remote code."""
 
 import inspect
+import re
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,12 +13,13 @@ from torch import Tensor
 from fx_quant.deploy.checkpoints import folders, hub
 
 _USUAL_LENGTH = 512
+_HUB_PAGE = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([^/?#]+(?:/[^/?#]+)?)")
+_WHAT_TO_GIVE = "Give a folder that holds a model's config.json, or a hub name such as openai-community/gpt2."
 
 
 def model(name: str, device: torch.device, dtype: torch.dtype | str) -> Any:
+    _check_is_folder_or_hub_name(name)
     transformers = _transformers()
-    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
-        raise FileNotFoundError(f"There is no folder {name}.")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if getattr(config, hub.SETTINGS, None) or any(Path(name).glob(f"{folders.NATIVE_STEM}.safetensors*")):
         raise ValueError(f"{name} is already quantized. Give the original model.")
@@ -57,6 +60,24 @@ def arguments(model: Any, tokens: Tensor, **wanted: Any) -> dict[str, Any]:
     tokens, accepted = tokens.to(model.device), inspect.signature(model.forward).parameters
     offered = {"input_ids": tokens, "decoder_input_ids": tokens, "use_cache": False, **wanted}
     return {name: value for name, value in offered.items() if name in accepted}
+
+
+def _check_is_folder_or_hub_name(name: str) -> None:
+    path = Path(name)
+    if path.is_file():
+        is_in_a_model = (path.parent / "config.json").is_file()
+        advice = f"Give its folder: {shlex.quote(str(path.parent))}" if is_in_a_model else _WHAT_TO_GIVE
+        raise NotADirectoryError(f"{name} is a file, and a model is a folder. {advice}")
+    if path.is_dir():
+        if not (path / "config.json").is_file():
+            # The hub's cache keeps a model under snapshots/.
+            inside = sorted([*path.glob("*/config.json"), *path.glob("snapshots/*/config.json")])
+            advice = f"Did you mean {shlex.quote(str(inside[0].parent))}?" if inside else _WHAT_TO_GIVE
+            raise FileNotFoundError(f"The folder {path} has no config.json. {advice}")
+    elif page := _HUB_PAGE.match(name):
+        raise ValueError(f"{name} is a web address. Give the model's name: {page[1]}")
+    elif name.startswith((".", "/", "~")) or name.count("/") > 1 or path.suffix in (".json", ".safetensors"):
+        raise FileNotFoundError(f"There is no folder {name}. {_WHAT_TO_GIVE}")
 
 
 def _transformers() -> Any:

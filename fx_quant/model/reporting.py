@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fx_quant._base import checks
+from fx_quant.model import printing
 from fx_quant.model.naming import Names, Owner, closest
 from fx_quant.recipes import Recipe
 
@@ -51,14 +52,20 @@ class Report:
         total = sum(layer.weights for layer in self.layers)
         return sum(layer.weights for layer in self.layers if layer.rewritten) / max(total, 1)
 
-    def __str__(self) -> str:
-        rows = []
-        for layer in self.layers:
+    def table(self, *, fold: bool = True) -> str:
+        """What `print` shows. With `fold`, layers of different blocks that fared alike share a line."""
+        layers, rows = self.layers, []
+        outcomes = [(label_of(layer.parameter), outcome_of(layer)) for layer in layers]
+        for group in printing.groups(outcomes, fold=fold):
+            layer = layers[group.first]
             outcome = str(layer.recipe) if layer.rewritten else f"left alone: {layer.reason}"
             shape = " x ".join(map(str, layer.shape))
-            rows.append((label_of(layer.parameter), shape, "; ".join([outcome, *layer.notes])))
-        lines = [*table(("layer", "weight", "runs as"), rows), summary_of(self)]
-        return "\n".join(lines) if self.layers else "No linear has reached the backend."
+            rows.append((group.label, shape, "; ".join([outcome, *layer.notes])))
+        lines = [*printing.table(("layer", "weight", "runs as"), rows), summary_of(self)]
+        return "\n".join(lines) if layers else "No linear has reached the backend."
+
+    def __str__(self) -> str:
+        return self.table()
 
     __repr__ = __str__
 
@@ -92,13 +99,9 @@ def label_of(parameter: str) -> str:
     return parameter.removesuffix(".weight") if parameter != "weight" else "(the model)"
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    """Lines with a name, then figures that are aligned to the right, then free text."""
-    first, *middle, _ = (max(map(len, column)) for column in zip(header, *rows, strict=True))
-    return [
-        "  ".join([name.ljust(first), *map(str.rjust, figures, middle), text])
-        for name, *figures, text in (header, *rows)
-    ]
+def outcome_of(layer: Layer) -> Layer:
+    """`layer` without its names: equal for two layers that fared alike."""
+    return replace(layer, name="", parameter="")
 
 
 # For each live weight, the latest record of each of its uses, whichever backend ran it.
