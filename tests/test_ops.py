@@ -3,6 +3,7 @@ import torch
 
 import fx_quant
 from fx_quant import Spec
+from fx_quant.ops.table import OPS
 from tests.support import error, round_rows
 
 ops = torch.ops.fx_quant
@@ -43,14 +44,19 @@ def fp8_arithmetic(monkeypatch):
 
 @pytest.mark.usefixtures("fp8_arithmetic")
 @pytest.mark.parametrize("grad", [False, True])
-@pytest.mark.parametrize("name", ["quantize", "scaled_mm", "layernorm_fp8", "rmsnorm_fp8", "activation_fp8"])
+@pytest.mark.parametrize("name", [op.__name__.split(".")[0] for op in OPS if op.namespace == "fx_quant"])
 def test_opcheck(name, grad, device):
     def random(*shape):
         return torch.randn(shape, device=device, requires_grad=grad)
 
     x, weight = random(2, 3, 16), random(8, 16)
+    seed = torch.tensor([7], device=device)
+    transposed = 16, True, True, "e4m3", (1, 16), "fp32", seed
     arguments = {
         "quantize": (x, "e4m3"),
+        "quantize_transposed": (x, *transposed),
+        "quantize_both": (x, *transposed, "e4m3", None, "fp32", None),
+        "dequantize": (*ops.quantize(weight), 16, torch.bfloat16, "e4m3", None),
         "scaled_mm": (
             *ops.quantize(x),
             *ops.quantize(weight),
@@ -65,6 +71,7 @@ def test_opcheck(name, grad, device):
         "rmsnorm_fp8": (x, random(16), None, 1e-5),
         "activation_fp8": (x, "silu", random(2, 3, 16)),
     }
+    assert name in arguments, f"Add arguments for {name} above."
     results = torch.library.opcheck(getattr(ops, name).default, arguments[name])
     assert set(results.values()) == {"SUCCESS"}
 

@@ -1,12 +1,32 @@
+import contextlib
 import logging
 import runpy
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fx_quant
 from fx_quant import passes
-from tests.support import ALL, assert_is_fp8, error, mlp, reasons, reference, rewrite
+from fx_quant._base.gpus import GPUS
+from fx_quant.graph import subgraphs
+from fx_quant.graph.nodes import op_name
+from tests.support import (
+    ALL,
+    SAME_BUT_FOR_ROUNDING,
+    EagerBackend,
+    Module,
+    assert_is_fp8,
+    error,
+    mlp,
+    reasons,
+    reference,
+    rewrite,
+)
 
 
 def test_default_passes_is_fresh_and_exported_by_name():
@@ -15,14 +35,109 @@ def test_default_passes_is_fresh_and_exported_by_name():
     assert passes.quantize_linears in fx_quant.default_passes()
 
 
-@pytest.mark.parametrize(
-    "dropped", [p for p in fx_quant.default_passes() if p is not passes.quantize_linears]
-)
+# A case gives a model on which one pass has work to do, its input, and what it must compute without
+# that pass if that is not FP8 throughout.
+
+
+def norm_and_activation():
+    return mlp(), torch.randn(4, 32), None
+
+
+def shared_region():
+    region = torch.compiler.nested_compile_region(lambda block, x: block(x))
+    parts = {"first": mlp(), "second": mlp(), "fc": nn.Linear(32, 8)}
+    model = Module(lambda m, x: m.fc(region(m.second, region(m.first, x))), **parts)
+    return model, torch.randn(4, 32), lambda x: reference(model.fc, model.second(model.first(x)))
+
+
+def attention():
+    parts = {"attention": nn.MultiheadAttention(32, 2), "fc": nn.Linear(32, 8)}
+    model = Module(lambda m, x: m.fc(m.attention(x, x, x)[0]), **parts)
+    return model, torch.randn(5, 2, 32), lambda x: reference(model.fc, model.attention(x, x, x)[0])
+
+
+def idle_dropout():
+    return nn.Sequential(nn.LayerNorm(32), nn.Dropout(), nn.Linear(32, 8)).eval(), torch.randn(4, 32), None
+
+
+def matmul():
+    model = Module(lambda m, x: m.fc(x @ m.matrix), matrix=torch.randn(32, 32), fc=nn.Linear(32, 8))
+    return model, torch.randn(4, 32), lambda x: reference(model.fc, x @ model.matrix)
+
+
+def sharded_linear():
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    model = Module(lambda m, x: m.fc(m.split(x)), split=nn.Linear(32, 32), fc=nn.Linear(32, 8))
+    parallelize_module(model.split, init_device_mesh("cpu", (1,)), ColwiseParallel())
+    return model, torch.randn(4, 32), lambda x: reference(model.fc, model.split(x))
+
+
+def nothing_quantized():
+    model = mlp()
+    return model, torch.randn(4, 32), model
+
+
+def siblings():
+    model = Module(lambda m, x: m.a(x) + m.b(x), a=nn.Linear(32, 32), b=nn.Linear(32, 32))
+    return model, torch.randn(4, 32), None
+
+
+def rotary_table():
+    model = Module(lambda m, x: m.fc(x) * m.angles.cos(), fc=nn.Linear(32, 8))
+    model.register_buffer("angles", torch.randn(3, 8))
+    return model, torch.randn(5, 3, 32), None
+
+
+def patch_embedding():
+    parts = {"embed": nn.Conv2d(3, 32, 4, stride=4), "fc": nn.Linear(32, 8)}
+    model = Module(lambda m, image: m.fc(m.embed(image).flatten(2).mT), **parts)
+    return model.bfloat16(), torch.randn(2, 3, 8, 8).bfloat16(), None
+
+
+CASES = {
+    passes.inline_regions: shared_region,
+    passes.expand_attention: attention,
+    passes.drop_identities: idle_dropout,
+    passes.canonicalize_linears: matmul,
+    passes.localize_shards: sharded_linear,
+    passes.quantize_linears: nothing_quantized,
+    passes.merge_siblings: siblings,
+    passes.fuse_norms: norm_and_activation,
+    passes.fuse_activations: norm_and_activation,
+    passes.store_rotary_tables: rotary_table,
+    passes.unfold_patches: patch_embedding,
+}
+
+
+@pytest.fixture
+def no_process_group_left():
+    yield
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("no_process_group_left")
+@pytest.mark.parametrize("dropped", fx_quant.default_passes())
+@torch.no_grad()
 def test_any_pass_can_be_dropped(dropped):
-    model, x = mlp(), torch.randn(4, 32)
-    result, backend = rewrite(model, x, passes=[p for p in fx_quant.default_passes() if p is not dropped])
-    assert backend.ops["scaled_mm"] == 2
-    assert_is_fp8(result, model, x)
+    assert dropped in CASES, f"Add a model on which {dropped.__name__} has work to do."
+    model, x, expected = CASES[dropped]()
+
+    def run(chosen):
+        torch.compiler.reset()
+        backend = EagerBackend(passes=chosen, simulated=GPUS["sm90"])
+        result = torch.compile(model, backend=backend)(x)
+        parts = [part for gm in backend.graphs for part in subgraphs.walk(gm)]
+        return result, [
+            op_name(n) or str(n.target) for part in parts for n in part.graph.nodes if n.op.startswith("call")
+        ]
+
+    _, all_calls = run(fx_quant.default_passes())
+    is_all_lost = dropped is passes.quantize_linears
+    with pytest.warns(fx_quant.FallbackWarning) if is_all_lost else contextlib.nullcontext():
+        result, calls = run([each for each in fx_quant.default_passes() if each is not dropped])
+    assert calls != all_calls
+    assert error(result, expected(x) if expected else reference(model, x)) < SAME_BUT_FOR_ROUNDING
 
 
 def test_passes_in_reverse_and_twice():
