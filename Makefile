@@ -6,30 +6,36 @@ PYTEST_ARGS ?= -n 2 --dist worksteal
 MODEL ?= openai-community/gpt2
 
 BIN := $(VENV)/bin
+SLOW := slow or pretrained
 HAS_FP8 := from torch import cuda; exit(not (cuda.is_available() and cuda.get_device_capability() >= (8, 9)))
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint bench
 
-demo: $(VENV)/.installed
+demo: $(VENV)/.installed-demo
 	$(BIN)/fx-quant report $(MODEL) --prompt "The best way to make a program faster is"
 	@if $(BIN)/python -c "$(HAS_FP8)"; then $(BIN)/fx-quant bench $(MODEL); fi
 
-test: $(VENV)/.installed
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m "not ($(SLOW))" $(PYTEST_ARGS)
 
-lint: $(VENV)/.installed
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m "$(SLOW)" $(PYTEST_ARGS)
+
+lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy -p fx_quant
 
-bench: $(VENV)/.installed
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[bench]"
+bench: $(VENV)/.installed-dev $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks
 
+# One stamp for each extra, so that a target installs only what it needs.
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable ".[$*]" "$(TORCH)"
+	@touch $@
+
 # uv, because pip takes minutes over torch's several gigabytes.
-$(VENV)/.installed: pyproject.toml
+$(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable ".[dev]" "$(TORCH)"
-	touch $@
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv

@@ -1,8 +1,12 @@
+import dataclasses
+import gc
+import logging
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from triton.runtime import interpreter
 
 from fx_quant._base.gpus import gpu_of
 from tests import support
@@ -12,6 +16,32 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def without_unread_diagnostics():
+    """Spares torch and Triton work whose results nobody reads."""
+    with pytest.MonkeyPatch.context() as patch:
+        # After each compile, Dynamo flushes the CPU's caches to time its guards for a log.
+        patch.setattr(torch._dynamo.guards, "profile_guard_manager", lambda *args: 0.0)
+        # The interpreter redoes all integer arithmetic in 64 bits, for an assertion that is off.
+        builder = interpreter.interpreter_builder
+        if not builder.options.debug:
+            patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+        yield
+
+
+def pytest_configure():
+    # pytest adds handlers to every logger that it finds, and with one here, torch prints each graph it makes.
+    logging.root.manager.loggerDict.pop("torch.__trace", None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or else each full collection walks all of torch and transformers.
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or else Triton's bindings report leaks at exit.
 
 
 def pytest_runtest_setup(item):

@@ -12,7 +12,7 @@ import pytest
 
 from fx_quant import Config
 from fx_quant.cli import main
-from tests.support import save_tiny_lm
+from tests.support import save_tiny_lm, tiny_lm
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))
@@ -64,11 +64,24 @@ def test_the_commands_run(stand_ins, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not Path(sys.prefix, "bin", "fx-quant").exists(), reason="needs the installed command")
-def test_the_demo_runs(stand_ins):
-    # In this environment, as it is.
-    make = ["make", "-f", ROOT / "Makefile", f"VENV={sys.prefix}", f"--old-file={sys.prefix}/.installed"]
-    output = subprocess.check_output([*make, "demo"], text=True)
-    assert "7 of 8 linears rewritten" in output and "KL " in output and "Quantized: 'The best way" in output
+def test_the_demo_runs(stand_ins, tmp_path):
+    tiny_lm("gpt2", num_hidden_layers=3, n_positions=64).save_pretrained(tmp_path / "openai-community/gpt2")
+    # In this environment, as it is, but on this checkout's code.
+    make = ["make", "-f", ROOT / "Makefile", f"VENV={sys.prefix}", f"--old-file={sys.prefix}/.installed-demo"]
+    output = subprocess.check_output([*make, "demo"], text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert "12 of 13 linears rewritten" in output and "KL " in output and "Quantized: 'The best way" in output
+    assert output.count("transformer.h.{0-2}.") == 8 and len(output.splitlines()) <= 30
+
+
+def test_the_demo_installs_only_its_own_extra_and_the_tests_theirs(tmp_path):
+    def extras_installed_by(target):
+        plan = subprocess.check_output(["make", "--dry-run", f"VENV={tmp_path}", target], cwd=ROOT, text=True)
+        return re.findall(r'--editable "\.\[(.*)\]"', plan)
+
+    assert extras_installed_by("demo") == ["demo"]
+    (tmp_path / ".installed-demo").touch()
+    assert extras_installed_by("demo") == []
+    assert extras_installed_by("test") == extras_installed_by("test-slow") == ["dev"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *PAGES])

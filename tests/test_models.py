@@ -11,6 +11,8 @@ from transformers.pytorch_utils import Conv1D
 import fx_quant
 from tests.support import ALL, error, fake_quantized, reasons, rewritten
 
+pytestmark = pytest.mark.stock_model
+
 ENCODER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 DECODER = {**ENCODER, "vocab_size": 96, "num_key_value_heads": 1, "head_dim": 16}
 TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "decoder_start_token_id": 1}
