@@ -12,6 +12,7 @@ import torch
 
 from benchmarks import deployment, kernels, models, output, overheads, processes, recipes, sweep, training
 from benchmarks.variants import VARIANTS
+from benchmarks.warm_calls import warm_calls
 from benchmarks.workloads import SMALL_MODELS, WORKLOADS
 from fx_quant._base.gpus import gpu_of
 
@@ -27,6 +28,7 @@ _MODES = {
     "tuning": "what tune gains on unseen text, and how long it takes (needs no GPU)",
     "sweep": "check select='auto' across widths and batch sizes",
     "overheads": "wall time without CUDA graphs, and cold compile time",
+    "warm-calls": "time in fx_quant's own code, in a warm call of 300 linears (needs no GPU)",
     "passes": "time in the passes, by depth of model (needs no GPU)",
 }
 
@@ -52,7 +54,7 @@ def main() -> None:
         if getattr(args, option) is not None and args.mode not in modes.split():
             parser.error(f"--{option} does not apply to {args.mode}")
     gpu = gpu_of(torch.device("cuda")) if torch.cuda.is_available() else None
-    if args.mode not in ("passes", "accuracy", "tuning") and not (gpu and gpu.has_fp8):
+    if args.mode not in ("passes", "warm-calls", "accuracy", "tuning") and not (gpu and gpu.has_fp8):
         sys.exit("This benchmark needs an NVIDIA GPU with FP8 units (sm89 or later).")
     # Bare ops, and models too small to gain, are measured on purpose. Worker processes inherit this.
     os.environ["PYTHONWARNINGS"] = "ignore:fx_quant"
@@ -93,6 +95,8 @@ def main() -> None:
     elif args.mode == "overheads":
         output.write("wall_time", overheads.wall_time(), args.out)
         output.write("cold_compiles", overheads.cold_compiles(names), args.out)
+    elif args.mode == "warm-calls":
+        output.write("warm_calls", warm_calls(), args.out)
     else:
         output.write("pass_times", overheads.pass_times(), args.out)
 

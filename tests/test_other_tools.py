@@ -101,7 +101,7 @@ def test_an_outer_full_graph_is_refused_with_the_reason():
     model = Net()
     fx_quant.compile(model, ALL)
     with pytest.raises(torch._dynamo.exc.Unsupported, match="has compiled this model already"):
-        torch.compile(model, backend="eager", fullgraph=True)(X)
+        torch.compile(lambda x: model(x + 1), backend="eager", fullgraph=True)(X)
 
 
 def test_an_outer_backend_of_ours_is_followed():

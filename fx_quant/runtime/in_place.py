@@ -57,10 +57,7 @@ class Compiler:
         return self.backend, self.options
 
     def __setstate__(self, state: tuple[Backend, dict[str, Any]]) -> None:
-        # Dynamo skips frames of torch's own modules, so it needs a function of ours to start from.
-        def forward(self: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            return inner(self, *args, **kwargs)
-
+        forward = types.FunctionType(_call.__code__, globals())
         dynamo.isolate(forward)
         self.backend, self.options = state
         self._compiled = torch.compile(forward, backend=self.backend, **self.options)
@@ -166,12 +163,26 @@ def _is_method(value: object, module: nn.Module, function: object) -> bool:
 def _enter(module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_exporting() or (torch.compiler.is_dynamo_compiling() and _is_traced_for_us()):
         return inner(module, *args, **kwargs)
+    if not torch.compiler.is_dynamo_compiling() and _is_overruled(module):
+        return _call(module, inner, *args, **kwargs)
     return _run(module, inner, args, kwargs)
+
+
+@dynamo.never_compile_alone
+def _is_overruled(module: nn.Module) -> bool:
+    """Whether a `torch.compile` with another backend of ours is running the module."""
+    outer = dynamo.active_backend()
+    return isinstance(outer, Backend) and outer is not getattr(vars(module).get(_COMPILER), "backend", None)
+
+
+def _call(self: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo skips frames of torch's own modules, so it needs a function of ours to start from."""
+    return inner(self, *args, **kwargs)
 
 
 @torch.compiler.assume_constant_result
 def _is_traced_for_us() -> bool:
-    return isinstance(dynamo.backend_being_traced_for(), Backend)
+    return isinstance(dynamo.active_backend(), Backend)
 
 
 # Another backend's `torch.compile` breaks its graph here, so that the model stays quantized inside it.

@@ -102,6 +102,7 @@ class LateVariant:
         fakes = [_fake(arg, value(node), f"t{i}", mode, shapes) for i, (node, arg) in enumerate(pairs)]
         with dynamo.tracing_in(mode):
             compiled = self._compile(gm, fakes)
+        dynamo.forget_real_tensors(mode)
         symbolic = [fake if isinstance(fake, Tensor | torch.SymInt) else None for fake in fakes]
         guards: Any = compile(shapes.produce_guards_expression(symbolic) or "True", "<guards>", "eval")  # type: ignore[arg-type]
         self._compiled.append((functools.partial(shapes.evaluate_guards_expression, guards), compiled))

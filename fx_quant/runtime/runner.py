@@ -10,7 +10,7 @@ import logging
 import operator
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -69,12 +69,16 @@ class GraphRunner:
         # A plan for weights of no module outlives its bindings, as the next call may bring new tensors.
         self._plans: weakref.WeakSet[Plan] = weakref.WeakSet()
         self._loose_plan: Plan | None = None
+        self._clean_up: Callable[[], None] | None = dynamo.clean_up_later()
         # Under DDP the inputs are fake, and whose weights they are shows only in the first call.
         if not any(is_fake(inputs[position]) for position in self._held):
             self._find(inputs, is_tracing=True)
 
     def run(self, *args: Any) -> Any:
         activity.graphs_run += 1
+        if (clean_up := self._clean_up) is not None:
+            self._clean_up = None
+            clean_up()
         binding = self._guesses.get(self._key(args))
         return (binding if binding and binding.fits(args) else self._find(args)).run(args)
 
@@ -100,7 +104,9 @@ class GraphRunner:
             (p for p in list(self._plans) if p.signature == signature_of(p.weights, args, names)), None
         )
         if plan is None:
-            covers_model = self._is_whole_frame and all(naming.unwrap(m) is model for m in running)
+            # A graph with no weights may be some helper of a model that has them.
+            is_whole = self._is_whole_frame and bool(self._held or not names.matrices)
+            covers_model = is_whole and all(naming.unwrap(m) is model for m in running)
             plan = self._plan(args, names, is_tracing=is_tracing, covers_model=covers_model)
             self._plans.add(plan)
         if not all(plan.signature):

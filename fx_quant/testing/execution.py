@@ -18,7 +18,7 @@ _ON_THE_CPU = [
     (r"^from torch._C import _cuda_\w+ as .*|^empty_strided_cuda = .*", ""),
     (r"triton_helpers\.set_driver_to_gpu\(\)", ""),
     (r"torch\.cuda\._DeviceGuard\(0\)", "torch.no_grad()"),
-    (r"torch\.cuda\.set_device\(0\)", "pass"),
+    (r"torch\.cuda\.set_device\(0\)|set_scratch_allocator\(\)", "pass"),
     (r"device\(type='cuda', index=0\)", "device('cpu')"),
 ]
 

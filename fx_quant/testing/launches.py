@@ -15,8 +15,8 @@ _EXTERN_METHODS = (".copy_", ".zero_", ".clone")
 _BOOKKEEPING = re.compile(
     r"""
     assert_\w+ | empty_strided\w* | reinterpret_tensor | alloc_from_pool | copy_if_misaligned
-    | get_raw_stream | device | torch\.(device | Event | _?sym_\w+ | cuda\.[\w.]+) | math\.\w+
-    | self\.partitions\[\d+\] | [\w.]*TensorDescriptor\.from_tensor
+    | set_scratch_allocator | get_raw_stream | device | torch\.(device | Event | _?sym_\w+ | cuda\.[\w.]+)
+    | math\.\w+ | self\.partitions\[\d+\] | [\w.]*TensorDescriptor\.from_tensor
     | .+\.(clear | append | size | stride | storage_offset | item | unsqueeze | record | synchronize)
     """,
     re.VERBOSE,

@@ -40,7 +40,7 @@ OTHERS = {
     "detach": lambda m, a, b: a.detach(),
     "cast": lambda m, a, b: a.to(a.dtype),
     "wide cast": lambda m, a, b: a.double().to(a.dtype),
-    "write between casts": lambda m, a, b: zeroed(a.to(torch.bfloat16, copy=True)).to(a.dtype),
+    "write between casts": lambda m, a, b: zeroed(a.to(m.other_dtype)).to(a.dtype),
     "transpose_": lambda m, a, b: transposed_after_a_linear(m, a.sin()),
 }
 WRITES = {
@@ -79,7 +79,7 @@ def transposed_after_a_linear(m, a):
     return a.transpose_(0, 1)
 
 
-def case(seed, dtype=torch.float32):
+def case(seed, other_dtype=torch.bfloat16):
     """A function that builds the model, and its input."""
     draw = random.Random(seed)
     width, steps = draw.choice([24, 32, 77, 264]), PRODUCERS | OTHERS | WRITES
@@ -108,11 +108,18 @@ def case(seed, dtype=torch.float32):
         torch.manual_seed(seed)
         linears = nn.ModuleList(nn.Linear(width, 40, bias=index % 3 > 0) for index in range(6))
         norms = {"norm": nn.LayerNorm(width), "rms": nn.RMSNorm(width, 1e-6)}
-        return Module(forward, **norms, linears=linears, extra=nn.Linear(width, 40), linear=linear).to(dtype)
+        return Module(
+            forward,
+            **norms,
+            linears=linears,
+            extra=nn.Linear(width, 40),
+            linear=linear,
+            other_dtype=other_dtype,
+        )
 
     torch.manual_seed(seed)
     x = torch.randn(draw.randint(1, 4), draw.randint(2, 4), width) * draw.choice([1e-2, 1, 30])
-    return build, draw.choice(LAYOUTS)(x.to(dtype)), [step for step, *_ in program]
+    return build, draw.choice(LAYOUTS)(x), [step for step, *_ in program]
 
 
 def assert_agrees(run, oracle, x, steps, calls=2):
@@ -147,7 +154,7 @@ def test_through_the_generated_kernels():
     fused = 0
     for seed in range(20):
         torch.compiler.reset()
-        build, x, steps = case(seed)
+        build, x, steps = case(seed, torch.float64)  # Inductor skips a rounding between two casts.
         code = generated_code(build(F.linear), x)
         assert_agrees(code.run, build(fp8_linear), x, (seed, steps))
         fused += any(launch.kind.endswith("_fp8") for launch in code.launches)

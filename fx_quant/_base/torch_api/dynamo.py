@@ -81,9 +81,12 @@ def never_compile_alone(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def backend_being_traced_for() -> object:
-    """The backend that the user gave to the `torch.compile` in progress."""
-    backend: Any = frames_being_traced()[0].output.compiler_fn
+def active_backend() -> object:
+    """The backend that the user gave to the innermost `torch.compile` that is tracing or running."""
+    tracers = frames_being_traced()
+    backend: Any = (
+        tracers[0].output.compiler_fn if tracers else torch._C._dynamo.eval_frame.get_eval_frame_callback()
+    )
     while True:
         owner = getattr(backend, "__self__", backend)  # Under DDP, it is a method of the splitter.
         names = "_torchdynamo_orig_backend", "backend_compile_fn", "compiler_fn"
@@ -95,3 +98,28 @@ def backend_being_traced_for() -> object:
 
 def is_forced_eager() -> bool:
     return torch._dynamo.eval_frame._stance.stance == "force_eager"
+
+
+def forget_real_tensors(mode: Any) -> None:
+    """Drop a fake mode's weak references to real tensors, which `torch.utils.swap_tensors` refuses."""
+    describer = mode.fake_tensor_converter.meta_converter.describer
+    describer.lookup_tensor.clear()
+    describer.lookup_storage.clear()
+
+
+def clean_up_later() -> Callable[[], None]:
+    """Once it has built the guards, Dynamo does this itself, but only for backends that have a name."""
+    outputs = [tracer.output for tracer in frames_being_traced()]
+
+    def clean_up() -> None:
+        for output in outputs:
+            output.tracing_context.tensor_to_context.clear()
+            for mode in (output.tracing_context.fake_mode, getattr(output, "_old_fake_mode", None)):
+                if mode is not None:
+                    forget_real_tensors(mode)
+
+    return clean_up
+
+
+never_compile_alone(active_backend)
+never_compile_alone(frames_being_traced)
