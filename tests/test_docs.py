@@ -1,5 +1,6 @@
 """The manual's code runs."""
 
+import os
 import re
 import shlex
 import subprocess

@@ -77,13 +77,13 @@ def _is_pointwise(node: Node) -> bool:
 def _can_be_probed(formula: list[Node]) -> bool:
     steps = [step for step in formula if not is_float_cast(step)]
     curves = [op_name(step) for step in steps if op_name(step) in _NONLINEAR]
-    numbers = [
+    numbers: list[Any] = [
         each for step in steps for each in (*step.args, *step.kwargs.values()) if type(each) in (int, float)
     ]
     return (
         len(curves) == 1
         and (curves != ["relu"] or len(steps) == 1)
-        and all(_SMALLEST_CONSTANT <= abs(number) <= _LARGEST_CONSTANT for number in numbers)  # type: ignore[arg-type]
+        and all(_SMALLEST_CONSTANT <= abs(number) <= _LARGEST_CONSTANT for number in numbers)
     )
 
 

@@ -26,7 +26,7 @@ def retract(module: nn.Module, extension: Extension) -> None:
     module.__class__ = _subclass(*_without(type(module), extension))
 
 
-def blank(plain: type[nn.Module], extensions: tuple[tuple[Extension, tuple[Any, ...]], ...]) -> nn.Module:
+def blank(plain: Any, extensions: tuple[tuple[Extension, tuple[Any, ...]], ...]) -> nn.Module:
     """The instance that a pickle or a copy fills."""
     return object.__new__(_subclass(plain, extensions))
 
@@ -37,7 +37,7 @@ def _without(kind: type, extension: Extension) -> tuple[Any, tuple[Any, ...]]:
 
 
 @functools.cache
-def _subclass(plain: type[nn.Module], extensions: tuple[tuple[Extension, tuple[Any, ...]], ...]) -> Any:
+def _subclass(plain: Any, extensions: tuple[tuple[Extension, tuple[Any, ...]], ...]) -> Any:
     """One class serves all such modules, so that Dynamo can reuse a block's graph."""
     if not extensions:
         return plain
@@ -46,7 +46,7 @@ def _subclass(plain: type[nn.Module], extensions: tuple[tuple[Extension, tuple[A
 
     def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
         if _RECIPE not in vars(type(module)):  # Another tool has extended it since.
-            return plain.__reduce_ex__(module, protocol)  # type: ignore[return-value]
+            return plain.__reduce_ex__(module, protocol)
         return blank, (plain, extensions), module.__getstate__()
 
     # Libraries look up a model's class by its name and module.

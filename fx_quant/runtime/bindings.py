@@ -11,7 +11,7 @@ from fx_quant._base.torch_api.modules import own_tensor
 from fx_quant.model import reporting
 from fx_quant.model.naming import Names
 from fx_quant.model.storage import Storage
-from fx_quant.runtime.cache import watch
+from fx_quant.runtime.cache import entries, watch
 from fx_quant.runtime.cache.prepared import Prepared
 from fx_quant.runtime.hoisting import Hoisted
 from fx_quant.runtime.inductor import Compiled
@@ -24,7 +24,7 @@ class Plan:
 
     compiled: Compiled
     hoisted: Hoisted
-    given: list[Tensor]
+    given: tuple[Tensor, ...]
     outcome: Outcome
     # The arguments that are layers' weights or are cached. All others are state, and may be any tensors.
     weights: list[int]
@@ -62,11 +62,17 @@ class Binding:
         self._calibrated = [
             (weakref.ref(m), m.loads) for m in modules if isinstance(m, Storage) and m.calibration
         ]
-        self._prepared = Prepared(plan.hoisted, [*args, *plan.given], slots, ledger.announce)
+        self._prepared = Prepared(
+            plan.hoisted, [*args, *plan.given], {i: slots.get(i) for i in plan.weights}, ledger.announce
+        )
+        self._kept = watch.picker(plan.hoisted.kept)
         this = weakref.ref(self)
-        self._watchers = [
-            weakref.ref(m, lambda _: (binding := this()) and when_dead(binding)) for m in modules
-        ]
+
+        def module_died(reference: object) -> None:
+            if (binding := this()) is not None:
+                when_dead(binding)
+
+        self._watchers = [weakref.ref(module, module_died) for module in modules]
         for _, memory, _ in self._loose:
             memory.when_freed[self] = when_dead
 
@@ -88,13 +94,22 @@ class Binding:
         """Whether a state dict has brought new calibration, which the plan holds."""
         return any(getattr(reference(), "loads", None) != loads for reference, loads in self._calibrated)
 
-    def run(self, args: Sequence[Any]) -> Any:
-        plan = self.plan
-        if not plan.is_entered:  # Not while compiling, where an error would come wrapped.
-            self._ledger.enter(plan.outcome)
-            plan.is_entered = True
-        plan.outcome.run.time = next(reporting.clock)
-        arguments = (*args, *plan.given)
-        result = plan.compiled(*self._prepared.inputs(arguments), *map(args.__getitem__, plan.hoisted.kept))
-        self._prepared.after_call(arguments)
+    def inputs(self, args: tuple[Any, ...]) -> list[Any] | None:
+        """What the compiled graph takes, or None if `args` has other weights than this is for."""
+        plan, arguments = self.plan, args + self.plan.given
+        with entries.lock:
+            is_current = self._prepared.is_current(arguments) and not self.is_outdated
+            if not (is_current or self.fits(args)):
+                return None
+            if not plan.is_entered:  # Not while compiling, where an error would come wrapped.
+                self._ledger.enter(plan.outcome)
+                plan.is_entered = True
+            if not is_current:
+                self._prepared.refresh(arguments)
+            plan.outcome.run.time = next(reporting.clock)
+            return [*self._prepared.inputs(arguments), *self._kept(args)]
+
+    def run(self, inputs: list[Any], args: tuple[Any, ...]) -> Any:
+        result = self.plan.compiled(*inputs)
+        self._prepared.after_call(args)
         return result

@@ -182,7 +182,7 @@ def _program(steps: list[Node], results: tuple[Node, ...]) -> Graph:
             args, kwargs = map_arg((step.args, step.kwargs), copies.__getitem__)
             op, target, dtype = step.op, step.target, behaviour_of(step).autocast
             if dtype is not None:
-                function = getattr(Tensor, target) if isinstance(target, str) else target
+                function: Any = getattr(Tensor, target) if isinstance(target, str) else target
                 device = tree_leaves(value(step))[0].device.type
                 op, target, args = "call_function", _under_autocast, (device, dtype, function, *args)
             copies[step] = program.create_node(op, target, args, kwargs, f"step{index}")

@@ -44,7 +44,7 @@ def outcome_of(
             config, owners, f" If these lack a prefix, pass the whole model as {_PASS_THE_MODEL}."
         )
     elsewhere = set() if covers_model else {owner.parameter for owner in owners if owner.is_linear}
-    if not covers_model and not owners:
+    if not covers_model and not any(owner.is_linear for owner in owners):
         elsewhere = {"a model that this graph does not show"}
     return Outcome(Run(rewritten.layers), slots, fallbacks, elsewhere)
 

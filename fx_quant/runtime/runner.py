@@ -80,7 +80,9 @@ class GraphRunner:
             self._clean_up = None
             clean_up()
         binding = self._guesses.get(self._key(args))
-        return (binding if binding and binding.fits(args) else self._find(args)).run(args)
+        while binding is None or (inputs := binding.inputs(args)) is None:
+            binding = self._find(args)
+        return binding.run(inputs, args)
 
     def _key(self, args: Sequence[Any]) -> int:
         return 0 if self._telling is None else id(args[self._telling])
@@ -142,7 +144,7 @@ class GraphRunner:
         weights = sorted({*rewritten.positions.values(), *cached}.intersection(self._held))
         outcome = outcome_of(rewritten, settings.config, names, args, covers_model=covers_model)
         signature = signature_of(weights, args, names)
-        return Plan(self._variants[text], hoisted, rewritten.given, outcome, weights, signature)
+        return Plan(self._variants[text], hoisted, tuple(rewritten.given), outcome, weights, signature)
 
     def _find_names(
         self, weights: Sequence[Tensor], running: list[nn.Module]

@@ -89,8 +89,10 @@ def active_backend() -> object:
     )
     while True:
         owner = getattr(backend, "__self__", backend)  # Under DDP, it is a method of the splitter.
-        names = "_torchdynamo_orig_backend", "backend_compile_fn", "compiler_fn"
-        inner = next((vars(owner)[name] for name in names if name in getattr(owner, "__dict__", ())), None)
+        held = getattr(owner, "__dict__", {})
+        inner = (
+            held.get("_torchdynamo_orig_backend") or held.get("backend_compile_fn") or held.get("compiler_fn")
+        )
         if inner is None:
             return backend
         backend = inner

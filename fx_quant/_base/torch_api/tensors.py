@@ -1,6 +1,7 @@
 """Tensors, their storage, and the fake tensors that tracing computes on."""
 
 import contextlib
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -84,3 +85,12 @@ def local_shard(tensor: Tensor) -> Tensor:
 def wrapper_like(subclass: type[Tensor], like: Tensor, device: torch.device) -> Any:
     """An instance of `subclass` with the shape, strides and dtype of `like`, and no memory."""
     return Tensor._make_wrapper_subclass(subclass, like.shape, like.stride(), dtype=like.dtype, device=device)
+
+
+def borrowed(first: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A contiguous tensor that starts where `first` does, and does not keep that memory alive."""
+    start = storage_address(first) + int(first.storage_offset()) * first.itemsize
+    storage = torch._C._construct_storage_from_data_pointer(
+        start, first.device, math.prod(shape) * first.itemsize
+    )
+    return torch.empty(0, dtype=first.dtype, device=first.device).set_(storage).view(shape)

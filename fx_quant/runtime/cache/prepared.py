@@ -20,79 +20,65 @@ _REFRESHING = (
 
 
 class Prepared:
-    """`args` always stands for a call's arguments, followed by the tensors that passes gave."""
+    """`args` always stands for a call's arguments, followed by the tensors that passes gave.
+
+    The caller of each method holds `entries.lock`.
+    """
 
     def __init__(
-        self, hoisted: Hoisted, args: Sequence[Any], slots: dict[int, Slot], announce: Callable[[str], None]
+        self,
+        hoisted: Hoisted,
+        args: Sequence[Any],
+        slots: dict[int, Slot | None],
+        announce: Callable[[str], None],
     ) -> None:
-        self._announce = announce
-        self._entries: dict[entries.Entry, tuple[int, ...]] = {}
-        # For each preparation, its entry's list of results. That of a join is filled for each call.
-        self._results: list[list[Tensor]] = []
-        self._joins: list[tuple[list[Tensor], tuple[int, ...], Any]] = []
+        """`slots` has the position of each weight."""
+        self._announce, self._also_read = announce, hoisted.also_read
+        # For each preparation, its entry, or None for a join, and the positions of its weights.
+        self._steps: list[tuple[entries.Entry | None, tuple[int, ...]]] = []
         for step in hoisted.preparations:
-            weights = [args[position] for position in step.positions]
-            if step.joins:
-                self._results.append([])
-                self._joins.append((self._results[-1], step.positions, joins.geometry(weights)))
-            else:
-                entry = entries.entry_for(step, weights, [slots.get(position) for position in step.positions])
-                self._entries[entry] = step.positions
-                self._results.append(entry.tensors)
-        self._copied = sorted({position for positions in self._entries.values() for position in positions})
-        self._joined = sorted({position for _, positions, _ in self._joins for position in positions})
-        self._also_read = hoisted.also_read
+            weights, held = [args[i] for i in step.positions], [slots.get(i) for i in step.positions]
+            self._steps.append(
+                (None if step.joins else entries.entry_for(step, weights, held), step.positions)
+            )
+        self._copied = sorted(
+            {position for entry, positions in self._steps if entry for position in positions}
+        )
+        self._weights = sorted({*slots, *self._copied})
+        self._results: list[list[Tensor]] = []  # An entry empties its list when it lets go of its tensors.
         self._snapshot: watch.Snapshot | None = None
-        self._places: list[list[int]] = []
         self._refreshes_in_a_row = 0
         self._gpu = GpuChecks(announce) if any(args[position].is_cuda for position in self._copied) else None
 
-    def inputs(self, args: Sequence[Any]) -> list[Tensor]:
-        with entries.lock:
-            if self._joins:
-                self._join(args)
-            if self._entries:
-                self._update(args)
-            inputs = list(itertools.chain.from_iterable(self._results))
-            for result, _, _ in self._joins:
-                result.clear()  # Kept, the view would hold the GPU's memory after the model is offloaded.
-        return inputs
+    def is_current(self, args: Sequence[Any]) -> bool:
+        """Whether `args` has the very weights of the last refresh, with no change that the host can see."""
+        if self._snapshot is None or not self._snapshot.holds(args):
+            return False
+        self._refreshes_in_a_row = 0
+        return True
 
-    def after_call(self, args: Sequence[Any]) -> None:
-        for position in self._also_read:
-            watch.forgive_read(args[position])
-
-    def _join(self, args: Sequence[Any]) -> None:
-        parts = list(map(args.__getitem__, self._joined))
-        if watch.places_of(parts) != self._places:
-            for _, positions, _ in self._joins:
-                joins.gather([args[position] for position in positions])
-            self._places = watch.places_of(parts)
-        for result, positions, geometry in self._joins:
-            result.append(args[positions[0]].as_strided(*geometry))
-
-    def _update(self, args: Sequence[Any]) -> None:
-        weights = list(map(args.__getitem__, self._copied))
-        if self._snapshot is not None and self._snapshot.holds(weights):
-            self._refreshes_in_a_row = 0
-        else:
-            self._refresh(args, weights)
-        if self._gpu is not None and self._gpu.find_changes():
-            self._refresh(args, weights)
-            self._gpu.find_changes()
-
-    def _refresh(self, args: Sequence[Any], weights: list[Tensor]) -> None:
+    def refresh(self, args: Sequence[Any]) -> None:
         self._snapshot = None
         for position in self._also_read:
             if not can_read_marked(args[position]):
                 watch.memory_of(args[position]).is_markable = False
-        sources = {
-            entry: [args[position] for position in positions] for entry, positions in self._entries.items()
-        }
-        changed = [entry.update(each) for entry, each in sources.items()]
-        self._snapshot = watch.Snapshot(weights)
+        steps = [(entry, [args[position] for position in positions]) for entry, positions in self._steps]
+        self._results = [entry.tensors if entry else [joins.joined(weights)] for entry, weights in steps]
+        sources = {entry: weights for entry, weights in steps if entry}
+        changed = [entry.update(weights) for entry, weights in sources.items()]
         if self._gpu is not None:
             self._gpu.follow(sources)
+        self._snapshot = watch.Snapshot(args, self._weights, self._copied)
         self._refreshes_in_a_row = self._refreshes_in_a_row + 1 if any(changed) else 0
         if self._refreshes_in_a_row == _SUSPICIOUS_REFRESHES:
             self._announce(_REFRESHING)
+
+    def inputs(self, args: Sequence[Any]) -> list[Tensor]:
+        if self._gpu is not None and self._gpu.find_changes():
+            self.refresh(args)
+            self._gpu.find_changes()
+        return list(itertools.chain.from_iterable(self._results))
+
+    def after_call(self, args: Sequence[Any]) -> None:
+        for position in self._also_read:
+            watch.forgive_read(args[position])

@@ -10,7 +10,6 @@ fingerprints.py catches what these miss on a GPU.
 
 import ctypes
 import functools
-import itertools
 import operator
 import weakref
 import zlib
@@ -85,36 +84,50 @@ def stamp(weight: Tensor) -> tuple[Any, ...]:
 
 
 class Snapshot:
-    """Tells in a few hundred nanoseconds a weight that no stamp of `weights` can have changed.
+    """Tells, in a few C calls a weight, that a call brings the same weights and that none has changed.
 
     Shapes, strides and dtypes are left out, as Dynamo's guards hold them.
     """
 
-    def __init__(self, weights: Sequence[Tensor]) -> None:
-        shards = list(map(local_shard, weights))
-        self._is_sharded = any(map(operator.is_not, shards, weights))
-        self._has_versions = [not shard.is_inference() for shard in shards]
-        self._needs_checksums = any(shard.is_cpu and not is_marked(shard) for shard in shards)
-        self._state = self._state_of(weights)
+    def __init__(self, args: Sequence[Any], weights: Sequence[int], copied: Sequence[int]) -> None:
+        """Of the arguments at `weights`, only those at `copied` have a content that matters."""
+        shards = {position: local_shard(args[position]) for position in weights}
+        for position in weights:
+            memory_of(args[position])  # So that freeing it counts as a change.
+        self._sharded = [position for position in weights if shards[position] is not args[position]]
+        # `data_ptr` is the quickest, and would look like a write only where there is a copy to refresh.
+        self._others, self._copied = picker(sorted({*weights} - {*copied})), picker(copied)
+        self._in_buffers = picker(
+            [i for i in copied if shards[i].nbytes != shards[i].untyped_storage().nbytes()]
+        )
+        self._versioned = picker([position for position in copied if not shards[position].is_inference()])
+        needs_checksums = any(shards[i].is_cpu and not is_marked(shards[i]) for i in copied)
+        self._state = None if needs_checksums else self._state_of(args)
 
-    def holds(self, weights: Sequence[Tensor]) -> bool:
+    def holds(self, args: Sequence[Any]) -> bool:
         try:
-            return not self._needs_checksums and self._state_of(weights) == self._state
+            return self._state_of(args) == self._state
         except RuntimeError:  # An inference tensor has taken a weight's place, and has no version.
             return False
 
-    def _state_of(self, weights: Sequence[Tensor]) -> tuple[object, ...]:
-        weights = list(map(local_shard, weights)) if self._is_sharded else weights
+    def _state_of(self, args: Sequence[Any]) -> tuple[object, ...]:
+        if self._sharded:
+            args = [local_shard(arg) for arg in args]
         return (
             counts.changes,
-            places_of(weights),
-            list(map(read_version, itertools.compress(weights, self._has_versions))),
-            list(map(is_marked, weights)),
+            list(map(Tensor.data_ptr, self._others(args))),
+            list(map(storage_address, self._copied(args))),
+            list(map(Tensor.storage_offset, self._in_buffers(args))),
+            list(map(read_version, self._versioned(args))),
+            list(map(is_marked, self._copied(args))),
         )
 
 
-def places_of(weights: Sequence[Tensor]) -> list[list[Any]]:
-    return [list(map(storage_address, weights)), list(map(Tensor.storage_offset, weights))]
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """`operator.itemgetter`, which is fast, but for giving a sequence whatever the number of positions."""
+    return (
+        operator.itemgetter(*positions) if len(positions) > 1 else lambda args: [args[i] for i in positions]
+    )
 
 
 def forgive_read(weight: Tensor) -> None:
