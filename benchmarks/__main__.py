@@ -10,7 +10,19 @@ from typing import Any
 
 import torch
 
-from benchmarks import deployment, kernels, models, output, overheads, processes, recipes, sweep, training
+from benchmarks import (
+    as_called,
+    deployment,
+    generation,
+    kernels,
+    models,
+    output,
+    overheads,
+    processes,
+    recipes,
+    sweep,
+    training,
+)
 from benchmarks.variants import VARIANTS
 from benchmarks.warm_calls import warm_calls
 from benchmarks.workloads import SMALL_MODELS, WORKLOADS
@@ -18,6 +30,8 @@ from fx_quant._base.gpus import gpu_of
 
 _MODES = {
     "models": "race compiled bf16, torchao and fx_quant on whole models (the default)",
+    "as-called": "the same, and eager, on stock models with their own masks, experts and diffusion",
+    "generate": "race generate() against transformers' static cache, on whole language models",
     "kernels": "time single kernels beside their counterparts and the copy bandwidth",
     "profile": "list each workload's time by kernel",
     "recipes": "race the other presets against compiled bf16",
@@ -33,6 +47,10 @@ _MODES = {
 }
 
 
+def _profile(name: str, variant: str) -> Iterable[output.Row]:
+    return (models.profile if name in WORKLOADS else as_called.profile)(name, variant)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
@@ -40,15 +58,19 @@ def main() -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("mode", nargs="?", choices=_MODES, default="models")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="for models, profile and overheads")
+    parser.add_argument("--workloads", nargs="+", help="default: all that the mode has")
+    parser.add_argument(
+        "--variants", nargs="+", choices=generation.VARIANTS, help="for generate (default: all)"
+    )
     parser.add_argument("--variant", choices=VARIANTS, help="for profile (default: fx_quant)")
     parser.add_argument("--jobs", type=int, help="processes that compile at once (default: 1)")
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
     args = parser.parse_args()
     modes_of = {
-        "workloads": "models profile overheads",
+        "workloads": "models as-called generate profile overheads",
+        "variants": "generate",
         "variant": "profile",
-        "jobs": "models kernels profile recipes compression centring sweep",
+        "jobs": "models as-called kernels profile recipes compression centring sweep",
     }
     for option, modes in modes_of.items():
         if getattr(args, option) is not None and args.mode not in modes.split():
@@ -60,7 +82,13 @@ def main() -> None:
     os.environ["PYTHONWARNINGS"] = "ignore:fx_quant"
     warnings.filterwarnings("ignore", "fx_quant: nothing was rewritten")
 
-    names = args.workloads or list(WORKLOADS)
+    known = {"as-called": as_called.CALLS, "generate": generation.CASES}.get(args.mode, WORKLOADS)
+    names, allowed = (
+        args.workloads or list(known),
+        [*known, *(as_called.CALLS if args.mode == "profile" else ())],
+    )
+    if not set(names) <= set(allowed):
+        parser.error(f"the workloads of {args.mode} are {', '.join(allowed)}")
 
     def table(name: str, measure: processes.Measure, cases: Iterable[tuple[Any, ...]]) -> list[output.Row]:
         return output.write(name, processes.in_turn(measure, cases, args.jobs or 1), args.out)
@@ -70,11 +98,19 @@ def main() -> None:
         output.chart(rows, torch.cuda.get_device_name(), args.out / "models.png")
         if not all(row["ok"] for row in rows):
             sys.exit(f"An output's error is over {models.LARGEST_ERROR_RATIO} times its peer's.")
+    elif args.mode == "as-called":
+        table("as_called", as_called.race, [(name,) for name in names])
+    elif args.mode == "generate":
+        found = list(generation.race(names, args.variants or generation.VARIANTS))
+        output.write(
+            "generate_profile", [row for _, rows in found for row in rows if row["share"] > 0.004], args.out
+        )
+        output.write("generate", [row for rows, _ in found for row in rows], args.out)
     elif args.mode == "kernels":
         table("gemms", kernels.gemm, kernels.GEMMS)
         table("row_kernels", kernels.row_kernel, kernels.ROW_KERNELS)
     elif args.mode == "profile":
-        table("profile", models.profile, [(name, args.variant or "fx_quant") for name in names])
+        table("profile", _profile, [(name, args.variant or "fx_quant") for name in names])
     elif args.mode == "recipes":
         table("recipes", recipes.speed, recipes.SPEED_CASES)
     elif args.mode == "accuracy":

@@ -7,6 +7,7 @@ from fx_quant.passes.fuse_activations import fuse_activations
 from fx_quant.passes.fuse_norms import fuse_norms
 from fx_quant.passes.identities import drop_identities
 from fx_quant.passes.linears import canonicalize_linears
+from fx_quant.passes.masked_attention import speed_up_masks
 from fx_quant.passes.merge import merge_siblings
 from fx_quant.passes.patches import unfold_patches
 from fx_quant.passes.quantize import quantize_linears
@@ -28,6 +29,7 @@ __all__ = [
     "localize_shards",
     "merge_siblings",
     "quantize_linears",
+    "speed_up_masks",
     "store_rotary_tables",
     "unfold_patches",
 ]
@@ -39,6 +41,7 @@ def default_passes() -> list[Pass]:
         inline_regions,
         expand_attention,
         drop_identities,
+        speed_up_masks,
         canonicalize_linears,
         localize_shards,
         quantize_linears,

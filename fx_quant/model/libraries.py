@@ -1,7 +1,8 @@
 """What a model's library needs beyond plain torch. `fx_quant.integrations` fills this in for each."""
 
+import functools
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -23,6 +24,10 @@ class Library:
         """What the class of a module gains when `fx_quant.compile` compiles it in place."""
         return {}
 
+    def call_kind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+        """Tells apart the calls of a compiled module that carry state, and could not share a graph."""
+        return None
+
     def after_compress(self, module: nn.Module) -> None:
         """Called for each module of a model that has been compressed or loaded."""
 
@@ -43,6 +48,7 @@ class Library:
         return None
 
 
+@functools.cache
 def library_of(model_class: type) -> Library:
     packages = (kind.__module__.partition(".")[0] for kind in model_class.__mro__)
     known = next((package for package in packages if package in _INTEGRATIONS), None)

@@ -55,6 +55,14 @@ def define(lowering: str, gradient: Gradient, **row: Any) -> Callable[[Callable[
     return decorate
 
 
+def define_composite(function: Callable[..., Any]) -> OpOverload:
+    """An op that is traced into the ATen ops that it calls, so that Inductor fuses them as it likes."""
+    name = function.__name__
+    _library.define(torch.library.infer_schema(function, mutates_args=(), op_name=name))
+    _library.impl(name, function, "CompositeImplicitAutograd")
+    return getattr(torch.ops.fx_quant, name).default
+
+
 def is_product(target: object) -> bool:
     """Whether `target` is an op that multiplies by a weight."""
     return target in OPS and bool(OPS[target].weights)

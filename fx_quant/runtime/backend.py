@@ -1,5 +1,6 @@
 """The torch.compile backend."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -15,9 +16,13 @@ from fx_quant.config import Config, or_default
 from fx_quant.model.reporting import Report, completed
 from fx_quant.passes import Pass, default_passes
 from fx_quant.runtime import inductor
+from fx_quant.runtime.blocks import compile_in_pieces
 from fx_quant.runtime.ledger import Ledger
 from fx_quant.runtime.rewrite import Settings
 from fx_quant.runtime.runner import GraphRunner
+
+# A key of `options=`, for our own use: compile repeated blocks once.
+IN_PIECES = "fx_quant.in_pieces"
 
 
 class Backend:
@@ -51,10 +56,12 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> inductor.Compiled:
-        patches = inductor.settings(mode, options, templates_only=self.config.gemm == "triton")
-        return GraphRunner(
-            self, gm, example_inputs, lambda gm, inputs: self.compile_graph(gm, inputs, patches)
-        ).run
+        options = dict(options or {})
+        in_pieces = options.pop(IN_PIECES, False)
+        patches = inductor.settings(mode, options or None, templates_only=self.config.gemm == "triton")
+        compile = functools.partial(self.compile_graph, patches=patches)
+        in_parts = functools.partial(compile_in_pieces, compile=compile)
+        return GraphRunner(self, gm, example_inputs, in_parts if in_pieces else compile).run
 
     def report(self) -> Report:
         """The linears that have run through this backend; with `model=`, also those that have not."""

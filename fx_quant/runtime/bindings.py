@@ -109,7 +109,5 @@ class Binding:
             plan.outcome.run.time = next(reporting.clock)
             return [*self._prepared.inputs(arguments), *self._kept(args)]
 
-    def run(self, inputs: list[Any], args: tuple[Any, ...]) -> Any:
-        result = self.plan.compiled(*inputs)
+    def after_call(self, args: tuple[Any, ...]) -> None:
         self._prepared.after_call(args)
-        return result

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -11,14 +11,15 @@ from torch import nn
 
 from fx_quant._base import checks
 from fx_quant._base.torch_api import dynamo
+from fx_quant._base.torch_api.inductor import inductor_settings
 from fx_quant._base.torch_api.modules import compiled_inner
 from fx_quant.config import Config
 from fx_quant.model import extensions
 from fx_quant.model.libraries import library_of
-from fx_quant.runtime.backend import Backend, backend
+from fx_quant.runtime.backend import IN_PIECES, Backend, backend
 from fx_quant.runtime.runner import activity
 
-_COMPILER = "_fx_quant_compiler"
+_COMPILER, _PLAIN_FORWARD = "_fx_quant_compiler", "_fx_quant_plain_forward"
 
 _RAN_EAGERLY = "its last call ran eagerly"
 _REPLACED = "forward was replaced by a function that does not call the compiled one"
@@ -47,6 +48,11 @@ def compiler_of(module: nn.Module) -> "Compiler | None":
     return vars(module).get(_COMPILER)
 
 
+def plain_forward(module: nn.Module) -> Callable[..., Any]:
+    """The function that a compiled module's class had as its forward."""
+    return getattr(type(module), _PLAIN_FORWARD)
+
+
 class Compiler:
     """Compiles one module's forward. A pickle holds its settings, and copies of the module share it."""
 
@@ -57,17 +63,39 @@ class Compiler:
         return self.backend, self.options
 
     def __setstate__(self, state: tuple[Backend, dict[str, Any]]) -> None:
-        forward = types.FunctionType(_call.__code__, globals())
-        dynamo.isolate(forward)
         self.backend, self.options = state
-        self._compiled = torch.compile(forward, backend=self.backend, **self.options)
+        self._functions: dict[Hashable, Callable[..., Any]] = {}
+        self.function(_call)  # Wrong options are refused now.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Compiler":
         return self
 
     def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        kind = library_of(type(module)).call_kind(args, kwargs)
+        return self.checked(module, self.function(_call, kind), module, inner, *args, **kwargs)
+
+    def function(self, plain: Any, kind: Hashable = None, *, in_pieces: bool = False) -> Callable[..., Any]:
+        """`plain`, compiled. Each `kind` has its own graphs, and its own recompile limit.
+
+        Calls of any kind but None keep state in tensors from call to call, which Inductor's own CUDA graphs
+        would overwrite.
+        """
+        if (plain, kind) not in self._functions:
+            options = dict(self.options)
+            if kind is not None:
+                settings = inductor_settings(options.pop("mode", None), options.get("options"))
+                options["options"] = settings | {"triton.cudagraphs": False, IN_PIECES: in_pieces}
+            if in_pieces:
+                options.pop("dynamic", None)  # The caller marks what varies.
+            copy = types.FunctionType(plain.__code__, plain.__globals__)
+            dynamo.isolate(copy)
+            self._functions.setdefault((plain, kind), torch.compile(copy, backend=self.backend, **options))
+        return self._functions[plain, kind]
+
+    def checked(self, module: nn.Module, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `compiled`, and tell the user if `module` then ran in its own precision."""
         before = activity.graphs_run
-        result = self._compiled(module, inner, *args, **kwargs)
+        result = compiled(*args, **kwargs)
         if activity.graphs_run == before:
             self.lose(
                 module, _RAN_EAGERLY, is_asked_for=dynamo.is_forced_eager() or self.options.get("disable")
@@ -117,7 +145,7 @@ def compiled_members(plain: type[nn.Module]) -> dict[str, Any]:
     # No `__wrapped__`, which tools follow to unwrap. generate() reads the signature.
     forward.__doc__, forward.__annotations__ = plain.forward.__doc__, plain.forward.__annotations__
     vars(forward)["__signature__"] = inspect.signature(plain.forward)
-    members = {"forward": forward, "__call__": call, "__setattr__": assign}
+    members = {"forward": forward, "__call__": call, "__setattr__": assign, _PLAIN_FORWARD: plain.forward}
     return members | library_of(plain).compiled_members(plain)
 
 
@@ -131,10 +159,10 @@ def _entry_points(model: nn.Module) -> list[nn.Module]:
 
 
 def _adopt(module: nn.Module) -> None:
-    plain_forward = type(module).forward
     extensions.extend(module, compiled_members)
+    plain = plain_forward(module)
     # Hooks that are already there have kept the forward that they call.
-    kept = [name for name, held in vars(module).items() if _is_method(held, module, plain_forward)]
+    kept = [name for name, held in vars(module).items() if _is_method(held, module, plain)]
     for name in kept:
         setattr(module, name, types.MethodType(type(module).forward, module))
     calls_kept = kept and _is_method(

@@ -11,6 +11,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -45,6 +46,8 @@ _AT_THE_LIMIT = (
 
 class _Activity(threading.local):
     graphs_run = 0
+    # A function's code, and what to call in place of its compiled graph if that is the whole of it.
+    interception: tuple[CodeType, Callable[[Compiled, Sequence[Any]], Any]] | None = None
     entries = 0  # Into modules that were compiled in place.
 
 
@@ -82,7 +85,12 @@ class GraphRunner:
         binding = self._guesses.get(self._key(args))
         while binding is None or (inputs := binding.inputs(args)) is None:
             binding = self._find(args)
-        return binding.run(inputs, args)
+        if activity.interception and activity.interception[0] is self._code and self._is_whole_frame:
+            result = activity.interception[1](binding.plan.compiled, inputs)
+        else:
+            result = binding.plan.compiled(*inputs)
+        binding.after_call(args)
+        return result
 
     def _key(self, args: Sequence[Any]) -> int:
         return 0 if self._telling is None else id(args[self._telling])

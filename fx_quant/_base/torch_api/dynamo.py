@@ -125,3 +125,17 @@ def clean_up_later() -> Callable[[], None]:
 
 never_compile_alone(active_backend)
 never_compile_alone(frames_being_traced)
+
+
+def mark_varying(tensor: torch.Tensor, axes: tuple[int, ...], most_rows: int | None = None) -> None:
+    """Have these axes traced as symbols, unless the model fixes them. `most_rows` bounds the first axis."""
+    for axis in axes:
+        if axis == 0 and most_rows and len(tensor) > 1:
+            torch._dynamo.mark_dynamic(tensor, axis, min=2, max=most_rows)
+        else:
+            torch._dynamo.maybe_mark_dynamic(tensor, axis)
+
+
+def assume_equal(size: Any, *others: Any) -> None:
+    for other in others:
+        torch._check(other == size)

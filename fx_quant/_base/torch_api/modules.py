@@ -35,3 +35,14 @@ def own_tensor(module: nn.Module, name: str) -> Any:
     """The parameter or buffer `name`, or None."""
     parameters = module._parameters
     return parameters[name] if name in parameters else module._buffers.get(name)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Those that transformers adds to collect outputs do not count, as they are idle in most calls."""
+    everywhere = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+    hooks = (
+        hook
+        for table in (module._forward_hooks, module._forward_pre_hooks, *everywhere)
+        for hook in table.values()
+    )
+    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)

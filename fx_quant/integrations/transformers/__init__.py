@@ -1,9 +1,9 @@
 """Hugging Face's transformers, and PEFT's wrappers around its models."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from torch import nn
+from torch import Tensor, nn
 
 from fx_quant.model.libraries import Library, Table
 from fx_quant.model.storage import Storage
@@ -20,7 +20,27 @@ class Transformers(Library):
         )
 
     def compiled_members(self, plain: type[nn.Module]) -> dict[str, Any]:
-        return {"get_compiled_call": get_compiled_call} if hasattr(plain, "get_compiled_call") else {}
+        if not hasattr(plain, "get_compiled_call") or not hasattr(plain, "generate"):
+            return {}
+        from fx_quant.integrations.transformers import generation
+
+        return generation.members(plain)
+
+    def call_kind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+        cache = next((each for each in kwargs.values() if hasattr(each, "get_seq_length")), None)
+        if cache is None:
+            return None
+        ones = (
+            (name, *(size == 1 for size in each.shape[:2]))
+            for name, each in kwargs.items()
+            if isinstance(each, Tensor)
+        )
+        return (
+            type(cache),
+            getattr(cache, "is_compileable", None),
+            getattr(cache, "is_initialized", None),
+            *ones,
+        )
 
     def after_compress(self, module: nn.Module) -> None:
         if _is_pretrained(module) and any(isinstance(each, Storage) for each in module.modules()):
@@ -50,11 +70,6 @@ class Transformers(Library):
 
 
 LIBRARY = Transformers()
-
-
-def get_compiled_call(self: nn.Module, compile_config: object = None) -> Any:
-    """With a static cache, `generate()` would compile the model again, with stock Inductor in 16 bits."""
-    return self.__call__
 
 
 def refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:

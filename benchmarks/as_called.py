@@ -1,0 +1,113 @@
+"""Stock models, called as people call them: with transformers' own attention, masks and experts."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from benchmarks import timing
+from benchmarks.models import kernel_times
+from benchmarks.output import Row
+from benchmarks.variants import VARIANTS
+from benchmarks.workloads import WORKLOADS, Workload
+from fx_quant.cli.timing import race as race_calls
+
+
+@dataclass(frozen=True)
+class Call:
+    build: Callable[[], nn.Module]
+    inputs: Callable[[], dict[str, Any]]
+
+    def model(self) -> nn.Module:
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            return self.build().eval().bfloat16()
+
+
+def _random(*shape: int) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def _stock(workload: Workload, shortest: int | None = None) -> Call:
+    def inputs() -> dict[str, Any]:
+        lengths = torch.linspace(shortest or 0, workload.tokens, workload.batch, device="cuda").long()
+        mask = (torch.arange(workload.tokens, device="cuda") < lengths[:, None]).long()
+        return {"inputs_embeds": workload.input(), "attention_mask": mask if shortest else None}
+
+    return Call(lambda: transformers.AutoModel.from_config(workload.config()), inputs)
+
+
+def _experts(implementation: str, batch: int, tokens: int) -> Call:
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    config = transformers.Qwen3MoeConfig(
+        hidden_size=2048, num_hidden_layers=2, use_cache=False, **heads, **experts
+    )
+    build = functools.partial(
+        transformers.AutoModel.from_config, config, experts_implementation=implementation
+    )
+    return Call(build, lambda: {"inputs_embeds": _random(batch, tokens, 2048)})
+
+
+def _diffusion(name: str, **sizes: Any) -> Callable[[], nn.Module]:
+    def build() -> nn.Module:
+        import diffusers
+
+        return getattr(diffusers, name)(**sizes)
+
+    return build
+
+
+def _flux_inputs() -> dict[str, Any]:
+    states = {"hidden_states": _random(1, 4096, 64), "encoder_hidden_states": _random(1, 512, 4096)}
+    places = {"img_ids": _random(4096, 3), "txt_ids": _random(512, 3)}
+    return states | places | {"pooled_projections": _random(1, 768), "timestep": _random(1)}
+
+
+def _wan_inputs() -> dict[str, Any]:
+    states = {"hidden_states": _random(1, 16, 21, 60, 104), "encoder_hidden_states": _random(1, 512, 4096)}
+    return states | {"timestep": torch.full((1,), 500, device="cuda")}
+
+
+_BERT, _LLAMA = WORKLOADS["bert-large"], WORKLOADS["llama-prefill"]
+CALLS = {
+    "bert-stock": _stock(_BERT),
+    "bert-padded": _stock(_BERT, shortest=128),
+    "llama-padded": _stock(replace(_LLAMA, tokens=2048), shortest=512),
+    "llama-32k": _stock(replace(_LLAMA, batch=1, tokens=32768, layers=2)),
+    "moe-prefill": _experts("grouped_mm", 4, 1024),
+    "moe-1-token": _experts("batched_mm", 1, 1),
+    "flux": Call(_diffusion("FluxTransformer2DModel", num_layers=1, num_single_layers=2), _flux_inputs),
+    "wan": Call(
+        _diffusion("WanTransformer3DModel", num_attention_heads=12, ffn_dim=8960, num_layers=2), _wan_inputs
+    ),
+}
+
+
+def race(name: str) -> Iterator[Row]:
+    call, inputs = CALLS[name], CALLS[name].inputs()
+    models = {variant: VARIANTS[variant](call.model()) for variant in ("bf16", "torchao", "fx_quant")}
+    calls = {variant: functools.partial(model, **inputs) for variant, model in models.items()}
+    eager = functools.partial(
+        call.model(), **inputs
+    )  # It reads its mask on the host, so it cannot be captured.
+    exact, ours = eager()[0].float(), calls["fx_quant"]()[0]
+    times = race_calls(
+        {"eager": eager} | {variant: timing.capture([each]).replay for variant, each in calls.items()}
+    )
+    yield {
+        "workload": name,
+        **{f"{variant} µs": time for variant, time in times.items()},
+        "over eager": times["eager"] / times["fx_quant"],
+        "over bf16": times["bf16"] / times["fx_quant"],
+        "error": ((ours - exact).norm() / exact.norm()).item(),
+    }
+
+
+def profile(name: str, variant: str) -> Iterator[Row]:
+    call = functools.partial(VARIANTS[variant](CALLS[name].model()), **CALLS[name].inputs())
+    yield from ({"workload": name, **row} for row in kernel_times(timing.capture([call]).replay))

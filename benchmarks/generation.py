@@ -1,0 +1,137 @@
+"""`generate()` on whole language models, against transformers' own static cache and CUDA graphs."""
+
+import copy
+import multiprocessing
+import random
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch._inductor.utils import fresh_cache
+
+import fx_quant
+from benchmarks.models import kernel_times
+from benchmarks.output import Row
+
+_SHORT, _LONG, _ROUNDS = 16, 272, 3
+_SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
+VARIANTS = "fx_quant", "stock", "fx_quant in bf16", "eager"
+
+Generate = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    width: int
+    mlp: int
+    layers: int
+    is_tied: bool = False
+    batch: int = 1
+    prompt: int = 512
+    also_samples: bool = False
+
+    def model(self) -> Any:
+        sizes = {"hidden_size": self.width, "intermediate_size": self.mlp, "num_hidden_layers": self.layers}
+        heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+        config = transformers.LlamaConfig(
+            **sizes,
+            **heads,
+            vocab_size=128256,
+            max_position_embeddings=8192,
+            tie_word_embeddings=self.is_tied,
+        )
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        # An end token is looked for at every step, and never found.
+        model.generation_config.update(eos_token_id=config.vocab_size, pad_token_id=0)
+        return model
+
+    def inputs(self) -> dict[str, Any]:
+        """Left-padded, with lengths spread evenly from the whole prompt down to a quarter of it."""
+        padding = torch.linspace(0, 0.75 * self.prompt, self.batch, device="cuda").long()
+        mask = (torch.arange(self.prompt, device="cuda") >= padding[:, None]).long()
+        return {"input_ids": torch.randint_like(mask, 1, 128000) * mask, "attention_mask": mask}
+
+
+CASES = {
+    "llama-8b": Case(4096, 14336, 32, also_samples=True),
+    "llama-8b-batch-16": Case(4096, 14336, 32, batch=16),
+    "llama-8b-prompt-7500": Case(4096, 14336, 32, prompt=7500),
+    "llama-1b": Case(2048, 8192, 16, is_tied=True),
+}
+
+
+def race(names: Sequence[str], variants: Sequence[str]) -> Iterator[tuple[list[Row], list[Row]]]:
+    """Each case's rows, and our time by kernel. All compile side by side, and are then timed in turn."""
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(names), context) as pool:
+        compiled, turn = manager.Barrier(len(names)), manager.Lock()
+        for job in [pool.submit(_measure, name, variants, compiled, turn) for name in names]:
+            yield job.result()
+
+
+def _measure(name: str, variants: Sequence[str], compiled: Any, turn: Any) -> tuple[list[Row], list[Row]]:
+    try:
+        model, inputs = CASES[name].model(), CASES[name].inputs()
+        calls, first_calls = {variant: _variant(variant, model, inputs) for variant in variants}, {}
+        for variant, call in calls.items():  # Ours comes first, and so pays for what a process does once.
+            with fresh_cache(delete=False):
+                first_calls[variant] = _seconds(call, _SHORT)
+                for tokens in (_SHORT, _LONG) if variant != "eager" else ():
+                    call(max_new_tokens=tokens)
+    finally:
+        compiled.wait()
+    with turn:
+        modes = {name: {}} | ({f"{name}, sampled": _SAMPLING} if CASES[name].also_samples else {})
+        rows = [row for label, options in modes.items() for row in _timed(label, calls, options, first_calls)]
+        profile = (
+            kernel_times(lambda: calls["fx_quant"](max_new_tokens=_LONG), 1) if "fx_quant" in calls else ()
+        )
+        return rows, [{"case": name, **row, "µs": row["µs"] / _LONG} for row in profile]
+
+
+def _variant(name: str, model: Any, inputs: dict[str, Any]) -> Generate:
+    twin, options = copy.copy(model), {}  # They share their layers.
+    if name == "stock":
+        length = inputs["input_ids"].shape[1] + _LONG
+        options = {"cache_implementation": "static", "max_cache_len": 1 << length.bit_length()}
+    elif name != "eager":
+        warnings.filterwarnings("ignore", "fx_quant: nothing was rewritten")
+        fx_quant.compile(twin, fx_quant.Config() if name == "fx_quant" else fx_quant.Config(recipe=None))
+    return lambda **more: twin.generate(**inputs, **options, **more)
+
+
+def _timed(
+    label: str, calls: dict[str, Generate], options: Any, first_calls: dict[str, float]
+) -> Iterator[Row]:
+    """A token's time is the best long run less the best short one, so that the prompt's is left out."""
+    lengths = {name: (1, _SHORT, 3 * _SHORT if name == "eager" else _LONG) for name in calls}
+    best = {name: [float("inf")] * 3 for name in calls}
+    for _ in range(_ROUNDS):
+        for name in random.sample(list(calls), len(calls)):
+            times = [_seconds(calls[name], tokens, **options) for tokens in lengths[name]]
+            best[name] = list(map(min, best[name], times))
+    rates = {name: (lengths[name][2] - _SHORT) / (long - short) for name, (_, short, long) in best.items()}
+    for name, rate in rates.items():
+        yield {
+            "case": label,
+            "variant": name,
+            "steps a second": rate,
+            "over stock": rate / rates.get("stock", float("nan")),
+            "first token ms": 1000 * best[name][0],
+            "first call s": first_calls[name],
+        }
+
+
+def _seconds(call: Generate, tokens: int, **options: Any) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    call(max_new_tokens=tokens, **options)
+    torch.cuda.synchronize()
+    return time.perf_counter() - start

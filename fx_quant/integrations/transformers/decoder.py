@@ -1,0 +1,240 @@
+"""Running a model step by step on tensors that stay in place.
+
+The batch size and all lengths are symbolic, so a few graphs serve every request.
+"""
+
+import inspect
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin
+from transformers.modeling_outputs import BaseModelOutput
+
+from fx_quant._base.torch_api import dynamo
+from fx_quant._base.torch_api.modules import has_forward_hooks
+from fx_quant.integrations.transformers import kv_cache, private
+from fx_quant.integrations.transformers.kv_cache import Arena, LayerShape, Pair
+from fx_quant.integrations.transformers.request import NotCovered, Request
+from fx_quant.runtime import replay
+from fx_quant.runtime.in_place import compiler_of, plain_forward
+
+log = logging.getLogger("fx_quant")
+
+_SHORTEST_CACHE = 256
+# A request's cache has room for this many new tokens at first, and grows if it needs more.
+_HEADROOM = 1024
+# Up to this batch size, kernels are compiled for few rows.
+_SMALL_BATCH = 128
+
+
+@dataclass
+class State:
+    """All that a step reads and writes."""
+
+    tokens: Tensor
+    positions: Tensor | None
+    position: Tensor  # Where in the cache `tokens` go.
+    mask: Tensor  # As long as the cache, and true after the prompt.
+    pairs: list[Pair]
+    cross: list[Pair]
+    encoded: Tensor | None
+    encoder_mask: Tensor | None
+
+
+def _step(model: Any, state: State, sliding: tuple[bool, ...], options: Any, is_cross_filled: bool) -> Tensor:
+    """The logits of the last of `state.tokens`."""
+    batch, length = state.mask.shape
+    # Saying that sizes are equal leaves one symbol for each, so that all blocks look alike.
+    dynamo.assume_equal(
+        batch,
+        state.tokens.shape[0],
+        *(part.shape[0] for pair in (*state.pairs, *state.cross) for part in pair),
+    )
+    dynamo.assume_equal(length, *(part.shape[2] for pair in state.pairs for part in pair))
+    arguments = dict(options)
+    if state.positions is not None:
+        dynamo.assume_equal(batch, state.positions.shape[0])
+        dynamo.assume_equal(state.tokens.shape[1], state.positions.shape[1])
+        arguments["position_ids" if state.encoded is None else "decoder_position_ids"] = state.positions
+    if state.encoded is None:
+        arguments["attention_mask"] = state.mask
+    else:
+        dynamo.assume_equal(batch, state.encoded.shape[0])
+        dynamo.assume_equal(state.encoded.shape[1], *(part.shape[2] for pair in state.cross for part in pair))
+        arguments |= {"decoder_attention_mask": state.mask, "attention_mask": state.encoder_mask}
+        arguments["encoder_outputs"] = BaseModelOutput(last_hidden_state=state.encoded)
+    arguments[private.CACHE] = kv_cache.as_cache(
+        state.pairs, sliding, state.position, state.cross, is_cross_filled
+    )
+    inputs = GenerationMixin.prepare_inputs_for_generation(model, state.tokens, **arguments)
+    logits = model(**inputs, return_dict=True).logits[:, -1].float()
+    state.position.add_(state.tokens.shape[1])
+    if state.positions is not None:
+        state.positions.add_(1)
+    return logits
+
+
+class Decoder:
+    """Serves one request at a time, and keeps its memory and its CUDA graphs for the next."""
+
+    def __init__(self, model: Any, request: Request) -> None:
+        self.settings = settings_of(model)
+        self._arena, self._replays = Arena(model.device), replay.Replays()
+        own, cross = kv_cache.halves(_probed_cache(model, request))
+        self._sliding = tuple(layer.is_sliding for layer in own.layers)
+        self._shapes = [LayerShape.of(layer) for layer in own.layers]
+        self._cross_shapes = [] if cross is None else [LayerShape.of(layer) for layer in cross.layers]
+
+    def prefill(self, model: Any, request: Request, most_new_tokens: int) -> Tensor:
+        self._model, self._request, self._repeat = model, request, None
+        self._length = request.past + request.tokens.shape[1]  # Of what the cache holds.
+        self._longest = self._length + most_new_tokens - 1
+        with torch.inference_mode(False):
+            self._state = state = self._allocate()
+            if request.mask is not None:
+                state.mask[:, : self._length] = request.mask
+            own, cross = kv_cache.halves(request.cache)
+            if request.past:
+                kv_cache.copy_in(own, state.pairs, request.past)
+                state.position.fill_(request.past)
+            self._had_cross = cross is not None and int(cross.get_seq_length()) > 0
+            if self._had_cross:
+                kv_cache.copy_in(cross, state.cross, state.cross[0][0].shape[2])
+            first = replace(state, tokens=request.tokens.clone(memory_format=torch.contiguous_format))
+            if state.positions is not None and request.positions is not None:
+                wanted = request.positions[:, -first.tokens.shape[1] :].expand_as(first.tokens)
+                first.positions = wanted.to(torch.long, copy=True, memory_format=torch.contiguous_format)
+                state.positions.copy_(wanted[:, -1:] + 1)
+            return self._call(first, is_cross_filled=self._had_cross)[0]()
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """The next logits, which are valid until the next step."""
+        if self._length == self._state.mask.shape[1]:
+            self._grow()
+        self._state.tokens.copy_(tokens)
+        self._length += 1
+        if self._repeat is not None:
+            return self._repeat()
+        call, code = self._call(self._state, is_cross_filled=bool(self._cross_shapes))
+        if not tokens.is_cuda:
+            self._repeat = call
+        elif any(map(has_forward_hooks, self._model.modules())):
+            log.info("The model has forward hooks, which a CUDA graph would skip, so it runs without one.")
+            self._repeat = call
+        else:
+            logits, self._repeat = self._replays.start(call, code)
+            return logits
+        return call()
+
+    def fill_cache(self, generated: int) -> None:
+        """Give the request's own cache what transformers' loop would have put there."""
+        request, (own, cross) = self._request, kv_cache.halves(self._request.cache)
+        kv_cache.copy_out(
+            own, self._state.pairs, request.past, request.past + request.tokens.shape[1] + generated - 1
+        )
+        if cross is not None and not self._had_cross:
+            kv_cache.copy_out(cross, self._state.cross, 0, self._state.cross[0][0].shape[2])
+            request.cache.is_updated.update(dict.fromkeys(range(len(self._state.cross)), True))
+
+    def finish(self) -> None:
+        """Keep nothing of the request, and no reference to the model."""
+        for name in ("_model", "_request", "_repeat", "_state"):
+            vars(self).pop(name, None)
+
+    def _call(self, state: State, *, is_cross_filled: bool) -> tuple[Callable[[], Tensor], Any]:
+        model, compiler, (batch, count) = self._model, compiler_of(self._model), state.tokens.shape
+        assert compiler is not None
+        has_few_rows = count == 1 and batch <= _SMALL_BATCH
+        for tensor, axes in _varying(state):
+            dynamo.mark_varying(tensor, axes, most_rows=_SMALL_BATCH if has_few_rows else None)
+        compiled = compiler.function(
+            _step, (batch == 1, count == 1, has_few_rows, is_cross_filled), in_pieces=True
+        )
+        arguments = model, state, self._sliding, self._request.options, is_cross_filled
+
+        def call() -> Tensor:
+            with torch.inference_mode(False), torch.no_grad():  # So that either mode finds the same graphs.
+                return compiler.checked(model, compiled, *arguments)
+
+        return call, inspect.unwrap(compiled).__code__
+
+    def _allocate(self) -> State:
+        request, zeros, batch = self._request, self._arena.zeros, len(self._request.tokens)
+        length = _rounded(min(self._longest, self._length + _HEADROOM))
+        limit = getattr(self._model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+        if limit and self._longest <= limit:
+            length = min(length, limit)  # Some models keep tables of that size.
+
+        def held(name: str, tensor: Tensor | None, dtype: torch.dtype | None = None) -> Any:
+            return None if tensor is None else zeros(name, tensor.shape, dtype or tensor.dtype).copy_(tensor)
+
+        encoded, arena = held("encoded", request.encoded), self._arena
+        return State(
+            tokens=zeros("tokens", (batch, 1), torch.long),
+            positions=None if request.positions is None else zeros("positions", (batch, 1), torch.long),
+            position=zeros("position", (), torch.long),
+            mask=zeros("mask", (batch, length), torch.bool).fill_(True),
+            pairs=[shape.allocate(arena, index, batch, length) for index, shape in enumerate(self._shapes)],
+            cross=[
+                s.allocate(arena, ("cross", i), batch, encoded.shape[1])
+                for i, s in enumerate(self._cross_shapes)
+            ],
+            encoded=encoded,
+            encoder_mask=held("encoder mask", request.encoder_mask, torch.long),
+        )
+
+    @torch.inference_mode(False)
+    def _grow(self) -> None:
+        state, used = self._state, self._length
+        batch, length = len(state.mask), _rounded(min(self._longest, used + _HEADROOM))
+        mask = state.mask.clone()
+        state.mask = self._arena.zeros("mask", (batch, length), torch.bool).fill_(True)
+        state.mask[:, :used] = mask
+        self._repeat = None
+        for index, shape in enumerate(self._shapes):  # One layer at a time, so that memory does not double.
+            kept = [part.clone() for part in state.pairs[index]]
+            state.pairs[index] = shape.allocate(self._arena, index, batch, length)
+            for old, new in zip(kept, state.pairs[index], strict=True):
+                new[:, :, :used] = old
+
+
+def settings_of(model: Any) -> tuple[Any, ...]:
+    """What the shapes and dtypes of a model's keys and values depend on."""
+    device = model.device.type
+    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    return model.device, model.dtype, autocast, model.config.get_text_config(decoder=True).num_hidden_layers
+
+
+def _probed_cache(model: Any, request: Request) -> Any:
+    """The cache after one eager token. No setting tells the shapes of every model's keys and values."""
+    config = model.config.get_text_config(decoder=True)
+    cache, token = DynamicCache(config=config), request.tokens[:1, :1]
+    inputs = {"input_ids": token}
+    if request.encoded is not None:
+        cache = EncoderDecoderCache(cache, DynamicCache(config=config))
+        inputs = {"decoder_input_ids": token, "encoder_outputs": BaseModelOutput(request.encoded[:1])}
+    plain_forward(model)(model, **inputs, **{private.CACHE: cache}, use_cache=True)
+    layers = [layer for half in kv_cache.halves(cache) if half is not None for layer in half.layers]
+    if not all(
+        type(each) in kv_cache.PLAIN_LAYERS and each.is_initialized and each.keys.dim() == 4
+        for each in layers
+    ):
+        raise NotCovered("some layers keep no plain keys and values")
+    return cache
+
+
+def _varying(state: State) -> list[tuple[Tensor, tuple[int, ...]]]:
+    """Each tensor with its axes of batch and of length."""
+    rows = state.tokens, state.positions, state.mask, state.encoded, state.encoder_mask
+    heads = [(part, (0, 2)) for pair in (*state.pairs, *state.cross) for part in pair]
+    return [*((tensor, (0, 1)) for tensor in rows if tensor is not None), *heads]
+
+
+def _rounded(length: int) -> int:
+    """Up to a power of two, or one and a half times one, so that few CUDA graphs serve all lengths."""
+    power = 1 << (max(length, _SHORTEST_CACHE) - 1).bit_length()
+    return power * 3 // 4 if _SHORTEST_CACHE < length <= power * 3 // 4 else power

@@ -1,0 +1,47 @@
+"""The private and version-dependent parts of transformers that the fast path of `generate()` uses."""
+
+import contextlib
+import inspect
+from typing import Any
+
+from transformers import GenerationMixin
+
+# The decoding loop for greedy search and sampling, and the step that runs an encoder.
+SAMPLE = "_sample"
+_ENCODES = (f"_prepare_{kind}encoder_decoder_kwargs_for_generation" for kind in ("text_", ""))
+ENCODE = next(name for name in _ENCODES if hasattr(GenerationMixin, name))
+BEAM_SEARCH, ASSISTED = "_beam_search", "_assisted_decoding"
+# The fast path stands in for these, so it cannot serve a model that has its own.
+REPLACED = (SAMPLE, "_prefill", "_update_model_kwargs_for_generation")
+
+CACHE = (
+    "cache"
+    if "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+    else "past_key_values"
+)
+
+
+def takes_a_static_cache(model: Any) -> bool:
+    return bool(model._can_compile_fullgraph)
+
+
+def attention_of(model: Any) -> str:
+    return model.config.get_text_config(decoder=True)._attn_implementation
+
+
+def pad_token(generation_config: Any) -> Any:
+    return generation_config._pad_token_tensor
+
+
+def dropped_mask_length(generation_config: Any) -> int:
+    """Newer versions drop a mask of all ones, and keep only its length."""
+    return getattr(generation_config, "_mask_length", -1)
+
+
+def is_the_callers(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
+
+
+def decoding_settings(model: Any) -> contextlib.AbstractContextManager[Any]:
+    """Older versions switch experts to another implementation while they decode."""
+    return getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)()

@@ -1,0 +1,73 @@
+"""Attention under a mask, which reads only the keys that the mask leaves."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fx_quant.ops.arguments import check_shape, is_shape_only
+from fx_quant.ops.gradients import Gradient
+from fx_quant.ops.table import define, define_composite
+
+# A key whose additive mask is this far below its row's largest gets no weight, whatever its score.
+_BEYOND_ANY_SCORE = 1e30
+
+
+@define_composite
+def mask_extents(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each row: the first key that counts, the end of those keys, and how many are left unchanged."""
+    counts = unchanged = mask
+    if mask.dtype != torch.bool:
+        values = mask.float()
+        is_far_below = values < values.amax(-1, keepdim=True) - _BEYOND_ANY_SCORE
+        counts = ~(is_far_below | (values == -math.inf))
+        unchanged = counts & (values == 0)
+    keys = torch.arange(mask.shape[-1], dtype=torch.int32, device=mask.device)
+    first = torch.where(counts, keys, torch.iinfo(torch.int32).max).amin(-1)
+    return first, torch.where(counts, keys + 1, 0).amax(-1), unchanged.sum(-1, dtype=torch.int32)
+
+
+def _refuse_gradient(ctx: Any, run: Callable[..., Any], **arguments: Any) -> Tensor:
+    raise ValueError("fx_quant's attention has no gradient. Use scaled_dot_product_attention to train.")
+
+
+@define("attention:attention", Gradient(_refuse_gradient))
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    first: Tensor,
+    end: Tensor,
+    unchanged: Tensor,
+    scale: float,
+) -> Tensor:
+    """`scaled_dot_product_attention` with grouped heads, as [batch, queries, heads, width].
+
+    `first`, `end` and `unchanged` are the `mask_extents` of `mask`.
+    """
+    if (
+        {query.dim(), key.dim(), value.dim(), mask.dim()} != {4}
+        or query.shape[1] % key.shape[1]
+        or scale <= 0
+    ):
+        raise ValueError(
+            "attention takes four 4-D tensors, whole groups of query heads and a positive scale."
+        )
+    batch, heads, queries, width = query.shape
+    check_shape("key", key, (batch, *key.shape[1:3], width))
+    check_shape("value", value, (*key.shape[:3], value.shape[-1]))
+    check_shape("mask", mask, (*mask.shape[:3], key.shape[2]))
+    for name, extent in (("first", first), ("end", end), ("unchanged", unchanged)):
+        check_shape(name, extent, mask.shape[:3])
+    if is_shape_only(query):
+        return query.new_empty(batch, queries, heads, value.shape[-1])
+    mask = mask if mask.dtype == torch.bool else mask.float()
+    with torch.autocast(query.device.type, enabled=False):
+        result = F.scaled_dot_product_attention(
+            query.float(), key.float(), value.float(), mask, scale=scale, enable_gqa=True
+        )
+    return result.to(query.dtype).transpose(1, 2).contiguous()

@@ -1,0 +1,120 @@
+"""CUDA graphs of a compiled function whose tensors stay where they are from call to call."""
+
+import functools
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx_quant._base.torch_api.tensors import storage_address
+from fx_quant.runtime.inductor import Compiled
+from fx_quant.runtime.runner import activity
+
+log = logging.getLogger("fx_quant")
+
+# Held while capturing, and while drawing random numbers, which a capture in another thread would refuse.
+lock = threading.RLock()
+
+_MOST_GRAPHS = 32
+
+
+class Replays:
+    """The graphs share scratch memory, so one's result must be read before another runs."""
+
+    def __init__(self) -> None:
+        self._graphs: OrderedDict[object, tuple[Any, Any]] = OrderedDict()
+        self._pool: Any = None
+
+    def clear(self) -> None:
+        self._graphs.clear()
+        self._pool = None
+
+    def start(self, call: Callable[[], Any], code: CodeType) -> tuple[Any, Callable[[], Any]]:
+        """The result of `call`, and a function that repeats it for as long as no weight or setting changes.
+
+        `call` runs the compiled function `code`. That goes through Dynamo's guards and the weight cache,
+        and the graph is looked up by what they arrive at, so a stale one is never found.
+        """
+        found = []
+
+        def intercept(compiled: Compiled, inputs: Sequence[Any]) -> Any:
+            key = (
+                compiled,
+                *(
+                    (storage_address(x), x.storage_offset(), x.shape) if isinstance(x, Tensor) else x
+                    for x in inputs
+                ),
+            )
+            if key in self._graphs:
+                self._graphs.move_to_end(key)
+                graph, outputs = self._graphs[key]
+                if graph is None:
+                    outputs = compiled(*inputs)
+                else:
+                    graph.replay()
+            else:
+                outputs = compiled(
+                    *inputs
+                )  # Kernels are loaded and tuned now, as a capture would refuse that.
+                self._add(key, compiled, inputs)
+            # The inputs keep the cached weights alive, whatever happens to the model meanwhile.
+            found.append((*self._graphs[key], inputs))
+            return outputs
+
+        earlier, activity.interception = activity.interception, (code, intercept)
+        try:
+            result = call()
+        finally:
+            activity.interception = earlier
+        if not found:
+            log.info("The step has a graph break, so it runs without a CUDA graph.")
+        if not found or found[0][0] is None:
+            return result, call
+
+        def repeat() -> Any:
+            graph, outputs, _ = found[0]
+            graph.replay()
+            return outputs[0]
+
+        return result, repeat
+
+    def _add(self, key: object, compiled: Compiled, inputs: Sequence[Any]) -> None:
+        try:
+            self._graphs[key] = self._capture(compiled, inputs)
+        except RuntimeError as error:
+            log.warning("The step cannot be captured, so it runs without a CUDA graph: %s", error)
+            self._graphs[key] = None, None
+        if len(self._graphs) > _MOST_GRAPHS:
+            self._graphs.popitem(last=False)
+
+    def _capture(self, compiled: Compiled, inputs: Sequence[Any]) -> tuple[Any, Any]:
+        devices = {each.device for each in inputs if isinstance(each, Tensor)}
+        if len(devices) != 1:
+            raise RuntimeError(f"its tensors are on {len(devices)} devices")
+        graph = torch.cuda.CUDAGraph()
+        # `torch.cuda.graph` would wait for the GPU and empty the allocator's cache.
+        with lock, torch.cuda.device(*devices), torch.cuda.stream(_capture_stream(*devices)):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                outputs = compiled(*inputs)
+            finally:
+                graph.capture_end()
+        self._pool = graph.pool()
+        if len(outputs) != 1:
+            raise RuntimeError("it changes Python objects, which a replay would not do")
+        return graph, outputs
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all captures, since cuBLAS keeps a workspace for each stream that it meets."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):  # Made during a capture, the workspace would die with that graph.
+        ones = torch.ones(8, 8, device=device)
+        torch.addmm(ones[0], ones @ ones, ones)
+    return stream

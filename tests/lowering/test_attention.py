@@ -1,0 +1,214 @@
+"""The attention kernels against torch's own attention in fp64, and the pass that puts them in its place."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from fx_quant.testing import generated_code
+from tests.support import allowing_bare_ops, error, tiny_lm
+
+LOWEST = torch.finfo(torch.bfloat16).min
+
+
+def attend(query, key, value, mask):
+    return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True).transpose(1, 2).flatten(2)
+
+
+def operands(queries, keys, heads=4, kv_heads=2, width=32, value_width=None, dtype=torch.bfloat16):
+    shapes = (heads, queries, width), (kv_heads, keys, width), (kv_heads, keys, value_width or width)
+    return [torch.randn(2, length, count, size).to(dtype).transpose(1, 2) for count, length, size in shapes]
+
+
+def causal(queries, keys, window=10**6):
+    behind = torch.arange(queries)[:, None] + max(keys - queries - 20, 0) - torch.arange(keys)
+    return ((behind >= 0) & (behind < window))[None, None]
+
+
+def padded(queries, keys):
+    """The first rows of the second sequence have nothing to attend to."""
+    return causal(queries, keys) & (
+        torch.arange(keys) >= torch.tensor([0, keys // 2 + 3])[:, None, None, None]
+    )
+
+
+def additive(mask, barred):
+    return torch.zeros(mask.shape, dtype=torch.bfloat16).masked_fill(~mask, barred)
+
+
+MASKS = {
+    "causal": causal,
+    "window": lambda q, k: causal(q, k, 70),
+    "left padding": padded,
+    "keys only": lambda q, k: torch.arange(k) < torch.tensor([k, 5])[:, None, None, None],
+    "holes for each head": lambda q, k: torch.rand(2, 4, q, k) < 0.3,
+    "two axes": lambda q, k: torch.rand(q, k) < 0.7,
+    "nothing": lambda q, k: torch.zeros(2, 1, q, k, dtype=torch.bool),
+    "-inf": lambda q, k: additive(padded(q, k), -torch.inf),
+    "the lowest value": lambda q, k: additive(
+        padded(q, k) & (torch.arange(2) < 1)[:, None, None, None], LOWEST
+    ),
+    "a bias": lambda q, k: (3 * torch.randn(1, 4, q, k)).bfloat16() + additive(causal(q, k), -torch.inf),
+}
+
+
+def assert_is_sdpa(actual, query, key, value, mask):
+    wide = [each.double() for each in (query, key, value)]
+    expected = attend(*wide, mask if mask.dtype == torch.bool else mask.double())
+    assert actual.dtype == query.dtype and torch.equal(actual == 0, expected == 0)
+    assert not expected.any() or error(actual, expected) < 0.004
+
+
+def launches(function, *inputs, **options):
+    with allowing_bare_ops(function):
+        return [str(launch) for launch in generated_code(function, *inputs, **options).launches]
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize(("queries", "keys"), [(1, 300), (150, 200)])
+def test_masks(kernels, queries, keys, mask):
+    inputs = *operands(queries, keys), MASKS[mask](queries, keys)
+    assert_is_sdpa(kernels(attend, *inputs)(*inputs), *inputs)
+
+
+@pytest.mark.parametrize("queries", [3, 70])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"heads": 3, "kv_heads": 3, "width": 80, "dtype": torch.float16},
+        {"heads": 7, "kv_heads": 1, "width": 128},
+        {"heads": 2, "kv_heads": 1, "width": 192, "value_width": 128},
+        {"heads": 2, "kv_heads": 1, "width": 8},
+    ],
+    ids=str,
+)
+def test_heads(kernels, queries, sizes):
+    inputs = *operands(queries, 130, **sizes), padded(queries, 130)
+    assert_is_sdpa(kernels(attend, *inputs)(*inputs), *inputs)
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+def test_one_kernel_serves_every_length(kernels, queries):
+    def inputs(queries, keys):
+        found = [*operands(queries, keys), padded(queries, keys)]
+        for tensor, axes in zip(found, ([0, 2], [0, 2], [0, 2], [0, 2, 3]), strict=True):
+            torch._dynamo.maybe_mark_dynamic(tensor, axes)
+        return found
+
+    run = kernels(attend, *inputs(queries, 100))
+    for each in (inputs(queries, 100), inputs(1 if queries == 1 else 9, 257)):
+        assert_is_sdpa(run(*each), *each)
+
+
+@pytest.mark.parametrize("queries", [1, 130])
+def test_keys_in_skipped_tiles_are_never_read(kernels, queries):
+    (query, key, value), mask = operands(queries, 512), (torch.arange(512) // 128 == 1)[None, None, None]
+    poisoned = [each.masked_fill(~mask.mT, torch.nan) for each in (key, value)]
+    assert_is_sdpa(kernels(attend, query, *poisoned, mask)(query, *poisoned, mask), query, key, value, mask)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm89", "sm90"])
+@pytest.mark.parametrize(("queries", "width"), [(1, 128), (300, 64), (300, 128), (300, 256)])
+def test_the_kernels_fit(target, queries, width):
+    with allowing_bare_ops(attend):
+        code = generated_code(
+            attend, *operands(queries, 512, width=width), padded(queries, 512), target=target
+        )
+    binaries = [binary for binary in code.compile() if binary.kind == "attention"]
+    assert binaries and all(
+        each.shared_memory <= {"sm89": 99, "sm90": 227}[target] * 1024 for each in binaries
+    )
+    assert target == "sm89" or not any(binary.spilled for binary in binaries)
+
+
+def test_layers_share_the_extents_and_read_keys_that_are_not_repeated():
+    def two_layers(query, key, value, mask):
+        repeated = (
+            key[:, :, None].expand(2, 2, 2, 64, 32).reshape(2, 4, 64, 32),
+            value.repeat_interleave(2, 1),
+        )
+        return F.scaled_dot_product_attention(
+            F.scaled_dot_product_attention(query, *repeated, mask), *repeated, mask
+        )
+
+    inputs = *operands(1, 64), padded(1, 64)
+    assert launches(two_layers, *inputs) == ["reduction", *["attention (decode)", "attention (join)"] * 2]
+    with allowing_bare_ops(two_layers):
+        assert error(generated_code(two_layers, *inputs).run(), two_layers(*inputs)) < 0.008
+
+
+def test_a_mask_that_is_written_between_two_layers(kernels):
+    def two_layers(query, key, value, mask):
+        mask = mask.clone()
+        first = attend(query, key, value, mask)
+        mask[..., 100:] = True
+        return first, attend(query, key, value, mask)
+
+    inputs = *operands(1, 300), causal(1, 300, 30)
+    for actual, expected in zip(kernels(two_layers, *inputs)(*inputs), two_layers(*inputs), strict=True):
+        assert error(actual, expected) < 0.008
+
+
+def positions(x):
+    return torch.arange(x.shape[2])
+
+
+KNOWN = {
+    "all true": (lambda q: (positions(q)[:, None] >= 0).expand(-1, q.shape[2]), True),
+    "causal": (lambda q: positions(q)[:, None] >= positions(q)[None], True),
+    "tril": (lambda q: torch.ones(q.shape[2], q.shape[2], dtype=torch.bool).tril(), True),
+    "strictly causal": (lambda q: positions(q)[:, None] > positions(q)[None], False),
+    "a window beyond the trial size": (lambda q: (positions(q)[:, None] - positions(q)[None]) < 80, False),
+    "half of the keys": (lambda q: (positions(q) <= q.shape[2] // 2 + 40).expand(q.shape[2], -1), False),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", KNOWN)
+def test_a_known_mask_is_dropped(name, dynamic):
+    make, is_dropped = KNOWN[name]
+
+    def masked(query, key, value):
+        return attend(query, key, value, make(query))
+
+    inputs = operands(100, 100)
+    for each in inputs if dynamic else ():
+        torch._dynamo.mark_dynamic(each, 2)
+    with allowing_bare_ops(masked):
+        code = generated_code(masked, *inputs)
+        assert error(code.run(), masked(*inputs)) < 0.008
+    kinds = [str(launch) for launch in code.launches]
+    assert kinds == ["extern (attention)"] if is_dropped else "attention (prefill)" in kinds
+
+
+@pytest.mark.parametrize("why", ["fp32", "dropout", "gradients", "a wide head"])
+def test_what_is_not_supported_stays(why):
+    def call(query, key, value, mask):
+        return F.scaled_dot_product_attention(query, key, value, mask, 0.1 * (why == "dropout"))
+
+    sizes = {
+        "width": 512 if why == "a wide head" else 32,
+        "dtype": torch.float if why == "fp32" else torch.bfloat16,
+    }
+    inputs = [each.requires_grad_(why == "gradients") for each in operands(20, 20, 2, 2, **sizes)]
+    found = launches(call, *inputs, padded(20, 20), grad=why == "gradients")
+    assert found and not any(kind.startswith("attention") for kind in found)
+
+
+@pytest.mark.stock_model
+@pytest.mark.parametrize("is_padded", [False, True])
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_stock_models(family, is_padded):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
+    is_bert, tokens = family == "bert", torch.randint(96, (2, 40))
+    model = (
+        transformers.BertModel(transformers.BertConfig(**sizes))
+        if is_bert
+        else tiny_lm(**sizes, num_key_value_heads=1)
+    )
+    kwargs = {"attention_mask": (torch.arange(40) < torch.tensor([[40], [25]])).long()} if is_padded else {}
+    code = generated_code(model.eval().bfloat16(), tokens, kwargs=kwargs)
+    attentions = [str(launch) for launch in code.launches if "attention" in str(launch)]
+    assert attentions == ["attention (prefill)" if is_padded else "extern (attention)"]
+    assert error(code.run()[0], model(tokens, **kwargs)[0]) < 0.08

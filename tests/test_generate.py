@@ -1,0 +1,383 @@
+"""The fast path of `generate()` against transformers' own loop, on the same backend."""
+
+import copy
+import gc
+import logging
+import random
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import peft
+import pytest
+import torch
+import transformers
+from torch._dynamo.utils import counters
+from transformers import DynamicCache, StaticCache
+
+import fx_quant
+from fx_quant.integrations.transformers import decoder, private
+from fx_quant.runtime import runner
+from fx_quant.runtime.backend import Backend
+from tests.support import ALL, error, fake_quantized, reasons
+from tests.test_models import DECODER, MODELS, TOKEN_IDS
+
+pytestmark = pytest.mark.stock_model
+
+FAMILIES = {name: MODELS[name] for name in ("llama", "qwen3", "gpt2", "t5", "whisper")} | {
+    "gemma2": ("Gemma2ForCausalLM", DECODER | {"sliding_window": 5, "attn_logit_softcapping": None}),
+    "phi3": ("Phi3ForCausalLM", DECODER),
+}
+WITH_OUTPUTS = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
+
+
+@pytest.fixture(autouse=True)
+def fresh_start():
+    """Unlike other tests, these keep their graphs, so that the shared Llama is traced once."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def references_on_a_cpu(monkeypatch):
+    inductor = Backend.compile_graph
+
+    def compile_graph(self, gm, inputs, patches):
+        is_on_gpu = any(getattr(each, "is_cuda", False) for each in inputs)
+        return inductor(self, gm, inputs, patches) if is_on_gpu else gm.forward
+
+    monkeypatch.setattr(Backend, "compile_graph", compile_graph)
+
+
+def build(family="llama", device="cpu", **changes):
+    torch.manual_seed(0)
+    name, sizes = FAMILIES[family]
+    config = transformers.AutoConfig.for_model(family, **sizes | TOKEN_IDS | changes)
+    model = getattr(transformers, name)(config).eval()
+    for weight in model.parameters():  # Large enough that each token depends on those before it.
+        if weight.dim() == 2:
+            weight.data.normal_(std=0.25)
+    model.generation_config.begin_suppress_tokens = None
+    return model.to(device)
+
+
+def compiled(family="llama", device="cpu", **changes):
+    model = build(family, device, **changes)
+    fx_quant.compile(model, ALL)
+    return model
+
+
+@pytest.fixture(scope="module")
+def shared():
+    return {}
+
+
+@pytest.fixture
+def llama(shared, device):
+    if device not in shared:
+        shared[device] = compiled(device=device, num_hidden_layers=3)
+    return shared[device]
+
+
+def prompt(model, batch=3, length=9, is_padded=True):
+    if model.config.model_type == "whisper":
+        return {"input_features": torch.randn(batch, 8, 12, device=model.device)}
+    tokens = torch.randint(2, 96, (batch, length), device=model.device)
+    mask = torch.ones_like(tokens)
+    if is_padded and batch > 1:
+        mask[0, : length // 2] = 0
+    return {"input_ids": tokens * mask, "attention_mask": mask}
+
+
+def fast(model, caplog, **arguments):
+    torch.manual_seed(1)
+    with caplog.at_level(logging.INFO, "fx_quant"):
+        caplog.clear()
+        result = model.generate(**arguments)
+    assert "own loop" not in caplog.text and "without a CUDA graph" not in caplog.text
+    assert not reasons(fx_quant.report(model))
+    return result
+
+
+def own_loop(model, **arguments):
+    torch.manual_seed(1)
+    return model.generate(**arguments, disable_compile=True)
+
+
+def assert_same(actual, expected):
+    """A GPU rounds otherwise in the two loops, so there a sequence may part where two logits nearly tie."""
+    if actual.sequences.is_cuda:
+        parted = (
+            actual.sequences[:, : expected.sequences.shape[1]]
+            != expected.sequences[:, : actual.sequences.shape[1]]
+        ).any(0)
+        steps = int((parted.cumsum(0) == 0).sum()) - (expected.sequences.shape[1] - len(expected.logits)) + 1
+        assert error(torch.stack(actual.logits[:steps]), torch.stack(expected.logits[:steps])) < 0.05
+        return
+    assert torch.equal(actual.sequences, expected.sequences)
+    for name in ("logits", "scores"):
+        ours, theirs = (torch.stack(each[name]).nan_to_num(neginf=0) for each in (actual, expected))
+        assert error(ours, theirs) < 0.005
+
+
+def assert_like_the_own_loop(model, caplog, **arguments):
+    arguments = {"max_new_tokens": 8} | WITH_OUTPUTS | arguments
+    actual, expected = fast(model, caplog, **copy.deepcopy(arguments)), own_loop(model, **arguments)
+    assert type(actual) is type(expected) and actual.keys() == expected.keys()
+    assert_same(actual, expected)
+    return actual, expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "llama"])
+def test_each_family(family, device, caplog):
+    model = compiled(family, device)
+    actual, _ = assert_like_the_own_loop(model, caplog, **prompt(model))
+    assert actual.sequences[:, -6:].unique().numel() > 2
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "t5"])
+def test_in_16_bits_on_our_attention(family, caplog):
+    model = build(family, "cuda").bfloat16()
+    fx_quant.compile(
+        fx_quant.compress(model, ALL) if family == "llama" else model, ALL, mode="reduce-overhead"
+    )
+    inputs = prompt(model, length=70) | WITH_OUTPUTS
+    for _ in range(2):
+        actual = fast(model, caplog, **inputs, max_new_tokens=6)
+    script = lambda batch, ids: [actual.sequences[batch, len(ids)].item()]  # noqa: E731
+    with torch.compiler.set_stance("force_eager"), fake_quantized():
+        expected = own_loop(model, **inputs, max_new_tokens=6, prefix_allowed_tokens_fn=script)
+    assert error(torch.stack(actual.logits), torch.stack(expected.logits)) < 0.12
+
+
+class Counting(transformers.LogitsProcessor, transformers.StoppingCriteria):
+    """Stops each row at its own length, and keeps what it was shown."""
+
+    def __init__(self, stops):
+        self.stops, self.seen = stops, []
+
+    def __call__(self, ids, scores):
+        self.seen.append(ids.view(-1).tolist())
+        return (
+            ids.shape[1] >= 11 + torch.arange(len(ids), device=ids.device) if self.stops else scores.mul_(2)
+        )
+
+
+class Streamer:
+    def __init__(self):
+        self.seen = []
+
+    def put(self, tokens):
+        self.seen.append(tokens.tolist())
+
+    def end(self):
+        self.seen.append("end")
+
+
+OPTIONS = {
+    "greedy": {},
+    "one new token": {"max_new_tokens": 1},
+    "sampled": {"do_sample": True, "temperature": 0.7, "top_p": 0.9},
+    "several for each prompt": {"do_sample": True, "num_return_sequences": 2},
+    "penalties": {
+        "repetition_penalty": 1.5,
+        "no_repeat_ngram_size": 2,
+        "min_new_tokens": 3,
+        "eos_token_id": 5,
+    },
+    "end tokens": {"eos_token_id": list(range(30)), "max_new_tokens": 30},
+    "a static cache": {"cache_implementation": "static"},
+}
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_options(llama, caplog, options):
+    actual, _ = assert_like_the_own_loop(llama, caplog, **prompt(llama), **OPTIONS[options])
+    assert options != "end tokens" or (len(actual.logits) < 30 and (actual.sequences[:, -1] == 0).any())
+
+
+def test_callbacks_and_the_generator_see_no_extra_step(llama, caplog):
+    inputs = prompt(llama) | {"max_new_tokens": 20, "do_sample": True, "top_k": 1, "eos_token_id": 200}
+    found = []
+    for run in (lambda **given: fast(llama, caplog, **given), lambda **given: own_loop(llama, **given)):
+        processor, criterion, streamer = Counting(False), Counting(True), Streamer()
+        tokens = run(**inputs, logits_processor=[processor], stopping_criteria=[criterion], streamer=streamer)
+        assert tokens.shape[1] == 13 and tokens[0, 11:].tolist() == [0, 0]
+        assert streamer.seen == [inputs["input_ids"].tolist(), *tokens[:, 9:].T.tolist(), "end"]
+        found.append((processor.seen, criterion.seen, torch.rand(1, device=llama.device).item()))
+    assert len(found[0][0]) == len(found[0][1]) == 4 and (llama.device.type == "cuda" or found[0] == found[1])
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "with no config", "static"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("gemma2", marks=pytest.mark.slow)])
+def test_a_conversation_in_the_callers_cache(llama, caplog, family, kind):
+    model = llama if family == "llama" else compiled(family, llama.device)
+    caches = {"dynamic": lambda: DynamicCache(config=model.config), "with no config": DynamicCache}
+    cache, inputs = caches.get(kind, lambda: StaticCache(model.config, 64))(), prompt(model)
+    for _ in range(2):
+        whole = fast(model, caplog, **inputs, **WITH_OUTPUTS, max_new_tokens=4)
+        actual = fast(model, caplog, **inputs, **WITH_OUTPUTS, max_new_tokens=4, past_key_values=cache)
+        assert_same(actual, whole)
+        assert actual[private.CACHE] is cache and cache.get_seq_length() == actual.sequences.shape[1] - 1
+        tokens = torch.cat([actual.sequences, prompt(model, length=3, is_padded=False)["input_ids"]], 1)
+        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 7), value=1)
+        inputs = {"input_ids": tokens, "attention_mask": mask}
+    # transformers' loop can go on from what the fast path left.
+    with torch.compiler.set_stance("force_eager"), fake_quantized():
+        expected = own_loop(model, **inputs, **WITH_OUTPUTS, max_new_tokens=2, past_key_values=cache)
+    assert_same(fast(model, caplog, **inputs, **WITH_OUTPUTS, max_new_tokens=2), expected)
+
+
+def test_the_cache_grows_and_is_reused(llama, caplog, monkeypatch):
+    monkeypatch.setattr(decoder, "_HEADROOM", 3)
+    monkeypatch.setattr(decoder, "_SHORTEST_CACHE", 8)
+    inputs = prompt(llama)
+    first, _ = assert_like_the_own_loop(llama, caplog, **inputs, max_new_tokens=20)
+    kept = [each.clone() for each in (*first.logits, first[private.CACHE].layers[0].keys)]
+    fast(llama, caplog, **prompt(llama, 2, 30), max_new_tokens=3)
+    assert all(map(torch.equal, kept, (*first.logits, first[private.CACHE].layers[0].keys)))
+
+
+def test_fifty_requests_compile_nothing(llama, caplog, monkeypatch):
+    for batch in (1, 2):
+        llama.generate(torch.ones(batch, 2, dtype=torch.long, device=llama.device), max_new_tokens=2)
+    counters.clear()
+    monkeypatch.setattr(runner, "rewrite", None)
+    draw = random.Random(0)
+    for _ in range(50):
+        inputs = prompt(
+            llama, draw.choice([1, 1, 2, 3, 17]), draw.choice([1, 2, 7, 64, 256, 300]), draw.random() < 0.5
+        )
+        static = {"past_key_values": StaticCache(llama.config, 400)}
+        cache = draw.choice(
+            [{}, {}, {"cache_implementation": "static"}, {"past_key_values": DynamicCache()}, static]
+        )
+        with torch.inference_mode(draw.random() < 0.3):
+            fast(
+                llama,
+                caplog,
+                **inputs,
+                **cache,
+                max_new_tokens=draw.randint(1, 4),
+                do_sample=draw.random() < 0.3,
+            )
+    assert not counters["stats"] and not counters["frames"]
+
+
+def test_an_update_between_requests_is_followed(llama, caplog):
+    inputs, layer = prompt(llama), llama.model.layers[1].mlp.down_proj
+    before = fast(llama, caplog, **inputs, max_new_tokens=8)
+    for update in (
+        lambda: layer.weight.data.neg_(),
+        lambda: setattr(layer.weight, "data", -layer.weight.data),
+    ):
+        update()
+        after, _ = assert_like_the_own_loop(llama, caplog, **inputs)
+    assert torch.equal(after.sequences, before)
+
+
+def test_several_threads(llama, caplog):
+    prompts = [prompt(llama, 2 + index % 2, 5 + index) for index in range(8)]
+    expected = [fast(llama, caplog, **each, max_new_tokens=12) for each in prompts]
+    with ThreadPoolExecutor(4) as pool:
+        actual = pool.map(
+            lambda each: llama.generate(**each, max_new_tokens=12, do_sample=True, top_k=1), prompts
+        )
+        assert all(map(torch.equal, actual, expected))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"num_beams": 2}, "beam search"),
+        ({"use_cache": False}, "no KV cache"),
+        ({"output_hidden_states": True} | WITH_OUTPUTS, "hidden states"),
+    ],
+)
+def test_what_is_not_covered_runs_quantized_and_is_logged(llama, caplog, options, reason):
+    inputs = prompt(llama) | {"max_new_tokens": 3} | WITH_OUTPUTS | options
+    with caplog.at_level(logging.INFO, "fx_quant"):
+        actual = llama.generate(**inputs)
+    assert reason in caplog.text and fx_quant.report(llama).coverage == 1
+    with torch.compiler.set_stance("force_eager"):
+        exact = llama.generate(**inputs)
+        with fake_quantized():
+            expected = llama.generate(**inputs)
+    assert error(actual.logits[0], expected.logits[0]) < 0.7 * error(exact.logits[0], expected.logits[0])
+
+
+@pytest.mark.slow
+def test_a_hook_runs_at_every_step(device):
+    model, calls = compiled(device=device, num_hidden_layers=1), torch.zeros((), device=device)
+    model.generate(**prompt(model), max_new_tokens=1)
+    seen = []
+    model.model.norm.register_forward_hook(lambda *args: (seen.append(args[2]), calls.add_(1), None)[-1])
+    with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
+        torch.compiler.reset()
+        model.generate(**prompt(model), max_new_tokens=5)
+    assert calls == len(seen) == 5
+
+
+@pytest.mark.slow
+def test_a_step_with_a_graph_break(device):
+    model = compiled(
+        device=device,
+        num_hidden_layers=1,
+        rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0},
+        max_position_embeddings=12,
+    )
+    inputs = prompt(model) | WITH_OUTPUTS | {"max_new_tokens": 7}
+    assert_same(model.generate(**inputs), own_loop(model, **inputs))
+    assert fx_quant.report(model).coverage == 1
+
+
+@pytest.mark.slow
+def test_a_lora_that_is_switched_off_and_on(device, caplog):
+    model = peft.get_peft_model(
+        build(device=device, num_hidden_layers=1),
+        peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=64),
+    ).eval()
+    fx_quant.compile(model, ALL)
+    inputs = prompt(model) | {"max_new_tokens": 8}
+    adapted = fast(model, caplog, **inputs)
+    with model.disable_adapter():
+        assert not torch.equal(model.generate(**inputs), adapted)
+    assert torch.equal(fast(model, caplog, **inputs), adapted)
+
+
+def test_a_dead_model_frees_its_decoder(device):
+    model = compiled(device=device, num_hidden_layers=1)
+    model.generate(**prompt(model), max_new_tokens=3)
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
+
+
+def test_repeated_blocks_are_compiled_once(monkeypatch):
+    def pieces(layers):
+        found = []
+        monkeypatch.setattr(
+            Backend, "compile_graph", lambda self, gm, inputs, patches: found.append(gm) or gm.forward
+        )
+        model = compiled(num_hidden_layers=layers)
+        model.generate(**prompt(model), max_new_tokens=2)
+        return len(found), sum(len(gm.graph.nodes) for gm in found)
+
+    (few, few_nodes), (many, many_nodes) = pieces(3), pieces(6)
+    assert few == many == 8 and few_nodes == many_nodes
+
+
+@pytest.mark.slow
+def test_through_inductor(monkeypatch, caplog):
+    monkeypatch.undo()
+    model = compiled("gemma2", num_hidden_layers=4)
+    inputs = prompt(model) | WITH_OUTPUTS | {"max_new_tokens": 8}
+    actual = fast(model, caplog, **inputs)
+    with torch.compiler.set_stance("force_eager"), fake_quantized():
+        assert_same(actual, own_loop(model, **inputs))
+    counters.clear()
+    fast(model, caplog, **prompt(model, 5, 300), max_new_tokens=2)
+    assert not counters["stats"]
