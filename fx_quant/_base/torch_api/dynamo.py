@@ -127,13 +127,14 @@ never_compile_alone(active_backend)
 never_compile_alone(frames_being_traced)
 
 
-def mark_varying(tensor: torch.Tensor, axes: tuple[int, ...], most_rows: int | None = None) -> None:
-    """Have these axes traced as symbols, unless the model fixes them. `most_rows` bounds the first axis."""
-    for axis in axes:
-        if axis == 0 and most_rows and len(tensor) > 1:
-            torch._dynamo.mark_dynamic(tensor, axis, min=2, max=most_rows)
-        else:
-            torch._dynamo.maybe_mark_dynamic(tensor, axis)
+def mark_varying(tensor: torch.Tensor, axes: tuple[int, ...]) -> None:
+    """Have these axes traced as symbols, unless the model fixes them."""
+    torch._dynamo.maybe_mark_dynamic(tensor, axes)
+
+
+def assume(condition: Any) -> None:
+    """Guard on `condition`, so that the compiler can rely on it."""
+    torch._check(condition)
 
 
 def assume_equal(size: Any, *others: Any) -> None:

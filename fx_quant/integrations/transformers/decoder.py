@@ -55,6 +55,8 @@ def _step(model: Any, state: State, sliding: tuple[bool, ...], options: Any, is_
         *(part.shape[0] for pair in (*state.pairs, *state.cross) for part in pair),
     )
     dynamo.assume_equal(length, *(part.shape[2] for pair in state.pairs for part in pair))
+    if state.tokens.shape[1] == 1 and batch <= _SMALL_BATCH:
+        dynamo.assume(batch <= _SMALL_BATCH)
     arguments = dict(options)
     if state.positions is not None:
         dynamo.assume_equal(batch, state.positions.shape[0])
@@ -148,11 +150,10 @@ class Decoder:
     def _call(self, state: State, *, is_cross_filled: bool) -> tuple[Callable[[], Tensor], Any]:
         model, compiler, (batch, count) = self._model, compiler_of(self._model), state.tokens.shape
         assert compiler is not None
-        has_few_rows = count == 1 and batch <= _SMALL_BATCH
         for tensor, axes in _varying(state):
-            dynamo.mark_varying(tensor, axes, most_rows=_SMALL_BATCH if has_few_rows else None)
+            dynamo.mark_varying(tensor, axes)
         compiled = compiler.function(
-            _step, (batch == 1, count == 1, has_few_rows, is_cross_filled), in_pieces=True
+            _step, (batch == 1, count == 1, is_cross_filled), in_pieces=True
         )
         arguments = model, state, self._sliding, self._request.options, is_cross_filled
 
