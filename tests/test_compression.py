@@ -197,6 +197,27 @@ def test_rules_choose_layers_and_a_compile_with_no_config_follows_them():
     assert error(actual, rewrite(model, x, config=config)[0]) < 1e-6
 
 
+@pytest.mark.parametrize("way", ["as it is", "copied", "loaded"])
+def test_a_linear_that_is_added_later_is_announced_and_one_left_alone_is_not(way, tmp_path):
+    model, x = compress(siblings(), Config(rules=[Rule("layers.0", None)])), torch.randn(4, 64)
+    if way == "loaded":
+        fx_quant.save(model, tmp_path)
+        model = fx_quant.load(siblings(), tmp_path)
+    model = copy.deepcopy(model) if way == "copied" else model
+    assert reasons(rewrite(model, x, config=None)[1].report()) == {"layers.0": "it is not compressed"}
+    model.layers.append(nn.Linear(64, 16))
+    with pytest.warns(FallbackWarning, match="added after the model was compressed"):
+        assert "added after" in reasons(rewrite(model, x, config=None)[1].report())["layers.3"]
+    assert not reasons(rewrite(model, x)[1].report())
+    compress(model, Config(rules=[Rule("layers.0", None)]))
+    assert list(reasons(rewrite(model, x, config=None)[1].report())) == ["layers.0"]
+
+
+def test_a_linear_beside_a_compressed_part_is_not_announced():
+    model = nn.Sequential(compress(siblings()), nn.Linear(128, 8))
+    assert list(reasons(rewrite(model, torch.randn(4, 64), config=None)[1].report())) == ["1"]
+
+
 def test_a_config_that_disagrees_with_the_storage_is_announced():
     model, x = compress(one_linear(64, 32), Config(recipe="nf4")), torch.randn(4, 64)
     with pytest.warns(FallbackWarning, match="compressed as nf4 run as that, and not as fp8_rowwise"):

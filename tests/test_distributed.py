@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import fx_quant
 from fx_quant import Config, Rule
 from fx_quant.runtime.cache import entries as weight_cache
-from tests.support import ALL, error, reasons, rewritten
+from tests.support import ALL, EagerBackend, TracingBackend, compressed, error, reasons, rewritten
 
 pytestmark = pytest.mark.slow
 
@@ -103,6 +104,57 @@ def tensor_parallel(model, single, x, rank):
             assert 0.005 < error(ours.full_tensor(), theirs.full_tensor()) < FP8_ERROR
 
 
+def with_lora(model):
+    lora = peft.LoraConfig(r=4, target_modules=["up", "down"], init_lora_weights=False)
+    return peft.get_peft_model(fx_quant.compress(model), lora)
+
+
+def assert_lora_trains_alike(run, backend, model, single, x, rank):
+    """Against one process that is quantized too, so the tolerance is far below FP8's error."""
+    alone = EagerBackend(None)
+    compiled = torch.compile(single, backend=alone)
+    pairs = [
+        pair for pair in zip(model.parameters(), single.parameters(), strict=True) if pair[1].requires_grad
+    ]
+    assert len(pairs) == 8
+    for _ in range(2):
+        result, expected = run(x[rank]), compiled(x)
+        assert error(result, expected[rank]) < 1e-3 < error(result, single(x[rank]))
+        for output in (result, expected):
+            output.square().mean().backward()
+        for ours, theirs in pairs:
+            assert error(whole(ours.grad), theirs.grad) < 5e-3
+            with torch.no_grad():
+                for parameter in (ours, theirs):
+                    parameter.mul_(-1.5).grad = None
+    layers = [name.removesuffix(".weight") for name in compressed(single)]
+    assert len(layers) == 4 and rewritten(backend.report()) == rewritten(alone.report()) == layers
+    assert rewritten(fx_quant.report(model)) == layers and reasons(backend.report()) == reasons(
+        alone.report()
+    )
+
+
+def ddp_with_lora(model, _, x, rank):
+    model, backend = with_lora(model), TracingBackend(None)
+    single = copy.deepcopy(model)
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 1024
+    wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.003, broadcast_buffers=False)
+    assert_lora_trains_alike(torch.compile(wrapped, backend=backend), backend, model, single, x, rank)
+
+
+def fsdp_with_lora(model, _, x, rank):
+    model, backend, mesh = with_lora(model), TracingBackend(None), init_device_mesh("cpu", (2,))
+    single = copy.deepcopy(model)
+    for block in model.blocks:
+        block.compile(backend=backend)
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
+    assert_lora_trains_alike(model, backend, model, single, x, rank)
+    for ours, theirs in zip(model.buffers(), single.buffers(), strict=True):
+        assert type(ours) is torch.Tensor and torch.equal(ours.float(), theirs.float())
+
+
 def run(rank, scenario, store):
     warnings.simplefilter("error", fx_quant.FallbackWarning)
     torch.set_num_threads(1)
@@ -113,7 +165,7 @@ def run(rank, scenario, store):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("scenario", [ddp, fsdp, tensor_parallel])
+@pytest.mark.parametrize("scenario", [ddp, fsdp, tensor_parallel, ddp_with_lora, fsdp_with_lora])
 def test_two_ranks_match_one_process(scenario, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(run, (scenario, tmp_path / "store"), nprocs=2)

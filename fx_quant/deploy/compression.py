@@ -127,7 +127,7 @@ class Plan:
     def _objection(
         self, owner: Owner, packing: Packing, siblings: list[int], device: torch.device
     ) -> str | None:
-        if any(part.startswith("lora_") for part in owner.name.split(".")):
+        if owner.is_adapter:
             return "it is a LoRA adapter"
         config = self._config
         gpu = GPUS[config.target] if config.target else gpu_of(device)

@@ -4,12 +4,24 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 Table = dict[str, Any]
 
+_CONSIDERED = "_fx_quant_considered"
+
 # By the package that a model's class comes from.
 _INTEGRATIONS = dict.fromkeys(["transformers", "peft"], "fx_quant.integrations.transformers:LIBRARY")
+_INTEGRATIONS["diffusers"] = "fx_quant.integrations.diffusers:LIBRARY"
+# By the attributes in which a library keeps its hooks on a module.
+_OFFLOADERS = {
+    "_hf_hook": "fx_quant.integrations.accelerate:OFFLOADER",
+    "_old_forward": "fx_quant.integrations.accelerate:OFFLOADER",
+    "_diffusers_hook": "fx_quant.integrations.diffusers:OFFLOADER",
+}
+# What is assigned as a module is hooked or unhooked.
+HOOKING_ATTRIBUTES = frozenset(["forward", "_diffusers_hook"])
 
 
 class Library:
@@ -43,6 +55,23 @@ class Library:
         return None
 
 
+class Offloader:
+    """A library that loads a module's tensors when the module is called, which a `Storage` never is."""
+
+    def adopt(self, layer: nn.Module) -> None:
+        """Called whenever a layer with compressed weights, or one of those, may have been hooked."""
+
+    def fetcher(self, storage: Any) -> tuple[Callable[[str], Tensor], torch.device] | None:
+        """What reads an offloaded tensor by name, and the device that it reads to."""
+        return None
+
+
+def offloaders_of(*modules: nn.Module) -> list[Offloader]:
+    """Those that have a hook on any of the modules."""
+    hooked = (place for name, place in _OFFLOADERS.items() if any(name in vars(each) for each in modules))
+    return list(map(pkgutil.resolve_name, dict.fromkeys(hooked)))
+
+
 def library_of(model_class: type) -> Library:
     packages = (kind.__module__.partition(".")[0] for kind in model_class.__mro__)
     known = next((package for package in packages if package in _INTEGRATIONS), None)
@@ -51,4 +80,10 @@ def library_of(model_class: type) -> Library:
 
 def after_compress(model: nn.Module) -> None:
     for module in model.modules():
+        vars(module)[_CONSIDERED] = True
         library_of(type(module)).after_compress(module)
+
+
+def was_considered(module: nn.Module) -> bool:
+    """Whether the module was part of a model when that was compressed or loaded."""
+    return _CONSIDERED in vars(module)

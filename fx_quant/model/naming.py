@@ -18,6 +18,7 @@ from fx_quant._base.torch_api.modules import (
     own_parameters,
     own_tensor,
 )
+from fx_quant.model.libraries import was_considered
 from fx_quant.model.storage import Storage, storages_of
 
 HEAD, ROUTER = "an output head", "a MoE router"
@@ -47,6 +48,11 @@ class Owner:
     is_linear: bool = True  # As far as the module's type tells, before it has run.
     is_gathered: bool = False  # FSDP fills the weight for each call, and frees it afterwards.
     is_compressed: bool = False
+    is_late: bool = False  # It was put into a model that had been compressed already.
+
+    @property
+    def is_adapter(self) -> bool:
+        return any(part.startswith("lora_") for part in self.name.split("."))
 
     @property
     def parameter(self) -> str:
@@ -84,9 +90,11 @@ class Names:
         tables = {
             id(own_parameters(m).get("weight")) for m in modules.values() if isinstance(m, nn.Embedding)
         }
+        considered = {name for name, module in modules.items() if was_considered(module)}
         for path, module in modules.items():
             name, _, parametrized = f".{path}".partition(".parametrizations.")
             name = name.removeprefix(".")
+            is_late = bool(considered) and name not in considered and not considered.isdisjoint(_above(name))
             for attribute, storage in storages_of(module).items():
                 owner = Owner(name, attribute, _role(name, modules), is_compressed=True)
                 for part in ("data", "scale"):
@@ -98,8 +106,8 @@ class Names:
                 if tensor is None:
                     continue
                 role = HEAD if id(tensor) in tables else _role(name, modules)
-                traits = _is_linear(modules[name], tensor), is_fsdp_managed(module)
-                owner = Owner(name, parametrized or attribute, role, *traits)
+                traits = _is_linear(modules[name], attribute, tensor), is_fsdp_managed(module)
+                owner = Owner(name, parametrized or attribute, role, *traits, is_late=is_late)
                 self._owners[id(tensor)].append(owner)
                 self.slots.setdefault(id(tensor), Slot(module, attribute))
                 if tensor.dim() >= 2:
@@ -177,11 +185,18 @@ def _is_module_method(frame: FrameType) -> bool:
     )
 
 
+def _above(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:depth]) for depth in range(len(parts))]
+
+
 def _clean(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
 
 
-def _is_linear(module: nn.Module, tensor: Tensor) -> bool:
+def _is_linear(module: nn.Module, attribute: str, tensor: Tensor) -> bool:
+    if "scale" in attribute or "zero_point" in attribute:  # Another library has quantized the layer.
+        return False
     known = isinstance(module, nn.Linear | nn.MultiheadAttention) or _is_conv1d(module)
     experts = type(module).__name__.endswith("Experts")
     return (known and tensor.dim() == 2) or (experts and tensor.dim() == 3)

@@ -7,11 +7,15 @@ import torch
 from torch import Tensor
 
 from fx_quant._base.torch_api.operators import schema_of
-from fx_quant._base.torch_api.tensors import no_torch_function, tree_map_only, wrapper_like
+from fx_quant._base.torch_api.tensors import no_torch_function, tree_leaves, tree_map_only, wrapper_like
 
 REFUSAL = (
     "A compressed weight cannot be changed, since rounding would lose the change. Change the original "
     "model, for instance by merging a LoRA into it, and then compress that."
+)
+NO_VALUES = (
+    "A compressed weight was used while it is on the meta device, where it has no values. If accelerate has "
+    "offloaded it, name the class of the module that uses it in preload_module_classes."
 )
 
 
@@ -23,6 +27,7 @@ class ReadOnly(Tensor):
 
     compute: Callable[[], Tensor]
     geometry: Tensor
+    source: object = None  # What it is the whole weight of. A view has none.
     __torch_function__ = no_torch_function
 
     def __new__(cls, compute: Callable[[], Tensor], geometry: Tensor, device: torch.device) -> "ReadOnly":
@@ -43,6 +48,12 @@ class ReadOnly(Tensor):
         for index, parameter in enumerate(schema_of(op).arguments):
             if parameter.is_write:
                 tree_map_only(cls, _refuse, args[index] if index < len(args) else kwargs.get(parameter.name))
+        # Some CPU products take a meta operand, and return uninitialized memory.
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        if any(isinstance(each, cls) and each.is_meta for each in tensors) and any(
+            each.dim() and not each.is_meta for each in tensors
+        ):
+            raise RuntimeError(NO_VALUES)
         args, kwargs = tree_map_only(cls, lambda tensor: tensor.compute(), (args, kwargs))
         return op(*args, **kwargs)
 

@@ -4,6 +4,7 @@ The weight becomes a property that dequantizes. So any code that reads it still 
 shows the stored tensors, which the passes hand straight to the GEMM.
 """
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from fx_quant import ops
 from fx_quant._base.torch_api.modules import own_children, own_parameters
 from fx_quant.config.calibration import STATISTICS, TENSOR_NAMES, Calibration, with_derived
-from fx_quant.model import extensions
+from fx_quant.model import extensions, libraries
 from fx_quant.model.read_only import REFUSAL, ReadOnly
 from fx_quant.numerics import quantization
 from fx_quant.numerics.spec import Spec, fit
@@ -23,6 +24,9 @@ from fx_quant.recipes import Recipe
 
 SUFFIX = "_storage"
 PARTS = ("data", "scale", *TENSOR_NAMES)
+
+# The modules that have held each Storage. Kept out of the Storage, which has to stay fit for a pickle.
+_holders: "weakref.WeakKeyDictionary[Storage, weakref.WeakSet[nn.Module]]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -80,11 +84,29 @@ class Storage(nn.Module):
 
     def weight(self) -> Tensor:
         if torch.compiler.is_compiling():
-            return self.dequantized()
+            return self._dequantize(self.data, self.scale, self.dtype)
         geometry = torch.empty(self.packing.outputs, self.packing.width, dtype=self.dtype, device="meta")
-        return ReadOnly(
-            self.dequantized, geometry.T if self.packing.is_transposed else geometry, self.data.device
+        (read, device), dtype = self._reader(), self.dtype
+        weight = ReadOnly(
+            lambda: self._dequantize(read("data"), read("scale"), dtype),
+            geometry.T if self.packing.is_transposed else geometry,
+            device,
         )
+        weight.source = self
+        return weight
+
+    def _reader(self) -> tuple[Callable[[str], Tensor], torch.device]:
+        for offloader in libraries.offloaders_of(self) if self.data.is_meta else ():
+            if fetcher := offloader.fetcher(self):
+                return fetcher
+        # These aliases keep their memory for a backward pass, even if the buffers are offloaded before it.
+        return {"data": self.data.detach(), "scale": self.scale.detach()}.__getitem__, self.data.device
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in libraries.HOOKING_ATTRIBUTES:
+            for holder in list(_holders.get(self, ())):
+                _offer_to_offloaders(holder)
 
     def extra_repr(self) -> str:
         return f"{self.packing.recipe}{', centred' if 'mean' in self.calibration else ''}"
@@ -95,8 +117,12 @@ class Storage(nn.Module):
         return {name: held for name in TENSOR_NAMES if (held := getattr(self, name, None)) is not None}
 
     def dequantized(self) -> Tensor:
+        read, _ = self._reader()
+        return self._dequantize(read("data"), read("scale"), self.dtype)
+
+    def _dequantize(self, data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
         width, format, tile, is_transposed = self._decoding
-        weight = ops.dequantize(self.data, self.scale, width, self.dtype, format, tile)
+        weight = ops.dequantize(data, scale, width, dtype, format, tile)
         return weight.t() if is_transposed else weight
 
     @property
@@ -147,6 +173,7 @@ def set_weight(module: nn.Module, attribute: str, weight: Storage | nn.Parameter
         own_parameters(module)[attribute] = weight
     if attributes := frozenset(storages_of(module)):
         extensions.extend(module, compressed_members, attributes)
+        _remember_holder(module)
     else:
         extensions.retract(module, compressed_members)
 
@@ -158,13 +185,28 @@ def compressed_members(plain: type[nn.Module], attributes: frozenset[str]) -> di
     def guarded_setattr(module: nn.Module, name: str, value: Any) -> None:
         if name not in attributes:
             plain.__setattr__(module, name, value)
+            if name in libraries.HOOKING_ATTRIBUTES:
+                _offer_to_offloaders(module)
         # PEFT assigns a layer's weight back to it when it unloads an adapter.
-        elif getattr(value, "compute", None) != storages_of(module)[name].dequantized:
+        elif getattr(value, "source", None) is not storages_of(module)[name]:
             raise RuntimeError(REFUSAL)
 
-    return {"__setattr__": guarded_setattr} | {
-        attribute: getter(attribute + SUFFIX) for attribute in attributes
-    }
+    def set_state(module: nn.Module, state: Any) -> None:
+        plain.__setstate__(module, state)
+        _remember_holder(module)
+
+    getters = {attribute: getter(attribute + SUFFIX) for attribute in attributes}
+    return {"__setattr__": guarded_setattr, "__setstate__": set_state} | getters
+
+
+def _remember_holder(module: nn.Module) -> None:
+    for storage in storages_of(module).values():
+        _holders.setdefault(storage, weakref.WeakSet()).add(module)
+
+
+def _offer_to_offloaders(layer: nn.Module) -> None:
+    for offloader in libraries.offloaders_of(layer, *storages_of(layer).values()):
+        offloader.adopt(layer)
 
 
 def _kind(tensor: Tensor | None) -> str:

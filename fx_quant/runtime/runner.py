@@ -24,13 +24,14 @@ from fx_quant.graph import subgraphs
 from fx_quant.graph.nodes import value
 from fx_quant.graph.weights import is_parameter
 from fx_quant.model import naming
+from fx_quant.model.libraries import offloaders_of
 from fx_quant.model.naming import Names
 from fx_quant.runtime.bindings import Binding, Plan, signature_of
 from fx_quant.runtime.cache import watch
 from fx_quant.runtime.hoisting import Hoisted
 from fx_quant.runtime.inductor import Compile, Compiled, LateVariant
 from fx_quant.runtime.ledger import outcome_of
-from fx_quant.runtime.rewrite import rewrite
+from fx_quant.runtime.rewrite import Rewritten, Settings, rewrite
 
 if TYPE_CHECKING:
     from fx_quant.runtime.backend import Backend
@@ -129,7 +130,7 @@ class GraphRunner:
     def _plan(self, args: Sequence[Any], names: Names, *, is_tracing: bool, covers_model: bool) -> Plan:
         settings = self._backend.settings
         rewritten = rewrite(self._graph, args, self._held, names, settings)
-        if self._is_last_compile and self._code is not None:
+        if self._is_last_compile and self._code is not None and not _can_spare(rewritten, names, settings):
             rewritten.fallbacks.append(_AT_THE_LIMIT.format(self._code.co_qualname))
         gm, hoisted = rewritten.gm, rewritten.hoisted
         text = _text_of(gm, hoisted)
@@ -162,9 +163,19 @@ class GraphRunner:
 
 
 def _is_held_by_a_module(placeholder: Node) -> bool:
-    is_held = is_parameter(placeholder) or dynamo.is_static_input(placeholder)
+    is_held = (
+        is_parameter(placeholder)
+        or dynamo.is_static_input(placeholder)
+        or dynamo.is_held_under_fsdp(placeholder)
+    )
     tensor = value(placeholder)
     return is_held and isinstance(tensor, Tensor) and all(isinstance(size, int) for size in tensor.shape)
+
+
+def _can_spare(rewritten: Rewritten, names: Names, settings: Settings) -> bool:
+    """Whether this frame's recompile limit costs no layer, since hooked ones have frames of their own."""
+    are_hooked = bool(names.storages) and all(map(offloaders_of, names.storages.values()))
+    return settings.follows_storage and are_hooked and not any(each.rewritten for each in rewritten.layers)
 
 
 def _forget(runner: "weakref.ref[GraphRunner]", binding: Binding) -> None:

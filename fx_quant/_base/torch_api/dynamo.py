@@ -1,12 +1,14 @@
 """Dynamo: the frame that is being compiled, and what it records about a graph's inputs."""
 
 import contextlib
+import inspect
 import itertools
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext, detect_fake_mode, tracing
@@ -30,6 +32,12 @@ def is_erased(node: Node) -> bool:
 def is_static_input(placeholder: Node) -> bool:
     """Whether Dynamo takes this input for a parameter or a buffer."""
     return bool(placeholder.meta.get("tensor_dict", {}).get(_STATIC_INPUT))
+
+
+def is_held_under_fsdp(placeholder: Node) -> bool:
+    """Whether a module that FSDP manages holds this input. Dynamo does not mark such a buffer as static."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    return source is not None and source.guard_source.is_fsdp_module()
 
 
 def mark_static_input(placeholder: Node) -> None:
@@ -125,3 +133,26 @@ def clean_up_later() -> Callable[[], None]:
 
 never_compile_alone(active_backend)
 never_compile_alone(frames_being_traced)
+
+
+@never_compile_alone
+def call_past_outer_limits(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function`, which the `torch.compile` in progress compiles even below a frame at its limit.
+
+    A frame that has reached the recompile limit stops all compiling in what it calls.
+    """
+    callback = set_eval_frame(None)
+    try:
+        set_eval_frame(_innermost_callback() if callback is False else callback)
+        return function(*args, **kwargs)
+    finally:
+        set_eval_frame(callback)
+
+
+def _innermost_callback() -> Any:
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "compile_wrapper" and frame.f_globals is vars(torch._dynamo.eval_frame):
+            return torch._dynamo.eval_frame._callback_from_stance(frame.f_locals["callback"])
+        frame = frame.f_back
+    return False

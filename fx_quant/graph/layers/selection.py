@@ -11,6 +11,7 @@ from fx_quant.graph.nodes import (
 )
 from fx_quant.model import costs
 from fx_quant.model.choice import Choice, choose
+from fx_quant.model.naming import Owner
 from fx_quant.recipes import Recipe
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def select(layers: list[Layer], ctx: "PassContext") -> list[tuple[Layer, Recipe]
 def _choose(layer: LayerCall, ctx: "PassContext") -> Choice:
     storage = ctx.storages.get(layer.owner.parameter)
     if ctx.follows_storage and ctx.storages:
-        return Choice(storage.packing.recipe) if storage else Choice(None, "it is not compressed")
+        return Choice(storage.packing.recipe) if storage else _uncompressed(layer.owner, ctx)
     choice = choose(ctx.config, layer.owner)
     if storage and choice.recipe and storage.packing.spec_under(choice.recipe) != storage.packing.spec:
         ctx.fallbacks.append(
@@ -55,6 +56,17 @@ def _choose(layer: LayerCall, ctx: "PassContext") -> Choice:
         )
         return Choice(storage.packing.recipe)
     return choice
+
+
+def _uncompressed(owner: Owner, ctx: "PassContext") -> Choice:
+    # By default, `compress` would have left a head, a router or an adapter alone too.
+    if owner.is_late and owner.is_linear and not owner.role and not owner.is_adapter:
+        ctx.fallbacks.append(
+            f"linears such as {owner.name.rpartition('.')[2]!r} were added after the model was compressed, "
+            "so they keep the model's own precision. Add them before fx_quant.compress, or call it again."
+        )
+        return Choice(None, "it was added after the model was compressed")
+    return Choice(None, "it is not compressed")
 
 
 def _device_obstacle(layer: LayerCall, recipe: Recipe, ctx: "PassContext") -> str | None:

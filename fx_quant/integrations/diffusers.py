@@ -1,0 +1,115 @@
+"""Hugging Face's diffusers and its group offloading. Its other kinds of offloading are accelerate's."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from fx_quant._base.torch_api import dynamo
+from fx_quant.integrations.frames import frame_for
+from fx_quant.model import extensions
+from fx_quant.model.libraries import Library, Offloader
+from fx_quant.model.storage import Storage, storages_of
+
+_REGISTRY, _GROUP_HOOK = "_diffusers_hook", "group_offloading"
+
+
+class Diffusers(Library):
+    def after_compress(self, module: nn.Module) -> None:
+        is_model = any(kind.__name__ == "ModelMixin" for kind in type(module).__mro__)
+        if is_model and _is_compressed(module):
+            extensions.extend(module, model_members)
+
+
+class GroupOffloading(Offloader):
+    def adopt(self, layer: nn.Module) -> None:
+        _restore_after_streaming(layer)
+        if not _is_ours(inspect.unwrap(layer.forward, stop=_is_ours)):
+            call = functools.partial(_call_hooked, layer, layer.forward)
+            vars(layer)["forward"] = functools.update_wrapper(call, layer.forward)
+
+
+LIBRARY, OFFLOADER = Diffusers(), GroupOffloading()
+
+
+def model_members(plain: type[nn.Module]) -> dict[str, Any]:
+    """What the class of a compressed model gains."""
+
+    def assign(model: nn.Module, name: str, value: Any) -> None:
+        plain.__setattr__(model, name, value)
+        if name == "forward" and _REGISTRY in vars(model):  # Group offloading hooks the model itself last.
+            for module in model.modules():
+                _restore_after_streaming(module)
+                # Hooks in its loop make Dynamo skip the model's own forward, and so the layers that it calls.
+                if storages_of(module):
+                    OFFLOADER.adopt(module)
+
+    def save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not _is_compressed(model):  # A new instance of the same class.
+            return plain.save_pretrained(model, *args, **kwargs)  # type: ignore[attr-defined]
+        raise RuntimeError(
+            "save_pretrained would write a checkpoint that loads without the compressed weights. Use "
+            "fx_quant.save(model, dir)."
+        )
+
+    return {"__setattr__": assign, "save_pretrained": save_pretrained}
+
+
+def _is_compressed(module: nn.Module) -> bool:
+    return any(isinstance(each, Storage) for each in module.modules())
+
+
+def _group_hook(module: nn.Module) -> Any:
+    registry = getattr(module, _REGISTRY, None)
+    return None if registry is None else registry.get_hook(_GROUP_HOOK)
+
+
+def _restore_after_streaming(module: nn.Module) -> None:
+    """With a stream, a group offloads only the parameters of its modules, but all tensors that it lists."""
+    hook = _group_hook(module)
+    if hook is None or hook.group.stream is None:
+        return
+    group = hook.group
+    if any(map(_is_compressed, group.modules)):
+        members = nn.ModuleList(group.modules)
+        # It also looks at its first parameter to see whether it is loaded, and a layer may have none.
+        group.parameters = [*group.parameters, *members.parameters(), *members.buffers()]
+        group.modules = []
+
+
+def _is_ours(forward: object) -> bool:
+    return isinstance(forward, functools.partial) and forward.func is _call_hooked
+
+
+@dynamo.never_compile_alone
+def _call_hooked(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() and not _is_offloaded(layer):
+        return forward(*args, **kwargs)
+    args, kwargs = _load(layer, args, kwargs)
+    try:
+        return frame_for(layer)(forward, *args, **kwargs)
+    finally:
+        _unload(layer)
+
+
+def _is_offloaded(layer: nn.Module) -> bool:
+    return any(_group_hook(each) is not None for each in (layer, *storages_of(layer).values()))
+
+
+@torch.compiler.disable
+def _load(layer: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Under a layer whose type diffusers does not know, the hook is on the Storage, which nothing calls."""
+    for storage in storages_of(layer).values():
+        if hook := _group_hook(storage):
+            args, kwargs = hook.pre_forward(storage, *args, **kwargs)
+    return args, kwargs
+
+
+@torch.compiler.disable
+def _unload(layer: nn.Module) -> None:
+    for storage in storages_of(layer).values():
+        if hook := _group_hook(storage):
+            hook.post_forward(storage, None)

@@ -1,0 +1,157 @@
+"""Compressed diffusers models."""
+
+import copy
+
+import accelerate
+import pytest
+import torch
+from torch import nn
+
+import fx_quant
+from fx_quant import FallbackWarning, compress
+from fx_quant.runtime.backend import Backend
+from tests.support import SAME_BUT_FOR_ROUNDING, EagerBackend, error, rewrite, rewritten
+from tests.test_offloading import assert_all_ran_quantized, stored
+from tests.test_warm_calls import Counting
+
+diffusers = pytest.importorskip("diffusers")
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def tiny_flux():
+    sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "axes_dims_rope": (4, 4, 8)}
+    inputs = {"in_channels": 16, "joint_attention_dim": 48, "pooled_projection_dim": 32}
+    return diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, **sizes, **inputs).eval()
+
+
+def denoise(model, device="cpu"):
+    generator = torch.Generator().manual_seed(1)
+    shapes = (1, 8, 16), (1, 4, 48), (1, 32), (1,), (8, 3), (4, 3)
+    return model(*(torch.randn(shape, generator=generator).to(device) for shape in shapes)).sample
+
+
+class Pipeline(diffusers.DiffusionPipeline):
+    model_cpu_offload_seq = "transformer"
+
+    def __init__(self, transformer):
+        self.register_modules(transformer=transformer)
+
+
+def offload(pipeline, way, device, **options):
+    if (way, device) == ("sequential", "cpu"):  # diffusers would pass "cpu:0", which accelerate cannot take.
+        accelerate.cpu_offload(pipeline.transformer, device)
+    elif way in ("model", "sequential"):
+        getattr(pipeline, f"enable_{way}_cpu_offload")(device=device)
+    else:
+        options |= {"num_blocks_per_group": 1} if way == "block_level" else {}
+        pipeline.transformer.enable_group_offload(torch.device(device), offload_type=way, **options)
+
+
+WAYS = ["model", "sequential", "block_level", "leaf_level"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", WAYS)
+def test_offloading(way):
+    model, backend = compress(tiny_flux()), Counting(None)
+    eager, pipeline = denoise(model), Pipeline(model)
+    offload(pipeline, way, "cpu")
+    assert torch.equal(denoise(model), eager)
+    compiled, runs = torch.compile(model, backend=backend), []
+    for _ in range(4):
+        assert 1e-3 < error(denoise(compiled), eager) < 0.06
+        pipeline.maybe_free_model_hooks()
+        runs.append(backend.runs)
+    assert runs[1] == runs[-1]
+    assert_all_ran_quantized(model, backend)
+    assert all(tensor.is_meta == (way == "sequential") for tensor in stored(model))
+    pipeline.remove_all_hooks()
+    assert torch.equal(denoise(model), eager)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("way", "options"), [*((way, {}) for way in WAYS), *((way, {"use_stream": True}) for way in WAYS[2:])]
+)
+def test_offloading_from_a_gpu(way, options, monkeypatch):
+    if way in ("sequential", "leaf_level"):  # Inductor would take minutes over their many small graphs.
+        monkeypatch.setattr(Backend, "compile_graph", lambda self, gm, inputs, patches: gm.forward)
+    model = compress(tiny_flux())
+    eager, pipeline = denoise(copy.deepcopy(model).cuda(), "cuda"), Pipeline(model)
+    offload(pipeline, way, "cuda", **options)
+
+    def call():
+        result = denoise(model, "cuda")
+        pipeline.maybe_free_model_hooks()
+        # With a stream, diffusers may have prefetched a group for the next call.
+        left = sum(tensor.is_cuda for tensor in stored(model))
+        assert left <= (len(stored(model)) // 4 if options else 0)
+        return result
+
+    assert all(error(call(), eager) < 1e-4 for _ in range(2))
+    backend = fx_quant.compile(model)
+    results = [call() for _ in range(3)]
+    assert 1e-3 < error(results[0], eager) < 0.06 and error(results[2], results[0]) < SAME_BUT_FOR_ROUNDING
+    assert_all_ran_quantized(model, backend)
+
+
+def test_a_group_with_a_stream_offloads_the_compressed_weights_too():
+    """With a stand-in for the stream, this runs diffusers' own code for the way back."""
+    model = compress(tiny_flux())
+    offload(Pipeline(model), "block_level", "cpu")
+    block = model.transformer_blocks[0]
+    group = block._diffusers_hook.get_hook("group_offloading").group
+    group.stream, group.record_stream = object(), True
+    group.cpu_param_dict = {tensor: tensor.clone() for tensor in (*block.parameters(), *block.buffers())}
+    model.forward = model.forward  # As the hook that diffusers adds last does.
+    group.offload_()
+    assert all(each.data_ptr() == on_host.data_ptr() for each, on_host in group.cpu_param_dict.items())
+
+
+class Conv1D(nn.Module):
+    """Like that of transformers, which leaf-level offloading does not know."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(32, 32))
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+def test_leaves_on_disk_whose_memory_is_uninitialized_between_calls(tmp_path):
+    model, x = compress(nn.Sequential(Conv1D(), nn.Linear(32, 16, bias=False))), torch.randn(4, 32)
+
+    def gradient():
+        with torch.enable_grad():
+            return torch.autograd.grad(model(x.requires_grad_()).square().sum(), x)[0]
+
+    expected, quantized = gradient(), rewrite(model, x, config=None)[0]
+    diffusers.hooks.apply_group_offloading(
+        model, "cpu", offload_type="leaf_level", offload_to_disk_path=str(tmp_path)
+    )
+    assert torch.equal(gradient(), expected) and torch.equal(rewrite(model, x, config=None)[0], quantized)
+
+
+@pytest.mark.slow
+def test_projections_that_are_fused_after_compressing():
+    model, backend = compress(tiny_flux()), EagerBackend(None)
+    eager = denoise(model)
+    model.fuse_qkv_projections()
+    with pytest.warns(FallbackWarning, match="'to_(added_)?qkv' were added after the model was compressed"):
+        assert error(denoise(torch.compile(model, backend=EagerBackend(None))), eager) < 0.06
+    assert error(denoise(torch.compile(compress(model), backend=backend)), eager) < 0.06
+    assert "transformer_blocks.0.attn.to_qkv" in rewritten(backend.report())
+
+
+def test_save_pretrained_is_refused(tmp_path):
+    model = compress(tiny_flux())
+    with pytest.raises(RuntimeError, match=r"fx_quant\.save"):
+        model.save_pretrained(tmp_path)
+    fx_quant.save(model, tmp_path)
+    assert torch.equal(denoise(fx_quant.load(tiny_flux(), tmp_path)), denoise(model))
