@@ -15,9 +15,12 @@ from torch._dynamo.utils import counters
 from transformers import DynamicCache, StaticCache
 
 import fx_quant
+from fx_quant._base.gpus import GPUS
 from fx_quant.integrations.transformers import decoder, private
-from fx_quant.runtime import runner
+from fx_quant.runtime import in_place, runner
 from fx_quant.runtime.backend import Backend
+from fx_quant.testing import generated
+from fx_quant.testing.launches import find_launches
 from tests.support import ALL, error, fake_quantized, reasons
 from tests.test_models import DECODER, MODELS, TOKEN_IDS
 
@@ -381,3 +384,17 @@ def test_through_inductor(monkeypatch, caplog):
     counters.clear()
     fast(model, caplog, **prompt(model, 5, 300), max_new_tokens=2)
     assert not counters["stats"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch", [1, 2])
+def test_the_launches_of_a_block(batch, monkeypatch):
+    backend = generated._SimulatedBackend(GPUS["sm90"], ALL, None, None)
+    monkeypatch.setattr(in_place, "backend", lambda *args, **kwargs: backend)
+    model = build(num_hidden_layers=3).bfloat16()
+    fx_quant.compile(model)
+    model.generate(**prompt(model, batch), max_new_tokens=2)
+    prefill, decode = ([launch.kind for launch, _ in find_launches(backend.sources[i])] for i in (1, 5))
+    after = ["quantize", "scaled_mm", "rmsnorm_fp8", "scaled_mm", "activation_fp8", "scaled_mm"]
+    assert prefill == ["scaled_mm", *["pointwise"] * 2, "attention", *after]
+    assert decode == ["scaled_mm", *["pointwise"] * 2, "attention", "attention", *after]

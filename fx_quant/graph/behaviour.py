@@ -4,6 +4,7 @@ The schemas of the ops that it reaches say what it writes, so no spelling needs 
 """
 
 import contextlib
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,8 @@ from fx_quant.graph.builder import evaluate, tracing_on
 from fx_quant.graph.nodes import op_name, value
 from fx_quant.ops.arguments import by_name
 from fx_quant.ops.table import OPS
+
+log = logging.getLogger("fx_quant.passes")
 
 # Stands for the memory of every tensor whose aliases cannot be told, such as a sparse one.
 UNKNOWN_MEMORY = -1
@@ -114,9 +117,10 @@ def _of_call(node: Node) -> Behaviour:
     if not op_name(node):
         return _watched(node)
     key = _signature(node)
-    if key not in _seen:
-        _seen[key] = _watched(node)
-    return _seen[key]
+    behaviour = _seen.get(key) or _watched(node)
+    if behaviour.ops is not None:
+        _seen[key] = behaviour
+    return behaviour
 
 
 def _signature(node: Node) -> str:
@@ -147,11 +151,13 @@ def _watched(node: Node) -> Behaviour:
             memory = [memory_of(alias) for alias in aliases.values()]
             with watcher:
                 result = run_on(node, aliases, autocast)
-        except Exception:  # Any failure means only that nothing is known.
+        except Exception as error:  # Any failure means only that nothing is known.
+            log.debug("%s fails on example values, with autocast to %s: %s", node.name, autocast, error)
             continue
         if _dtypes(result) == _dtypes(value(node)) or not _dtypes(value(node)):
             writes = tuple(position for position, each in enumerate(memory) if each & watcher.written)
             return Behaviour(writes, frozenset(watcher.ops), autocast)
+    log.info("%s cannot be watched, so it is taken to write to all its inputs", node.name)
     layout_changes = frozenset(op for op in watcher.ops if torch.Tag.inplace_view in op.tags)
     return Behaviour(_all_inputs(node), layout_changes or None)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from fx_quant._base.torch_api import dynamo
+from fx_quant._base.torch_api.operators import enable_python_dispatcher
 from fx_quant._base.torch_api.tensors import maybe_get_fake_mode, tree_leaves
 from fx_quant.graph.nodes import value
 from fx_quant.numerics.quantization import SEEDS
@@ -100,6 +101,7 @@ def tracing_on(examples: Any) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         if mode is not None:
             stack.enter_context(mode)
+            stack.enter_context(enable_python_dispatcher())  # Some ops take symbolic sizes only through it.
             stack.enter_context(dynamo.tracing_in(mode))
         yield
 

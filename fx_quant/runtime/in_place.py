@@ -189,7 +189,7 @@ def _is_method(value: object, module: nn.Module, function: object) -> bool:
 
 @dynamo.never_compile_alone
 def _enter(module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_exporting() or (torch.compiler.is_dynamo_compiling() and _is_traced_for_us()):
+    if _is_exporting() or (torch.compiler.is_dynamo_compiling() and _is_traced_for_us()):
         return inner(module, *args, **kwargs)
     if not torch.compiler.is_dynamo_compiling() and _is_overruled(module):
         return _call(module, inner, *args, **kwargs)
@@ -206,6 +206,12 @@ def _is_overruled(module: nn.Module) -> bool:
 def _call(self: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo skips frames of torch's own modules, so it needs a function of ours to start from."""
     return inner(self, *args, **kwargs)
+
+
+@torch.compiler.assume_constant_result
+@dynamo.never_compile_alone
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()  # Traced, this is always true in older versions.
 
 
 @torch.compiler.assume_constant_result

@@ -209,7 +209,7 @@ def test_a_damaged_save_can_be_saved_over_but_a_config_of_another_kind_cannot(tm
     (tmp_path / "config.json").write_text('{"learning_rate": 0.1}')
     save(model, tmp_path)
     before = listing(tmp_path)
-    with pytest.raises(FileExistsError, match=r"config\.json is no Hugging Face model's"):
+    with pytest.raises(FileExistsError, match=r"config\.json is not a Hugging Face model config"):
         save(model, tmp_path, "compressed-tensors")
     assert listing(tmp_path) == before and torch.equal(load(mlp(), tmp_path).up.weight, model.up.weight)
 

@@ -152,9 +152,7 @@ class Decoder:
         assert compiler is not None
         for tensor, axes in _varying(state):
             dynamo.mark_varying(tensor, axes)
-        compiled = compiler.function(
-            _step, (batch == 1, count == 1, is_cross_filled), in_pieces=True
-        )
+        compiled = compiler.function(_step, (batch == 1, count == 1, is_cross_filled), in_pieces=True)
         arguments = model, state, self._sliding, self._request.options, is_cross_filled
 
         def call() -> Tensor:
