@@ -396,5 +396,5 @@ def test_the_launches_of_a_block(batch, monkeypatch):
     model.generate(**prompt(model, batch), max_new_tokens=2)
     prefill, decode = ([launch.kind for launch, _ in find_launches(backend.sources[i])] for i in (1, 5))
     after = ["quantize", "scaled_mm", "rmsnorm_fp8", "scaled_mm", "activation_fp8", "scaled_mm"]
-    assert prefill == ["scaled_mm", *["pointwise"] * 2, "attention", *after]
-    assert decode == ["scaled_mm", *["pointwise"] * 2, "attention", "attention", *after]
+    assert prefill == ["scaled_mm", *["pointwise"] * 3, "attention", *after]
+    assert decode == ["scaled_mm", *["pointwise"] * 3, "attention", "attention", *after]

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from fx_quant._base.torch_api.modules import compiled_inner
 from fx_quant.config import Config
 from fx_quant.model import extensions
 from fx_quant.model.libraries import library_of
-from fx_quant.runtime.backend import IN_PIECES, Backend, backend
+from fx_quant.runtime.backend import Backend, backend
 from fx_quant.runtime.runner import activity
 
 _COMPILER, _PLAIN_FORWARD = "_fx_quant_compiler", "_fx_quant_plain_forward"
@@ -74,18 +74,20 @@ class Compiler:
         kind = library_of(type(module)).call_kind(args, kwargs)
         return self.checked(module, self.function(_call, kind), module, inner, *args, **kwargs)
 
-    def function(self, plain: Any, kind: Hashable = None, *, in_pieces: bool = False) -> Callable[..., Any]:
+    def function(
+        self, plain: Any, kind: Hashable = None, settings: Mapping[str, Any] | None = None
+    ) -> Callable[..., Any]:
         """`plain`, compiled. Each `kind` has its own graphs, and its own recompile limit.
 
         Calls of any kind but None keep state in tensors from call to call, which Inductor's own CUDA graphs
-        would overwrite.
+        would overwrite. `settings` are defaults for the user's `options`.
         """
         if (plain, kind) not in self._functions:
             options = dict(self.options)
             if kind is not None:
-                settings = inductor_settings(options.pop("mode", None), options.get("options"))
-                options["options"] = settings | {"triton.cudagraphs": False, IN_PIECES: in_pieces}
-            if in_pieces:
+                theirs = inductor_settings(options.pop("mode", None), options.get("options"))
+                options["options"] = {**(settings or {}), **theirs, "triton.cudagraphs": False}
+            if settings is not None:
                 options.pop("dynamic", None)  # The caller marks what varies.
             copy = types.FunctionType(plain.__code__, plain.__globals__)
             dynamo.isolate(copy)
