@@ -12,8 +12,8 @@ from fx_quant._base.torch_api.inductor import FloorDiv, TensorBox, V, ir
 from fx_quant.lowering import template
 from fx_quant.lowering.operands import ceil_div
 
-# With at most this many rows for each KV head, one program takes them all and the keys are split instead.
-_MOST_DECODED_ROWS = 64
+# With so few queries, one program takes all the rows of a KV head, and the keys are split instead.
+_MOST_DECODED_QUERIES, _MOST_DECODED_ROWS = 8, 64
 _MOST_SPLITS = 16
 
 
@@ -47,7 +47,7 @@ def attention(scale: float, **tensors: TensorBox) -> TensorBox:
     }
 
     gpu, group = template.gpu(device), heads // kv_heads
-    decodes = queries.is_number and queries * group <= _MOST_DECODED_ROWS
+    decodes = queries.is_number and queries <= _MOST_DECODED_QUERIES and queries * group <= _MOST_DECODED_ROWS
     tile = tile_for(gpu, _padded(max(width, value_width)), int(queries * group) if decodes else None)
     settings = {
         "strides": {name: _strides(tensor) for name, tensor in inputs.items()},
