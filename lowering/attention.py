@@ -25,14 +25,16 @@ class AttentionTile:
     stages: int
 
 
-def tile_for(gpu: Gpu, width: int, decoded_rows: int | None) -> AttentionTile:
+def tile_for(gpu: Gpu, width: int, decoded_rows: int | None, *, is_additive: bool) -> AttentionTile:
     """Measured on sm90. `width` is that of a head, padded to a power of two."""
     is_tight = gpu.shared_memory < 227 * 1024
     if decoded_rows is not None:
         return AttentionTile(_padded(decoded_rows), 32 if width > 128 else 64, 4, 2 if is_tight else 3)
     if width > 128 or is_tight:
         return AttentionTile(64, 32 if width > 64 else 64, 8 if width > 128 else 4, 2)
-    return AttentionTile(128, 64, 8, 3) if width > 64 else AttentionTile(64, 64, 4, 3)
+    if width > 64:
+        return AttentionTile(128, 64, 8, 3)
+    return AttentionTile(64 if is_additive else 128, 64, 4, 3)  # An additive mask's tile takes registers too.
 
 
 def attention(scale: float, **tensors: TensorBox) -> TensorBox:
@@ -48,7 +50,8 @@ def attention(scale: float, **tensors: TensorBox) -> TensorBox:
 
     gpu, group = template.gpu(device), heads // kv_heads
     decodes = queries.is_number and queries <= _MOST_DECODED_QUERIES and queries * group <= _MOST_DECODED_ROWS
-    tile = tile_for(gpu, _padded(max(width, value_width)), int(queries * group) if decodes else None)
+    is_additive, widest = tensors["mask"].get_dtype() != torch.bool, _padded(max(width, value_width))
+    tile = tile_for(gpu, widest, int(queries * group) if decodes else None, is_additive=is_additive)
     settings = {
         "strides": {name: _strides(tensor) for name, tensor in inputs.items()},
         "queries": queries,
@@ -58,7 +61,7 @@ def attention(scale: float, **tensors: TensorBox) -> TensorBox:
         "widths": {"QUERY": width, "KEY": width, "VALUE": value_width},
         "padded": _padded,
         "scale": float(scale) * math.log2(math.e),
-        "is_additive": tensors["mask"].get_dtype() != torch.bool,
+        "is_additive": is_additive,
         "decodes": decodes,
         "tile": tile,
     }

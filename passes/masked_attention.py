@@ -20,6 +20,7 @@ from fx_quant.graph.nodes import arguments, has_shape, is_tensor, op_name, opera
 
 _SDPA = "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"
 _WIDEST_HEAD = 256
+_FEW_QUERIES = 8
 
 
 def speed_up_masks(gm: GraphModule, ctx: PassContext) -> None:
@@ -50,6 +51,8 @@ def speed_up_masks(gm: GraphModule, ctx: PassContext) -> None:
                 "enable_gqa": is_grouped,
             }
             result = build.call(F.scaled_dot_product_attention, *operands, **options)
+        elif _is_bias_for_many_queries(mask, operands[0]):
+            continue
         else:
             # A mask that nothing writes is summed up once, where it is made, for all layers.
             if mask not in extents or effects.is_written(mask):
@@ -84,6 +87,13 @@ def _is_supported(call: Node, ctx: PassContext) -> bool:
         and query.shape[1] % key.shape[1] == 0
         and all(width <= _WIDEST_HEAD and width % 8 == 0 for width in (query.shape[3], values.shape[3]))
     )
+
+
+def _is_bias_for_many_queries(mask: Node, query: Node) -> bool:
+    """An additive mask that differs from head to head leaves no tile to skip, and the library is as fast."""
+    queries, shape = value(query).shape[2], value(mask).shape
+    is_bias = value(mask).dtype != torch.bool and len(shape) > 2 and not same(shape[-3:-2], [1])
+    return is_bias and not (isinstance(queries, int) and queries <= _FEW_QUERIES)
 
 
 def _broadcast_alike(*sizes: Any) -> bool:

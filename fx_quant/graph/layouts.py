@@ -80,7 +80,7 @@ def accept_strides_of(node: Node, strided: Tensor) -> bool:
                 return False
         if not memory_of(result) and not _are_equal(result, value(user)):
             return False  # It reads a stride or an offset.
-        if are_aliases(user, node):
+        if are_aliases(user, node) or memory_of(result) & memory_of(strided):
             examples[user] = result
             pending.update(user.users)
     for view in views:

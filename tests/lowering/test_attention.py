@@ -48,7 +48,9 @@ MASKS = {
     "the lowest value": lambda q, k: additive(
         padded(q, k) & (torch.arange(2) < 1)[:, None, None, None], LOWEST
     ),
-    "a bias": lambda q, k: (3 * torch.randn(1, 4, q, k)).bfloat16() + additive(causal(q, k), -torch.inf),
+    "a bias": lambda q, k: (
+        (3 * torch.randn(1, 4 if q == 1 else 1, q, k)).bfloat16() + additive(causal(q, k), -torch.inf)
+    ),
 }
 
 
@@ -119,7 +121,8 @@ def test_the_kernels_fit(target, queries, width):
     assert binaries and all(
         each.shared_memory <= {"sm89": 99, "sm90": 227}[target] * 1024 for each in binaries
     )
-    assert target == "sm89" or not any(binary.spilled for binary in binaries)
+    # The tile for narrow heads spills a few registers, and measures faster than any that spills none.
+    assert target == "sm89" or all(each.spilled <= (32 if width == 64 else 0) for each in binaries)
 
 
 def test_layers_share_the_extents_and_read_keys_that_are_not_repeated():

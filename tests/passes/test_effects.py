@@ -153,6 +153,14 @@ def test_a_merged_result_is_laid_out_as_its_users_need(use):
     assert rewrite(parts(forward), torch.randn(4, 32))[1].ops["scaled_mm"] == 1
 
 
+def test_a_merged_result_of_a_reshaped_input():
+    def forward(m, x):
+        rows = x.view(2, 2, 32)
+        return m.first(rows).view(-1), m.second(rows).mul_(2)
+
+    assert_keeps_eagers_meaning(forward, 2)
+
+
 @pytest.mark.parametrize(
     "lookalike",
     [

@@ -87,7 +87,7 @@ def case(seed, other_dtype=torch.bfloat16):
     tables = draw.choices([PRODUCERS, OTHERS, WRITES, USES], [3, 2, 2, 4], k=draw.randint(2, 10))
     program = [
         (draw.choice(list(table)), table, draw.choice([0, 0, 0, 1, 2]), draw.randrange(4))
-        for table in (*tables, USES)
+        for table in (*tables, PRODUCERS, *draw.choice([[], [], [WRITES], [OTHERS]]), USES)
     ]
 
     def forward(m, x):

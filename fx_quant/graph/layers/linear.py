@@ -12,7 +12,7 @@ from fx_quant._base.gpus import Gpu
 from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.tensors import FakeTensor
 from fx_quant.graph.activations import match_activation
-from fx_quant.graph.builder import Builder
+from fx_quant.graph.builder import Builder, tracing_on
 from fx_quant.graph.edits import erase_unused
 from fx_quant.graph.layers.kind import NOTES, LayerCall, owner_of
 from fx_quant.graph.layers.quantizer import Quantizer
@@ -142,6 +142,8 @@ def _rewrite(linear: Linear, recipe: Recipe, quantizer: Quantizer, ctx: "PassCon
         options |= _for_gradients(linear, x, recipe, is_stored=STORED in operands["weight_data"].meta)
     result = build.call(ops.scaled_mm, **operands, **options)
     if not same(value(result).shape, value(node).shape):
+        with tracing_on(value(node)):  # Writes to the reshaped result are writes to this one.
+            result.meta["example_value"] = value(node).detach().reshape(value(result).shape)
         result = build.call("reshape", result, [*_leading_sizes(reshaped, build), linear.out_features])
     ctx.substitute(linear, result, recipe)
     reshapes = []
