@@ -16,6 +16,7 @@ from fx_quant._base.torch_api import dynamo
 from fx_quant.accuracy.calls import Call, Previews
 from fx_quant.accuracy.samples import Sample
 from fx_quant.config import Config
+from fx_quant.graph.behaviour import declare_read_only
 from fx_quant.model.choice import choose
 from fx_quant.model.naming import Names, Owner, unwrap
 from fx_quant.model.reporting import NEVER_RAN, Report
@@ -91,6 +92,7 @@ class _Probing(Backend):
             assert linear.source is not None
             self.layers[linear.owner.parameter] = linear.owner, recipe
             linear.node.target, linear.node.args = probed, (linear.owner.parameter, *linear.node.args)
+            declare_read_only(linear.node)
             ctx.record(linear.owner, linear.source, recipe, None)
 
     def compile_graph(self, gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:

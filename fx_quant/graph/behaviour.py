@@ -84,6 +84,11 @@ def behaviour_of(node: Node) -> Behaviour:
     return known[1]
 
 
+def declare_read_only(node: Node) -> None:
+    """For a call of a function that must not be run on example values, and writes to none of its inputs."""
+    node.meta[_BEHAVIOUR] = (node.target, node.args, node.kwargs), Behaviour(ops=None)
+
+
 def written_by(node: Node) -> list[Node]:
     return [node.all_input_nodes[position] for position in behaviour_of(node).writes]
 

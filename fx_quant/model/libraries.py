@@ -60,7 +60,6 @@ class Library:
         return None
 
 
-@functools.cache
 class Offloader:
     """A library that loads a module's tensors when the module is called, which a `Storage` never is."""
 
@@ -78,6 +77,7 @@ def offloaders_of(*modules: nn.Module) -> list[Offloader]:
     return list(map(pkgutil.resolve_name, dict.fromkeys(hooked)))
 
 
+@functools.cache
 def library_of(model_class: type) -> Library:
     packages = (kind.__module__.partition(".")[0] for kind in model_class.__mro__)
     known = next((package for package in packages if package in _INTEGRATIONS), None)

@@ -24,7 +24,11 @@ def record_leftovers(gm: GraphModule, ctx: PassContext, why: str) -> None:
     recorded = set(ctx.positions)
     for node in gm.graph.nodes:
         reason = _reason(gm, node)
-        for operand in node.all_input_nodes if reason else ():
+        # A product of weights alone, such as a LoRA's two factors, is part of some layer's weight.
+        is_preparation = (
+            not is_product(node.target) and weights.sources(node) and _feeds_a_product(node, weights)
+        )
+        for operand in node.all_input_nodes if reason and not is_preparation else ():
             weight = weights.main_source(operand)
             if (
                 weight is not None
@@ -37,6 +41,15 @@ def record_leftovers(gm: GraphModule, ctx: PassContext, why: str) -> None:
                     "it is a stack of matrices, such as MoE experts" if value(weight).dim() > 2 else None
                 )
                 ctx.record(owner_of(weight, node), weight, None, stacked or reason)
+
+
+def _feeds_a_product(node: Node, weights: Weights) -> bool:
+    return any(
+        is_product(user.target)
+        or op_name(user) == "linear"
+        or (weights.sources(user) and _feeds_a_product(user, weights))
+        for user in node.users
+    )
 
 
 def _reason(gm: GraphModule, node: Node) -> str | None:
