@@ -16,6 +16,7 @@ from transformers import DynamicCache, StaticCache
 
 import fx_quant
 from fx_quant._base.gpus import GPUS
+from fx_quant.graph import calls_to
 from fx_quant.integrations.transformers import decoder, private
 from fx_quant.runtime import in_place, runner
 from fx_quant.runtime.backend import Backend
@@ -359,6 +360,7 @@ def test_a_dead_model_frees_its_decoder(device):
     assert alive() is None
 
 
+@pytest.mark.slow
 def test_repeated_blocks_are_compiled_once(monkeypatch):
     def pieces(layers):
         found = []
@@ -367,10 +369,11 @@ def test_repeated_blocks_are_compiled_once(monkeypatch):
         )
         model = compiled(num_hidden_layers=layers)
         model.generate(**prompt(model), max_new_tokens=2)
-        return len(found), sum(len(gm.graph.nodes) for gm in found)
+        return len(found), sum(len(calls_to(gm, fx_quant.ops.scaled_mm)) for gm in found)
 
-    (few, few_nodes), (many, many_nodes) = pieces(3), pieces(6)
-    assert few == many == 8 and few_nodes == many_nodes
+    assert (
+        pieces(3) == pieces(6) == (2 * 4, 2 * 5)
+    )  # For prefill and decoding: one block's products, and the head.
 
 
 @pytest.mark.slow

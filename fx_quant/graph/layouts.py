@@ -68,6 +68,12 @@ def accept_strides_of(node: Node, strided: Tensor) -> bool:
             continue
         if user.op == "output" or not _reads_values_only(user):
             return False
+        if (
+            memory_of(value(user))
+            and not are_aliases(user, node)
+            and not any(op.is_view for op in behaviour_of(user).ops or ())
+        ):
+            continue  # It computes new values, which any strides will do for.
         if op_name(user) in ("view", "view_as") and value(user).dtype == value(operand(user)).dtype:
             # As a reshape it takes any strides. It may then be a copy, but only a view can be in the way.
             views.append(user)

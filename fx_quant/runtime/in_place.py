@@ -167,9 +167,7 @@ def _adopt(module: nn.Module) -> None:
     kept = [name for name, held in vars(module).items() if _is_method(held, module, plain)]
     for name in kept:
         setattr(module, name, types.MethodType(type(module).forward, module))
-    calls_kept = kept and _is_method(
-        inspect.unwrap(module.forward, stop=inspect.ismethod), module, plain_forward
-    )
+    calls_kept = kept and _is_method(inspect.unwrap(module.forward, stop=inspect.ismethod), module, plain)
     if "forward" in vars(module) and not calls_kept:
         _compile_assigned_forward(module)
 

@@ -1,6 +1,5 @@
 """CUDA graphs of a compiled function whose tensors stay where they are from call to call."""
 
-import functools
 import logging
 import threading
 from collections import OrderedDict
@@ -29,10 +28,7 @@ class Replays:
     def __init__(self) -> None:
         self._graphs: OrderedDict[object, tuple[Any, Any]] = OrderedDict()
         self._pool: Any = None
-
-    def clear(self) -> None:
-        self._graphs.clear()
-        self._pool = None
+        self._stream: torch.cuda.Stream | None = None
 
     def start(self, call: Callable[[], Any], code: CodeType) -> tuple[Any, Callable[[], Any]]:
         """The result of `call`, and a function that repeats it for as long as no weight or setting changes.
@@ -97,8 +93,11 @@ class Replays:
         if len(devices) != 1:
             raise RuntimeError(f"its tensors are on {len(devices)} devices")
         graph = torch.cuda.CUDAGraph()
+        # cuBLAS keeps a workspace for each stream, which Inductor's own CUDA graphs free at any time. On
+        # a stream that has done no eager work, it is made in the capture, and lives as long as our pool.
+        self._stream = self._stream or torch.cuda.Stream(*devices, priority=-1)
         # `torch.cuda.graph` would wait for the GPU and empty the allocator's cache.
-        with lock, torch.cuda.device(*devices), torch.cuda.stream(_capture_stream(*devices)):
+        with lock, torch.cuda.device(*devices), torch.cuda.stream(self._stream):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 outputs = compiled(*inputs)
@@ -108,13 +107,3 @@ class Replays:
         if len(outputs) != 1:
             raise RuntimeError("it changes Python objects, which a replay would not do")
         return graph, outputs
-
-
-@functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all captures, since cuBLAS keeps a workspace for each stream that it meets."""
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream):  # Made during a capture, the workspace would die with that graph.
-        ones = torch.ones(8, 8, device=device)
-        torch.addmm(ones[0], ones @ ones, ones)
-    return stream

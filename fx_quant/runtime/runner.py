@@ -115,8 +115,8 @@ class GraphRunner:
             (p for p in list(self._plans) if p.signature == signature_of(p.weights, args, names)), None
         )
         if plan is None:
-            # A graph with no weights may be some helper of a model that has them.
-            is_whole = self._is_whole_frame and bool(self._held or not names.matrices)
+            # An offloading hook's helpers are whole frames too, and run while the weights are away.
+            is_whole = self._is_whole_frame and not any(weight.is_meta for _, weight in names.matrices)
             covers_model = is_whole and all(naming.unwrap(m) is model for m in running)
             plan = self._plan(args, names, is_tracing=is_tracing, covers_model=covers_model)
             self._plans.add(plan)

@@ -94,7 +94,15 @@ def patch_embedding():
     return model.bfloat16(), torch.randn(2, 3, 8, 8).bfloat16(), None
 
 
+def masked_attention():
+    def forward(m, x):
+        return m.fc(torch.nn.functional.scaled_dot_product_attention(x, x, x, x[..., :5] > -1))
+
+    return Module(forward, fc=nn.Linear(32, 8)).half(), torch.randn(2, 2, 5, 32).half(), None
+
+
 CASES = {
+    passes.speed_up_masks: masked_attention,
     passes.inline_regions: shared_region,
     passes.expand_attention: attention,
     passes.drop_identities: idle_dropout,

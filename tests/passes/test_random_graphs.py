@@ -19,10 +19,10 @@ from tests.user_kernels import negate_by_custom_op, negate_by_library_op, negate
 GRAPHS = int(os.environ.get("FX_QUANT_RANDOM_GRAPHS", 60))
 PER_TEST = 30
 
-# Each makes a new value from two earlier ones of the same shape.
+# Each makes a new value from two earlier ones of the same shape. Terms are shuffled, so that none cancel.
 PRODUCERS = {
     "layernorm": lambda m, a, b: m.norm(a),
-    "add and rmsnorm": lambda m, a, b: m.rms(a + b),
+    "add and rmsnorm": lambda m, a, b: m.rms(a + b.roll(1, -1)),
     "written-out rmsnorm": lambda m, a, b: (
         a * torch.rsqrt(a.pow(2).mean(-1, keepdim=True) + 1e-6) * m.rms.weight
     ),
@@ -31,7 +31,7 @@ PRODUCERS = {
     "gated": lambda m, a, b: F.silu(a) * b,
 }
 OTHERS = {
-    "add": lambda m, a, b: a + b,
+    "add": lambda m, a, b: a + b.roll(1, -1),
     "reshape": lambda m, a, b: a.reshape(-1, a.shape[-1]).view(a.shape),
     "slice": lambda m, a, b: a[:1],
     "transpose": lambda m, a, b: a.transpose(0, 1),
@@ -45,7 +45,7 @@ OTHERS = {
 }
 WRITES = {
     "neg_": lambda m, a, b: a.neg_(),
-    "+=": lambda m, a, b: a.__iadd__(b.flip(-1)),
+    "+=": lambda m, a, b: a.__iadd__(b.roll(1, -1)),
     "setitem": lambda m, a, b: zeroed(a),
     "relu in place": lambda m, a, b: F.relu(a[..., ::2], inplace=True),
     "custom op": lambda m, a, b: negate_by_custom_op(a),
@@ -89,6 +89,8 @@ def case(seed, other_dtype=torch.bfloat16):
         (draw.choice(list(table)), table, draw.choice([0, 0, 0, 1, 2]), draw.randrange(4))
         for table in (*tables, PRODUCERS, *draw.choice([[], [], [WRITES], [OTHERS]]), USES)
     ]
+
+    program[-1] = (*program[-1][:2], 0, 0)  # The last linear reads the newest value.
 
     def forward(m, x):
         values, m.results = [x.clone(), x.flip(-1)], []

@@ -74,3 +74,10 @@ def set_scratch_allocator() -> None:
 
 def _scratch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
     return torch.empty(size, dtype=torch.int8, device="cuda")
+
+
+def start_compile_workers() -> None:
+    """They take seconds to start, and until they have, Inductor compiles kernels one at a time."""
+    from torch._inductor.async_compile import maybe_warm_pool
+
+    maybe_warm_pool()

@@ -15,6 +15,7 @@ from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin
 from transformers.modeling_outputs import BaseModelOutput
 
 from fx_quant._base.torch_api import dynamo
+from fx_quant._base.torch_api.inductor import start_compile_workers
 from fx_quant._base.torch_api.modules import has_forward_hooks
 from fx_quant.integrations.transformers import kv_cache, private
 from fx_quant.integrations.transformers.kv_cache import Arena, LayerShape, Pair
@@ -85,6 +86,8 @@ class Decoder:
     """Serves one request at a time, and keeps its memory and its CUDA graphs for the next."""
 
     def __init__(self, model: Any, request: Request) -> None:
+        if model.device.type == "cuda":
+            start_compile_workers()
         self.settings = settings_of(model)
         self._arena, self._replays = Arena(model.device), replay.Replays()
         own, cross = kv_cache.halves(_probed_cache(model, request))
