@@ -102,9 +102,7 @@ def main() -> None:
         table("as_called", as_called.race, [(name,) for name in names])
     elif args.mode == "generate":
         found = list(generation.race(names, args.variants or generation.VARIANTS))
-        output.write(
-            "generate_profile", [row for _, rows in found for row in rows if row["share"] > 0.004], args.out
-        )
+        output.write("generate_profile", [row for _, rows in found for row in rows], args.out)
         output.write("generate", [row for rows, _ in found for row in rows], args.out)
     elif args.mode == "kernels":
         table("gemms", kernels.gemm, kernels.GEMMS)

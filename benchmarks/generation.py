@@ -1,6 +1,7 @@
 """`generate()` on whole language models, against transformers' own static cache and CUDA graphs."""
 
 import copy
+import functools
 import multiprocessing
 import random
 import time
@@ -18,7 +19,8 @@ import fx_quant
 from benchmarks.models import kernel_times
 from benchmarks.output import Row
 
-_SHORT, _LONG, _ROUNDS = 16, 272, 3
+_SHORT, _LONG, _ROUNDS = 16, 272, 2
+_PROFILED_STEPS = 8
 _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
 VARIANTS = "fx_quant", "stock", "fx_quant in bf16", "eager"
 
@@ -90,10 +92,22 @@ def _measure(name: str, variants: Sequence[str], compiled: Any, turn: Any) -> tu
     with turn:
         modes = {name: {}} | ({f"{name}, sampled": _SAMPLING} if CASES[name].also_samples else {})
         rows = [row for label, options in modes.items() for row in _timed(label, calls, options, first_calls)]
-        profile = (
-            kernel_times(lambda: calls["fx_quant"](max_new_tokens=_LONG), 1) if "fx_quant" in calls else ()
-        )
-        return rows, [{"case": name, **row, "µs": row["µs"] / _LONG} for row in profile]
+        return rows, list(_time_by_kernel(name, calls["fx_quant"])) if "fx_quant" in calls else []
+
+
+def _time_by_kernel(name: str, call: Generate) -> Iterator[Row]:
+    """For one step of decoding: a longer run's kernels, less those of the prompt."""
+    prompt, whole = (
+        {row["kernel"]: row for row in kernel_times(functools.partial(call, max_new_tokens=tokens), 1)}
+        for tokens in (1, 1 + _PROFILED_STEPS)
+    )
+    for kernel, row in whole.items():
+        step = {
+            key: (row[key] - prompt.get(kernel, {}).get(key, 0)) / _PROFILED_STEPS
+            for key in ("launches", "µs")
+        }
+        if step["launches"] >= 1:
+            yield {"case": name, "kernel": kernel, **step}
 
 
 def _variant(name: str, model: Any, inputs: dict[str, Any]) -> Generate:
@@ -111,7 +125,7 @@ def _timed(
     label: str, calls: dict[str, Generate], options: Any, first_calls: dict[str, float]
 ) -> Iterator[Row]:
     """A token's time is the best long run less the best short one, so that the prompt's is left out."""
-    lengths = {name: (1, _SHORT, 3 * _SHORT if name == "eager" else _LONG) for name in calls}
+    lengths = {name: (1, _SHORT, 2 * _SHORT if name == "eager" else _LONG) for name in calls}
     best = {name: [float("inf")] * 3 for name in calls}
     for _ in range(_ROUNDS):
         for name in random.sample(list(calls), len(calls)):
