@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
-# A requirement such as torch==2.11.0, to test another release in another VENV.
+# Requirements such as torch==2.11.0, to test other releases in another VENV.
 TORCH ?= torch
+TRANSFORMERS ?= transformers
 PYTEST_ARGS ?= -n 2 --dist worksteal
 MODEL ?= openai-community/gpt2
 
@@ -32,7 +33,7 @@ bench: $(VENV)/.installed-dev $(VENV)/.installed-bench
 
 # One stamp for each extra, so that a target installs only what it needs.
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable ".[$*]" "$(TORCH)"
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable ".[$*]" "$(TORCH)" "$(TRANSFORMERS)"
 	@touch $@
 
 # uv, because pip takes minutes over torch's several gigabytes.

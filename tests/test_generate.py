@@ -22,7 +22,7 @@ from fx_quant.runtime import in_place, runner
 from fx_quant.runtime.backend import Backend
 from fx_quant.testing import generated
 from fx_quant.testing.launches import find_launches
-from tests.support import ALL, error, fake_quantized, reasons
+from tests.support import ALL, error, fake_quantized, reasons, tiny_lm
 from tests.test_models import DECODER, MODELS, TOKEN_IDS
 
 pytestmark = pytest.mark.stock_model
@@ -59,6 +59,12 @@ def build(family="llama", device="cpu", **changes):
     for weight in model.parameters():  # Large enough that each token depends on those before it.
         if weight.dim() == 2:
             weight.data.normal_(std=0.25)
+    for (
+        name,
+        weight,
+    ) in model.named_parameters():  # T5 does not scale its scores, which magnifies any rounding.
+        if name.endswith("Attention.q.weight"):
+            weight.data /= 4
     model.generation_config.begin_suppress_tokens = None
     return model.to(device)
 
@@ -401,3 +407,12 @@ def test_the_launches_of_a_block(batch, monkeypatch):
     after = ["quantize", "scaled_mm", "rmsnorm_fp8", "scaled_mm", "activation_fp8", "scaled_mm"]
     assert prefill == ["scaled_mm", *["pointwise"] * 3, "attention", *after]
     assert decode == ["scaled_mm", *["pointwise"] * 3, "attention", "attention", *after]
+
+
+@pytest.mark.slow
+def test_a_model_that_only_claims_to_take_a_static_cache(caplog):
+    model = tiny_lm("falcon", alibi=True, num_hidden_layers=1, use_cache=True)
+    fx_quant.compile(model, ALL)
+    with caplog.at_level(logging.INFO, "fx_quant"):
+        assert model.generate(**prompt(model), max_new_tokens=2, min_new_tokens=2).shape == (3, 11)
+    assert "does not support a static cache" in caplog.text and fx_quant.report(model).coverage == 1

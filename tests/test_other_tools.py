@@ -5,6 +5,7 @@ import inspect
 import io
 import pickle
 import types
+import warnings
 
 import accelerate
 import pytest
@@ -15,7 +16,7 @@ from torch import nn
 import fx_quant
 from fx_quant import Config, FallbackError, FallbackWarning
 from fx_quant.runtime.backend import Backend
-from tests.support import ALL, assert_is_fp8, reasons, rewritten, tiny_lm
+from tests.support import ALL, assert_is_fp8, error, reasons, rewritten, tiny_lm
 
 
 class Net(nn.Module):
@@ -182,3 +183,46 @@ def test_a_new_instance_of_a_compiled_models_class_is_plain():
     fresh, tokens = type(model)(model.config).eval(), torch.randint(96, (1, 4))
     assert len(fresh(tokens, output_hidden_states=True).hidden_states) == 3
     assert fx_quant.report(fresh).coverage == 0
+
+
+def test_a_hooks_own_graph_is_not_taken_for_the_model():
+    def move(x):
+        return x + 0
+
+    def hook(module, args):
+        return (torch.compiler.disable(move_later, recursive=False)(*args),)
+
+    def move_later(x):
+        return move(x)
+
+    model = Net()
+    model.register_forward_pre_hook(hook)
+    assert_runs_quantized(model, torch.compile(model, backend=fx_quant.backend(ALL)))
+
+
+def test_a_graph_break_that_leaves_the_layers_outside():
+    class Partly(Net):
+        def forward(self, x, scale=1):
+            layers = torch.compiler.disable(Net.forward) if self.training else Net.forward
+            return layers(self, x + 1 - 1) * scale
+
+    model = Partly().eval()
+    backend = fx_quant.compile(model, ALL)
+    assert_runs_quantized(model, model)
+    with pytest.warns(FallbackWarning, match="graph break left its layers outside"):
+        model.train()(X)
+    assert backend.report().coverage == fx_quant.report(model).coverage == 0
+    assert_runs_quantized(model.eval(), model)
+
+
+@pytest.mark.stock_model
+def test_gradient_checkpointing_is_quantized_or_announced():
+    model, tokens = tiny_lm(num_hidden_layers=1), torch.randint(96, (2, 7))
+    backend = fx_quant.compile(model, ALL)
+    expected = model(tokens).logits
+    model.train().gradient_checkpointing_enable()
+    with torch.enable_grad(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        is_quantized = error(model(tokens).logits, expected) < 1e-4
+    assert is_quantized == (backend.report().coverage == 1)
+    assert is_quantized != any("left its layers outside" in str(each.message) for each in caught)

@@ -77,8 +77,12 @@ def offloaders_of(*modules: nn.Module) -> list[Offloader]:
     return list(map(pkgutil.resolve_name, dict.fromkeys(hooked)))
 
 
-@functools.cache
 def library_of(model_class: type) -> Library:
+    return _find_library(model_class)
+
+
+@functools.cache
+def _find_library(model_class: type) -> Library:
     packages = (kind.__module__.partition(".")[0] for kind in model_class.__mro__)
     known = next((package for package in packages if package in _INTEGRATIONS), None)
     return pkgutil.resolve_name(_INTEGRATIONS[known]) if known else Library()

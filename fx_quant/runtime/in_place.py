@@ -3,7 +3,7 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from fx_quant._base.torch_api.modules import compiled_inner
 from fx_quant.config import Config
 from fx_quant.model import extensions
 from fx_quant.model.libraries import library_of
+from fx_quant.model.naming import Names
+from fx_quant.model.reporting import Run
 from fx_quant.runtime.backend import Backend, backend
 from fx_quant.runtime.runner import activity
 
@@ -23,6 +25,12 @@ _COMPILER, _PLAIN_FORWARD = "_fx_quant_compiler", "_fx_quant_plain_forward"
 
 _RAN_EAGERLY = "its last call ran eagerly"
 _REPLACED = "forward was replaced by a function that does not call the compiled one"
+_LEFT_OUT = "a graph break left its layers outside the compiled code"
+_ADVICE = {
+    _RAN_EAGERLY: "Dynamo may have reached its recompile limit.",
+    _REPLACED: "Later calls are compiled again.",
+    _LEFT_OUT: "Pass fullgraph=True to see the break.",
+}
 _OUTER_COMPILE = (
     "fx_quant.compile has compiled this model already. Drop the outer torch.compile, or its fullgraph=True."
 )
@@ -65,6 +73,7 @@ class Compiler:
     def __setstate__(self, state: tuple[Backend, dict[str, Any]]) -> None:
         self.backend, self.options = state
         self._functions: dict[Hashable, Callable[..., Any]] = {}
+        self._missed: dict[frozenset[Run], frozenset[str]] = {}
         self.function(_call)  # Wrong options are refused now.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Compiler":
@@ -96,27 +105,62 @@ class Compiler:
 
     def checked(self, module: nn.Module, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `compiled`, and tell the user if `module` then ran in its own precision."""
-        before = activity.graphs_run
-        result = compiled(*args, **kwargs)
-        if activity.graphs_run == before:
+        outer, activity.runs = activity.runs, {}
+        try:
+            result, runs = compiled(*args, **kwargs), activity.runs
+        finally:
+            activity.runs = None if outer is None else outer | (activity.runs or {})
+        if not runs:
             self.lose(
                 module, _RAN_EAGERLY, is_asked_for=dynamo.is_forced_eager() or self.options.get("disable")
             )
+        elif len(runs) > 1 or not all(runs.values()):
+            if (key := frozenset(runs)) not in self._missed:
+                self._missed[key] = _missed_by(runs, module, self._root_of(module))
+            if self._missed[key]:
+                self.lose(module, _LEFT_OUT, self._missed[key])
         return result
 
-    def lose(self, module: nn.Module, reason: str, *, is_asked_for: object = False) -> None:
-        root = self.backend.model()
-        root = root if root is not None and module in root.modules() else module
-        self.backend.ledger.enter_loss(module, root, reason)
+    def lose(
+        self,
+        module: nn.Module,
+        reason: str,
+        only: frozenset[str] | None = None,
+        *,
+        is_asked_for: object = False,
+    ) -> None:
+        self.backend.ledger.enter_loss(module, self._root_of(module), reason, only)
         if not is_asked_for:
-            hint = (
-                " Dynamo may have reached its recompile limit."
-                if reason == _RAN_EAGERLY
-                else " Later calls are compiled again."
-            )
-            self.backend.ledger.announce(
-                f"{type(module).__name__} ran in its own precision, because {reason}.{hint}"
-            )
+            message = f"{type(module).__name__} ran in its own precision, because {reason}. {_ADVICE[reason]}"
+            self.backend.ledger.announce(message)
+
+    def _root_of(self, module: nn.Module) -> nn.Module:
+        root = self.backend.model()
+        return root if root is not None and module in root.modules() else module
+
+
+def _missed_by(runs: Iterable[Run], module: nn.Module, root: nn.Module) -> frozenset[str]:
+    """The linears of `module` that none of a call's graphs had, if they are most of it.
+
+    A call may well skip a few, or heads, experts and an encoder that is compiled on its own.
+    """
+    apart = {
+        id(each)
+        for child in module.modules()
+        if child is not module and compiler_of(child)
+        for each in child.modules()
+    }
+    inside, names = set(map(id, module.modules())) - apart, Names(root)
+    sizes = {
+        owner.parameter: weight.numel()
+        for owner, weight in names.matrices
+        if owner.is_linear
+        and not owner.role
+        and "experts" not in owner.name
+        and id(names.modules[owner.name]) in inside
+    }
+    missed = sizes.keys() - {layer.parameter for run in runs for layer in run.layers}
+    return frozenset(missed if 2 * sum(sizes[name] for name in missed) > sum(sizes.values()) else ())
 
 
 def compiled_members(plain: type[nn.Module]) -> dict[str, Any]:

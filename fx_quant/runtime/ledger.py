@@ -55,7 +55,7 @@ class Ledger:
         self.announce = Announcer(config.strict)
         self._is_trial = is_trial
         self._runs: dict[Run, None] = {}
-        self._losses: dict[tuple[int, str], Run] = {}
+        self._losses: dict[object, Run] = {}
 
     def enter(self, outcome: Outcome) -> None:
         """Before a graph's first call for a model."""
@@ -70,12 +70,15 @@ class Ledger:
         if outcome.elsewhere <= {layer.parameter for layer in report.layers}:
             self.announce(f"nothing was rewritten. {reporting.commonest_reasons(report) or 'No linear ran.'}")
 
-    def enter_loss(self, module: nn.Module, root: nn.Module, reason: str) -> None:
-        """A call of `module` has run in the model's own precision. `root` is where names start."""
-        key = id(module), reason
+    def enter_loss(
+        self, module: nn.Module, root: nn.Module, reason: str, only: frozenset[str] | None
+    ) -> None:
+        """A call of `module` has run all its layers, or `only` these, unquantized. Names start at `root`."""
+        key = id(module), reason, only
         if key not in self._losses:
             names, inside = Names(root), set(map(id, module.modules()))
             found = [(owner, weight) for owner, weight in names.matrices if owner.is_linear]
+            found = [each for each in found if only is None or each[0].parameter in only]
             found = [each for each in found if id(names.slots[id(each[1])].module()) in inside]
             layers = [Layer(o.name, o.parameter, names.shape(o, weight), None, reason) for o, weight in found]
             self._losses[key] = Run(layers)

@@ -92,12 +92,12 @@ class Replays:
         devices = {each.device for each in inputs if isinstance(each, Tensor)}
         if len(devices) != 1:
             raise RuntimeError(f"its tensors are on {len(devices)} devices")
-        graph = torch.cuda.CUDAGraph()
+        device, graph = devices.pop(), torch.cuda.CUDAGraph()
         # cuBLAS keeps a workspace for each stream, which Inductor's own CUDA graphs free at any time. On
         # a stream that has done no eager work, it is made in the capture, and lives as long as our pool.
-        self._stream = self._stream or torch.cuda.Stream(*devices, priority=-1)
+        self._stream = self._stream or torch.cuda.Stream(device, priority=-1)
         # `torch.cuda.graph` would wait for the GPU and empty the allocator's cache.
-        with lock, torch.cuda.device(*devices), torch.cuda.stream(self._stream):
+        with lock, torch.cuda.device(device), torch.cuda.stream(self._stream):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 outputs = compiled(*inputs)

@@ -27,6 +27,7 @@ from fx_quant.graph.weights import is_parameter
 from fx_quant.model import naming
 from fx_quant.model.libraries import offloaders_of
 from fx_quant.model.naming import Names
+from fx_quant.model.reporting import Run
 from fx_quant.runtime.bindings import Binding, Plan, signature_of
 from fx_quant.runtime.cache import watch
 from fx_quant.runtime.hoisting import Hoisted
@@ -46,9 +47,10 @@ _AT_THE_LIMIT = (
 
 
 class _Activity(threading.local):
-    graphs_run = 0
     # A function's code, and what to call in place of its compiled graph if that is the whole of it.
     interception: tuple[CodeType, Callable[[Compiled, Sequence[Any]], Any]] | None = None
+    # The graphs that have run in a call which is being checked, each with whether it is a whole frame.
+    runs: dict[Run, bool] | None = None
     entries = 0  # Into modules that were compiled in place.
 
 
@@ -62,6 +64,7 @@ class GraphRunner:
         self._graph = subgraphs.copy_graph(gm)
         self._is_whole_frame = not dynamo.ends_in_graph_break(gm)
         self._code = dynamo.frame_being_compiled()
+        self._has_a_forward = any(code.co_name == "forward" for code in dynamo.functions_being_compiled())
         self._is_last_compile = self._code is not None and dynamo.is_last_allowed_compile(self._code)
         placeholders = self._graph.graph.find_nodes(op="placeholder")
         self._held = [i for i, node in enumerate(placeholders) if _is_held_by_a_module(node)]
@@ -79,13 +82,14 @@ class GraphRunner:
             self._find(inputs, is_tracing=True)
 
     def run(self, *args: Any) -> Any:
-        activity.graphs_run += 1
         if (clean_up := self._clean_up) is not None:
             self._clean_up = None
             clean_up()
         binding = self._guesses.get(self._key(args))
         while binding is None or (inputs := binding.inputs(args)) is None:
             binding = self._find(args)
+        if activity.runs is not None:
+            activity.runs[binding.plan.outcome.run] = self._is_whole_frame
         if activity.interception and activity.interception[0] is self._code and self._is_whole_frame:
             result = activity.interception[1](binding.plan.compiled, inputs)
         else:
@@ -115,8 +119,8 @@ class GraphRunner:
             (p for p in list(self._plans) if p.signature == signature_of(p.weights, args, names)), None
         )
         if plan is None:
-            # An offloading hook's helpers are whole frames too, and run while the weights are away.
-            is_whole = self._is_whole_frame and not any(weight.is_meta for _, weight in names.matrices)
+            # An offloading hook's helpers are whole frames too.
+            is_whole = self._is_whole_frame and (self._has_a_forward or not names.matrices)
             covers_model = is_whole and all(naming.unwrap(m) is model for m in running)
             plan = self._plan(args, names, is_tracing=is_tracing, covers_model=covers_model)
             self._plans.add(plan)

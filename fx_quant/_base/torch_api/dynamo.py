@@ -63,8 +63,7 @@ def isolate(function: Callable[..., Any]) -> None:
 
 
 def frame_being_compiled() -> CodeType | None:
-    context = torch._guards.TracingContext.try_get()
-    return context.traced_code[0] if context and context.traced_code else None
+    return next(iter(functions_being_compiled()), None)
 
 
 def frames_being_traced() -> list[Any]:
@@ -171,3 +170,9 @@ def _innermost_callback() -> Any:
             return torch._dynamo.eval_frame._callback_from_stance(frame.f_locals["callback"])
         frame = frame.f_back
     return False
+
+
+def functions_being_compiled() -> list[CodeType]:
+    """The frame that is being compiled, and all that Dynamo has inlined into it."""
+    context = torch._guards.TracingContext.try_get()
+    return list(context.traced_code) if context else []

@@ -35,12 +35,9 @@ class Transformers(Library):
             for name, each in kwargs.items()
             if isinstance(each, Tensor)
         )
-        return (
-            type(cache),
-            getattr(cache, "is_compileable", None),
-            getattr(cache, "is_initialized", None),
-            *ones,
-        )
+        state = (getattr(cache, name, None) for name in ("is_compileable", "is_initialized"))
+        kind: tuple[Any, ...] = (type(cache), *state, *ones)
+        return kind
 
     def after_compress(self, module: nn.Module) -> None:
         if _is_pretrained(module) and any(isinstance(each, Storage) for each in module.modules()):

@@ -96,7 +96,8 @@ class Decoder:
         self._cross_shapes = [] if cross is None else [LayerShape.of(layer) for layer in cross.layers]
 
     def prefill(self, model: Any, request: Request, most_new_tokens: int) -> Tensor:
-        self._model, self._request, self._repeat = model, request, None
+        self._model, self._request = model, request
+        self._repeat: Callable[[], Tensor] | None = None
         self._length = request.past + request.tokens.shape[1]  # Of what the cache holds.
         self._longest = self._length + most_new_tokens - 1
         with torch.inference_mode(False):

@@ -35,7 +35,8 @@ class Arena:
             self._blocks[name] = torch.empty(size, dtype=torch.uint8, device=self._device)
         # Not a view, whose base's size Dynamo would guard.
         empty = torch.empty(0, dtype=dtype, device=self._device)
-        return empty.set_(self._blocks[name].untyped_storage(), 0, shape).zero_()
+        strides = torch.empty(shape, device="meta").stride()
+        return empty.set_(self._blocks[name].untyped_storage(), 0, shape, strides).zero_()
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ _KNOWN_ARGUMENTS = {
     "position_ids",
     "encoder_outputs",
 }
-_KNOWN_ARGUMENTS |= {"use_cache", "logits_to_keep"}
+_KNOWN_ARGUMENTS |= {"use_cache", "logits_to_keep", "tokenizer"}  # The last is for stop strings.
 _WHISPER = "WhisperForConditionalGeneration"  # It takes positions from the mask.
 
 
@@ -88,7 +88,11 @@ def request_of(model: Any, plain: type, input_ids: Tensor, config: Any, argument
 def _check_model(model: Any, plain: type) -> None:
     _require(compiler_of(model) is not None, "this instance has not been compiled")
     _require(not model.training, "the model is in training mode")
-    _require(private.takes_a_static_cache(model), "the model does not support a static cache")
+    # With ALiBi, Falcon claims to, and fails.
+    _require(
+        private.takes_a_static_cache(model) and not getattr(model.config, "alibi", False),
+        "the model does not support a static cache",
+    )
     _require(
         private.attention_of(model) in ("sdpa", "eager"), f"its attention is {private.attention_of(model)}"
     )
