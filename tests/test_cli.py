@@ -8,7 +8,7 @@ import transformers
 
 import fx_quant
 from fx_quant import Config
-from fx_quant.cli import main, options, text
+from fx_quant.cli import generation, main, options, text
 from tests.support import compressed, letters, save_tiny_lm, tiny_lm
 
 SHORT = "--sequences", "2", "--length", "32", "--device", "cpu"
@@ -117,6 +117,25 @@ def test_bench(run, folder, tmp_path):
     assert (
         found["coverage"] == 1
         and found["speed_up"] == found["microseconds"]["bf16"] / found["microseconds"]["fx_quant"]
+    )
+    assert set(found["generation"]["tokens_per_second"]) == {"bf16", "fx_quant"}
+
+
+@pytest.mark.slow
+def test_bench_times_stock_and_quantized_generation_of_a_fixed_length(folder, monkeypatch):
+    model, timed = transformers.AutoModelForCausalLM.from_pretrained(folder), []
+
+    def seconds(model, request):
+        timed.append((model, model.generate(**request).shape))
+        return len(timed)
+
+    monkeypatch.setattr(generation, "_seconds", seconds)
+    found = generation.race(model, torch.ones(2, 12, dtype=torch.long), Config(select="all"))
+    (stock, stock_shape), (ours, our_shape) = timed
+    assert stock is model and stock_shape == our_shape == (2, 12)
+    assert fx_quant.report(ours).coverage == 1
+    assert generation.summary(found) == (
+        "generate(): 6 tokens a second against 12 in bf16 with a static cache, for 6 new tokens after 6"
     )
 
 

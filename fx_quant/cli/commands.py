@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import fx_quant
-from fx_quant.cli import options, pretrained, text, timing
+from fx_quant.cli import generation, options, pretrained, text, timing
 from fx_quant.config import Config
 from fx_quant.config import files as config_files
 from fx_quant.deploy.compression import Plan
@@ -105,12 +105,16 @@ def bench(args: Namespace) -> Result:
             for _ in range(_WARM_UP_CALLS):
                 calls[name]()
         times, gpu = timing.race(calls), torch.cuda.get_device_name()
+        generated = generation.race(model, tokens, config) if model.can_generate() and shape[1] > 1 else None
     speed_up = times["bf16"] / times["fx_quant"]
     data = {"card": gpu, "tokens": tokens.numel(), "microseconds": times, "speed_up": speed_up}
     summary = (
         f"{speed_up:.2f}x as fast as compiled bf16 ({times['fx_quant']:.0f} against {times['bf16']:.0f} µs) "
         f"on {shape[0]} x {shape[1]} tokens, on {gpu}"
     )
+    if generated is not None:
+        data["generation"] = generated
+        summary += f"\n{generation.summary(generated)}"
     return Result(f"{summary_of(backend.report())}\n{summary}", data | _described(backend.report()))
 
 
