@@ -174,4 +174,6 @@ def test_in_16_bits_a_fused_producer_rounds_once(step, dtype):
     actual, wide = code.run(), model.float()
     with torch.no_grad():
         expected = fp8_linear(PRODUCERS[step](wide, a.float(), b.float()), wide.fc.weight, wide.fc.bias)
-    assert code.launches[0].kind.endswith("_fp8") and error(actual, expected) < LINEARS
+    *_, producer, gemm = code.launches  # A roll has a launch of its own before these.
+    assert producer.kind.endswith("_fp8") and gemm.kind == "scaled_mm"
+    assert error(actual, expected) < LINEARS
