@@ -59,12 +59,6 @@ def build(family="llama", device="cpu", **changes):
     for weight in model.parameters():  # Large enough that each token depends on those before it.
         if weight.dim() == 2:
             weight.data.normal_(std=0.25)
-    for (
-        name,
-        weight,
-    ) in model.named_parameters():  # T5 does not scale its scores, which magnifies any rounding.
-        if name.endswith("Attention.q.weight"):
-            weight.data /= 4
     model.generation_config.begin_suppress_tokens = None
     return model.to(device)
 
@@ -149,6 +143,10 @@ def test_each_family(family, device, caplog):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "t5"])
 def test_in_16_bits_on_our_attention(family, caplog):
     model = build(family, "cuda").bfloat16()
+    # T5 does not scale its scores, which magnifies any rounding.
+    for name, weight in model.named_parameters():
+        if name.endswith("Attention.q.weight"):
+            weight.data /= 4
     fx_quant.compile(
         fx_quant.compress(model, ALL) if family == "llama" else model, ALL, mode="reduce-overhead"
     )
