@@ -53,9 +53,11 @@ class _Problem:
 
     @property
     def is_aligned(self) -> bool:
-        row_bytes = self.x.length * self.inputs["X"].get_dtype().itemsize, self.weight.length
-        rows_align = not isinstance(self.k, int) or not any(n % _ALIGNMENT for n in row_bytes)
-        return rows_align and all(map(_starts_aligned, self.inputs.values()))
+        return _are_aligned(self.x, self.weight, self.inputs)
+
+    @property
+    def decoded_dtype(self) -> torch.dtype:
+        return decoded_dtype(self.x, self.layout.dtype)
 
     @property
     def can_store_by_tma(self) -> bool:
@@ -96,7 +98,7 @@ def scaled_mm(
     if m * n == 0:
         return lowering.empty_strided(size, None, dtype=out_dtype, device=device)
 
-    method, x, weight = _sides(gpu, left, right, k)
+    method, x, weight = sides(gpu, left, right, k)
     scale_rows = m if x_scale is None or x.across == 1 else x_scale.get_size()[0]
     given = {
         "X": lowering.view(x_data, [m, x_length]),
@@ -118,7 +120,7 @@ def scaled_mm(
     return lowering.view(result, size)
 
 
-def _sides(gpu: Gpu, left: Spec | None, right: Spec, k: Any) -> tuple[Method, Side, Side]:
+def sides(gpu: Gpu, left: Spec | None, right: Spec, k: Any) -> tuple[Method, Side, Side]:
     def simplified(spec: Spec) -> Spec:
         return replace(spec, tile=(spec.tile[0], None)) if (spec.tile[1] or 0) >= k else spec
 
@@ -127,12 +129,21 @@ def _sides(gpu: Gpu, left: Spec | None, right: Spec, k: Any) -> tuple[Method, Si
     return method_for(left, right) if gpu.has_fp8 else DECODE, Side("x", left, k), Side("weight", right, k)
 
 
+def tile_needs(
+    x: Side, weight: Side, inputs: dict[str, Any], dtype: torch.dtype, *, fast_accum: bool
+) -> tiles.Operands:
+    step = math.gcd(x.along or 0, weight.along or 0, 2**16)
+    return tiles.Operands(_are_aligned(x, weight, inputs), fast_accum, step, wide=dtype.itemsize == 4)
+
+
+def decoded_dtype(x: Side, result: torch.dtype) -> torch.dtype:
+    # An input that was quantized may have been beyond fp16's range.
+    return torch.bfloat16 if x.spec and result.itemsize == 2 else result
+
+
 def _choose(problem: _Problem) -> TensorBox:
-    operands = tiles.Operands(
-        aligned=problem.is_aligned,
-        fast_accum=problem.fast_accum,
-        longest_step=math.gcd(problem.x.along or 0, problem.weight.along or 0, 2**16),
-        wide=problem.layout.dtype.itemsize == 4,
+    operands = tile_needs(
+        problem.x, problem.weight, problem.inputs, problem.layout.dtype, fast_accum=problem.fast_accum
     )
     table = tiles.gemm_tiles(problem.gpu, problem.method, operands)
     if not can_allocate_tma_scratch() and any(tile.tma for tile in table):
@@ -171,20 +182,15 @@ def _template(problem: _Problem, regimes: list[Regime]) -> Any:
         name: getattr(problem, name) for name in ("m", "n", "k", "x", "weight", "method", "fast_accum")
     }
     settings |= {"regimes": regimes, "is_ragged": is_ragged, "store_by_tma": problem.can_store_by_tma}
-    settings |= {"leading": problem.layout.size[:-1], "dtype": _decoded_dtype(problem)}
+    settings |= {"leading": problem.layout.size[:-1], "dtype": problem.decoded_dtype}
     settings |= {"out_dtype": problem.layout.dtype, "uses_tma": largest.tma}
     options = {"programs": programs, "warps": largest.warps, "stages": largest.stages}
     return template.choice("gemm", settings, problem.inputs, problem.layout, **options)
 
 
-def _decoded_dtype(problem: _Problem) -> torch.dtype:
-    # An input that was quantized may have been beyond fp16's range.
-    return torch.bfloat16 if problem.x.spec and problem.layout.dtype.itemsize == 2 else problem.layout.dtype
-
-
 def _suits_plain_library(problem: _Problem) -> bool:
     dtypes = {problem.inputs["BIAS"].get_dtype()} if "BIAS" in problem.inputs else set()
-    return problem.may_use_library and dtypes | {problem.layout.dtype} == {_decoded_dtype(problem)}
+    return problem.may_use_library and dtypes | {problem.layout.dtype} == {problem.decoded_dtype}
 
 
 def _decoded_ahead(problem: _Problem) -> TensorBox:
@@ -252,6 +258,12 @@ def _has_epilogue(node: Node) -> bool:
 
 def _inlines_input(node: Node) -> bool:
     return node.target in OPS and OPS[node.target].inlines_input
+
+
+def _are_aligned(x: Side, weight: Side, inputs: dict[str, Any]) -> bool:
+    row_bytes = x.length * inputs["X"].get_dtype().itemsize, weight.length
+    rows_align = not isinstance(weight.width, int) or not any(n % _ALIGNMENT for n in row_bytes)
+    return rows_align and all(map(_starts_aligned, inputs.values()))
 
 
 def _starts_aligned(tensor: Any) -> bool:

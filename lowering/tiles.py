@@ -60,6 +60,13 @@ _SMALL_MEMORY = [
     Tile(128, 128, 64, warps=8, stages=4),
     Tile(128, 128, 64, warps=8, stages=3, tma=True),
 ]
+# For experts, on the GPUs of `_LARGE_MEMORY`. Many small matrices need several programs on each SM.
+_GROUPED = [
+    Tile(16, 64, 256, warps=4, stages=4, residents=2),
+    Tile(32, 64, 256, warps=4, stages=4, residents=2),
+    Tile(64, 128, 128, warps=4, stages=4, residents=2),
+    Tile(128, 256, 128, warps=8, stages=4),
+]
 # Rows that do not start at a multiple of 16 bytes are read through registers, a byte at a time.
 _UNALIGNED = [Tile(16, 64, 64, warps=4, stages=2), Tile(64, 64, 32, warps=4, stages=2)]
 # For operands that are decoded to 16 bits. Decoding takes arithmetic, so small batches need every warp.
@@ -150,6 +157,42 @@ def regimes(tiles: list[Tile], gpu: Gpu, n: int) -> list[Regime]:
         one_wave = large.residents * gpu.sms // middle.count(1, n)
         found.append(Regime(sharing(middle), middle.m * max(one_wave, 1)))
     return [*found, Regime(large)]
+
+
+def grouped_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
+    """One tile of each height. Rows are gathered, which TMA cannot do."""
+    by_height = {tile.m: tile for tile in gemm_tiles(gpu, method, operands) if not tile.tma}
+    if not (method.needs_fp8_units and operands.aligned and gpu.shared_memory >= 227 * 1024):
+        return [
+            replace(tile, residents=max(tile.residents, 2 if tile.warps == 4 else 1))
+            for tile in by_height.values()
+        ]
+    if operands.fast_accum and not method.scales_each_step:
+        return _GROUPED
+    tiles = [replace(tile, n=min(tile.n, _MOST_EXACT_PER_WARP * tile.warps // tile.m)) for tile in _GROUPED]
+    return [_shortened(tile, operands.longest_step) for tile in tiles]
+
+
+def grouped_regimes(tiles: list[Tile], gpu: Gpu, experts: int, m: int | None) -> list[Regime]:
+    """The lowest tile that holds most experts' rows at once. If only the call knows `m`, several."""
+    found = [Regime(tile, tile.m * experts * 2 // 3) for tile in tiles[:-1]]
+    if m is not None:
+        return [Regime(next((each.tile for each in found if m <= (each.most_rows or 0)), tiles[-1]))]
+    # They are one kernel, so each takes the largest one's warps, and a wider tile to keep them busy.
+    large = tiles[-1]
+    widened = [
+        replace(each, tile=_for_warps(each.tile, large.warps, gpu))
+        for each in found
+        if each.tile.m in (16, 64)
+    ]
+    return [*widened, Regime(large)]
+
+
+def _for_warps(tile: Tile, warps: int, gpu: Gpu) -> Tile:
+    n = max(tile.n, 16 * warps) if warps > tile.warps else tile.n
+    return replace(
+        tile, n=n, warps=warps, stages=min(tile.stages, gpu.shared_memory // ((tile.m + n) * tile.k) - 1)
+    )
 
 
 @dataclass(frozen=True)

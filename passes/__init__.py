@@ -3,6 +3,7 @@
 from fx_quant.graph import Linear
 from fx_quant.graph.context import Pass, PassContext
 from fx_quant.passes.attention import expand_attention
+from fx_quant.passes.experts import quantize_experts
 from fx_quant.passes.fuse_activations import fuse_activations
 from fx_quant.passes.fuse_norms import fuse_norms
 from fx_quant.passes.identities import drop_identities
@@ -28,6 +29,7 @@ __all__ = [
     "inline_regions",
     "localize_shards",
     "merge_siblings",
+    "quantize_experts",
     "quantize_linears",
     "speed_up_masks",
     "store_rotary_tables",
@@ -45,6 +47,7 @@ def default_passes() -> list[Pass]:
         canonicalize_linears,
         localize_shards,
         quantize_linears,
+        quantize_experts,
         merge_siblings,
         fuse_norms,
         fuse_activations,

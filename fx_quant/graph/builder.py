@@ -33,7 +33,7 @@ class Builder:
         if target in OPS:
             checked = inspect.signature(OPS[target].reference).bind(*args, **kwargs)
             args, kwargs = tuple(by_name(target, (), checked.arguments).values()), {}
-        node = self._add(target, args)
+        node = self.untraced(target, *args)
         node.kwargs = kwargs
         retrace(node)
         return node
@@ -45,15 +45,27 @@ class Builder:
 
     def linear(self, x: Node, weight: Node, bias: Node | None) -> Node:
         """`F.linear`, with the anchor's dtype, which may come from autocast, and its need of a gradient."""
-        node, like = self._add(F.linear, (x, weight, bias)), value(self._anchor)
+        node, like = self.untraced(F.linear, x, weight, bias), value(self._anchor)
         with tracing_on(like):
             example = value(x).new_empty((*value(x).shape[:-1], len(value(weight))), dtype=like.dtype)
             node.meta["example_value"] = example.requires_grad_(like.requires_grad)
         return node
 
+    def size(self, tensor: Node, axis: int) -> Node | int:
+        length = value(tensor).shape[axis]
+        return length if isinstance(length, int) else self.call("size", tensor, axis)
+
+    def arange(self, length: Node | int) -> Node:
+        node, like = self.untraced(torch.arange, length), tree_leaves(value(self._anchor))[0]
+        node.kwargs = {"device": like.device}
+        with tracing_on(like):
+            size = value(length) if isinstance(length, Node) else length
+            node.meta["example_value"] = like.new_empty(size, dtype=torch.int64)
+        return node
+
     def seed(self) -> Node:
         """A fresh random seed on every call, from torch's generator for the anchor's device."""
-        node, like = self._add(torch.randint, (SEEDS, (1,))), value(self._anchor)
+        node, like = self.untraced(torch.randint, SEEDS, (1,)), value(self._anchor)
         node.kwargs = {"device": like.device}
         with tracing_on(like):
             node.meta["example_value"] = like.new_empty(1, dtype=torch.int64)
@@ -70,7 +82,8 @@ class Builder:
             )
         return node
 
-    def _add(self, target: Callable[..., Any] | str, args: tuple[Any, ...]) -> Node:
+    def untraced(self, target: Callable[..., Any] | str, *args: Any) -> Node:
+        """A call that still needs its example value."""
         graph = self._anchor.graph
         with graph.inserting_before(self._anchor):
             node = graph.create_node(

@@ -6,6 +6,7 @@ from typing import Any
 from torch.fx import Graph, Node, map_arg
 
 from fx_quant._base.torch_api import dynamo
+from fx_quant.graph.behaviour import behaviour_of
 from fx_quant.graph.nodes import value
 
 
@@ -25,6 +26,19 @@ def erase_unused(nodes: Sequence[Node]) -> None:
     for node in sorted(set(nodes), reverse=True):
         if not node.users and not dynamo.is_erased(node):
             node.graph.erase_node(node)
+
+
+def erase_dead(nodes: Sequence[Node]) -> None:
+    """Erase those of `nodes` that have no use and no effect, and then what only they used."""
+    for node in sorted(set(nodes), reverse=True):
+        if (
+            node.op.startswith("call")
+            and not (node.users or dynamo.is_erased(node))
+            and behaviour_of(node).is_pure
+        ):
+            sources = node.all_input_nodes
+            node.graph.erase_node(node)
+            erase_dead(sources)
 
 
 def move_before(node: Node, anchor: Node) -> None:

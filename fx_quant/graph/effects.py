@@ -34,6 +34,9 @@ class Effects:
         """Whether anything in the graph may write to `tensor`, or to an alias of it."""
         return bool(self._writers) and not self._writers.keys().isdisjoint(memory_of(value(tensor)))
 
+    def writers_of(self, tensor: Node) -> list[Node]:
+        return [writer for memory in memory_of(value(tensor)) for writer in self._writers.get(memory, ())]
+
     def can_move(self, reads: list[Any], start: Node, end: Node) -> bool:
         """Whether an op on the nodes `reads` gives the same result at `start` as at `end`."""
         start, end = sorted((start, end))

@@ -117,6 +117,17 @@ def before_casts(node: Any) -> Any:
     return node
 
 
+def rows_of(x: Node) -> Node:
+    """`x` before any reshapes that keep its rows as they are."""
+    while op_name(x) in RESHAPES:
+        source = operand(x)
+        keeps_rows = same(value(source).shape[-1:], value(x).shape[-1:])
+        if not (keeps_rows and is_contiguous(source) and value(source).dtype == value(x).dtype):
+            break
+        x = source
+    return x
+
+
 def module_path(node: Node) -> str:
     """Where the node was traced, such as ``layers.0.mlp``, relative to the compiled frame."""
     stack = list(node.meta.get("nn_module_stack", {}).values())

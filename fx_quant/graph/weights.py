@@ -43,7 +43,7 @@ class Weights:
     """Describes `graph` as it was when this was made."""
 
     def __init__(self, graph: Graph) -> None:
-        effects = Effects(graph)
+        self.effects = effects = Effects(graph)
         self._sources: dict[Node, tuple[Node, ...]] = {}
         self._constants: set[Node] = set()
         for node in graph.nodes:

@@ -15,6 +15,8 @@ from fx_quant.model.naming import Names, Owner, Slot, closest
 from fx_quant.recipes import Recipe
 
 NEVER_RAN = "never reached the backend: it has not run, or it ran outside the compiled code"
+# A note that only informs, so it comes with no warning.
+BACKWARD_IN_16_BITS = "its backward products keep the model's own precision"
 # `torch.compile(model)` compiles calls of the model itself, and passes any other method through.
 OTHER_METHODS = (
     "For a method other than forward, such as generate() or encode(), use fx_quant.compile(model)."

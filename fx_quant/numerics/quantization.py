@@ -20,6 +20,8 @@ from fx_quant.numerics.scales import SCALE_RULES, real_scale
 from fx_quant.numerics.spec import Spec, Tile, fit, scale_dtype
 
 SEEDS = 2**62
+# A stack of experts is quantized in parts, as its fp32 temporaries would take tens of gigabytes.
+_MOST_AT_ONCE = 2**26
 # Bit i says whether the ith value of each sixteen is negated before the Hadamard transform.
 HADAMARD_SIGNS = 0x2B47
 # The multipliers of MurmurHash3's last step.
@@ -63,6 +65,17 @@ def quantize(x: Tensor, spec: Spec) -> Quantized:
 
 def encode(x: Tensor, spec: Spec, seed: Tensor | None) -> Quantized:
     """Quantize with a shorter last tile wherever one is left over; at random, if given a `seed`."""
+    if (
+        x.dim() == 3
+        and len(x) > 1
+        and x.numel() > _MOST_AT_ONCE
+        and seed is None
+        and _tiles_fit(spec, x.shape[1])
+    ):
+        slabs = [encode(slab, spec, None) for slab in x.split(max(_MOST_AT_ONCE // x[0].numel(), 1))]
+        with torch.autocast(x.device.type, enabled=False):
+            data, scale = (torch.cat(parts) for parts in zip(*slabs, strict=True))
+        return Quantized(data, scale, spec, x.shape[-1])
     values = x.detach().float().contiguous()
     return round_with(values, spec, find_scales(values, spec), seed)
 
@@ -129,6 +142,10 @@ def check_quantizable(x: Tensor) -> None:
         raise ValueError(
             f"Only floating-point rows can be quantized; got {x.dtype} of shape {tuple(x.shape)}."
         )
+
+
+def _tiles_fit(spec: Spec, rows: int) -> bool:
+    return spec.tile[0] is not None and rows % spec.tile[0] == 0
 
 
 def _count(size: int, length: int | None) -> int:

@@ -42,6 +42,8 @@ def scaled_mm(
 
 def response_to(mean: Tensor, weight: Tensor) -> Tensor:
     """The weight times `mean`, in fp32 whatever autocast and TF32 say. No gradient flows through it."""
+    if weight.dim() == 3:  # One expert at a time, to save memory.
+        return torch.stack([response_to(mean, expert) for expert in weight])
     return (weight.detach().float() * mean.float()).sum(-1)
 
 

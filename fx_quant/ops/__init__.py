@@ -4,6 +4,7 @@ Called eagerly, on any device, an op runs its plain-torch reference. docs/passes
 """
 
 from fx_quant.ops.encoding import dequantize, quantize, quantize_both, quantize_transposed
+from fx_quant.ops.grouped import grouped_mm
 from fx_quant.ops.masked_attention import attention, mask_extents
 from fx_quant.ops.outside import register
 from fx_quant.ops.producers import activation_fp8, layernorm_fp8, rmsnorm_fp8
@@ -13,6 +14,7 @@ __all__ = [
     "activation_fp8",
     "attention",
     "dequantize",
+    "grouped_mm",
     "layernorm_fp8",
     "mask_extents",
     "quantize",

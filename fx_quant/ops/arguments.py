@@ -72,6 +72,31 @@ def summed_length(left: Spec | None, left_length: Any, right: Spec, right_length
     return right_length if FORMATS[right.format].bits == 8 else 2 * left_length
 
 
+def checked_operands(
+    x_data: Tensor,
+    x_scale: Tensor | None,
+    weight_data: Tensor,
+    weight_scale: Tensor,
+    out_dtype: torch.dtype,
+    x_format: str | None,
+    x_tile: Sequence[int] | None,
+    weight_format: str | None,
+    weight_tile: Sequence[int] | None,
+) -> tuple[Quantized | Tensor, Quantized]:
+    """The two sides of a product."""
+    if x_scale is None and x_data.dtype != out_dtype:
+        raise ValueError(
+            f"With no x_scale, x_data must be {out_dtype}, as the result is; got {x_data.dtype}."
+        )
+    x_spec = None if x_scale is None else stored_spec(x_data.dtype, x_scale.dtype, x_format, x_tile)
+    weight_spec = stored_spec(weight_data.dtype, weight_scale.dtype, weight_format, weight_tile)
+    width = summed_length(x_spec, x_data.shape[-1], weight_spec, weight_data.shape[-1])
+    right = checked_operand("weight_", weight_data, weight_scale, weight_spec, width)
+    if x_scale is None or x_spec is None:
+        return x_data, right
+    return checked_operand("x_", x_data, x_scale, x_spec, width), right
+
+
 def checked_operand(prefix: str, data: Tensor, scale: Tensor, spec: Spec, width: int) -> Quantized:
     check_shape(f"{prefix}data", data, (*data.shape[:-1], stored_length(FORMATS[spec.format], width)))
     check_shape(f"{prefix}scale", scale, scale_shape((*data.shape[:-1], width), spec.tile))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fx_quant.numerics import references
-from fx_quant.ops.arguments import check_shape, checked_operand, is_shape_only, stored_spec, summed_length
+from fx_quant.ops.arguments import check_shape, checked_operands, is_shape_only
 from fx_quant.ops.backward import STRAIGHT_THROUGH
 from fx_quant.ops.table import define
 
@@ -51,16 +51,8 @@ def scaled_mm(
 ) -> Tensor:
     if weight_data.dim() != 2 or x_data.dim() == 0:
         raise ValueError(f"scaled_mm takes [..., K] and [N, K]; got {x_data.shape} and {weight_data.shape}.")
-    if x_scale is None and x_data.dtype != out_dtype:
-        raise ValueError(
-            f"With no x_scale, x_data must be {out_dtype}, as the result is; got {x_data.dtype}."
-        )
-    x_spec = None if x_scale is None else stored_spec(x_data.dtype, x_scale.dtype, x_format, x_tile)
-    weight_spec = stored_spec(weight_data.dtype, weight_scale.dtype, weight_format, weight_tile)
-    width = summed_length(x_spec, x_data.shape[-1], weight_spec, weight_data.shape[-1])
-    right = checked_operand("weight_", weight_data, weight_scale, weight_spec, width)
-    left = (
-        x_data if x_scale is None or x_spec is None else checked_operand("x_", x_data, x_scale, x_spec, width)
+    left, right = checked_operands(
+        x_data, x_scale, weight_data, weight_scale, out_dtype, x_format, x_tile, weight_format, weight_tile
     )
     check_shape("bias", bias, weight_data.shape[:1])
     if is_shape_only(x_data):

@@ -60,7 +60,12 @@ class Ledger:
     def enter(self, outcome: Outcome) -> None:
         """Before a graph's first call for a model."""
         self._add(outcome.run, outcome.slots)
-        for note in (note for layer in outcome.run.layers for note in layer.notes):
+        for note in (
+            note
+            for layer in outcome.run.layers
+            for note in layer.notes
+            if note != reporting.BACKWARD_IN_16_BITS
+        ):
             self.announce.warn(f"{note}.")  # The spec asks for this, so it is no error even if strict.
         for message in outcome.fallbacks:
             self.announce(message)

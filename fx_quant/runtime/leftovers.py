@@ -7,12 +7,13 @@ from fx_quant.graph import subgraphs
 from fx_quant.graph.context import PassContext
 from fx_quant.graph.layers import KINDS
 from fx_quant.graph.layers.kind import owner_of
-from fx_quant.graph.nodes import is_tensor, op_name, value
+from fx_quant.graph.nodes import is_tensor, named_arguments, op_name, value
 from fx_quant.graph.weights import Weights, is_parameter
 from fx_quant.ops.table import OPS, is_product
 
 _PRODUCT_WORDS = {"mm", "bmm", "addmm", "baddbmm", "matmul", "mv", "addmv", "einsum", "tensordot", "inner"}
 _OPAQUE_WORDS = {"attention", "transformer", "bilinear", "lstm", "gru", "rnn"}
+_STACKED = "it is a stack of matrices, and this is not a product of each row with one of them"
 
 
 def record_leftovers(gm: GraphModule, ctx: PassContext, why: str) -> None:
@@ -36,10 +37,9 @@ def record_leftovers(gm: GraphModule, ctx: PassContext, why: str) -> None:
                 and is_tensor(operand)
                 and value(operand).dim() > 1
                 and not (node.target in OPS and owner_of(weight, node).parameter in recorded)
+                and not (node.target in OPS and operand is named_arguments(node).get("bias"))
             ):
-                stacked = (
-                    "it is a stack of matrices, such as MoE experts" if value(weight).dim() > 2 else None
-                )
+                stacked = _STACKED if value(weight).dim() > 2 else None
                 ctx.record(owner_of(weight, node), weight, None, stacked or reason)
 
 

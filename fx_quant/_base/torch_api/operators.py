@@ -23,6 +23,9 @@ _CHECKPOINT_CONTEXT = "_checkpoint_context_fn"
 fused_multi_head_attention = torch._native_multi_head_attention
 fused_encoder_layer = torch._transformer_encoder_layer_fwd
 
+grouped_mm = torch._grouped_mm
+GROUPED_MM = torch.ops.aten._grouped_mm.default
+
 
 def schema_of(target: object) -> Any:
     """The schema of an op's overload, or None for any other callable."""

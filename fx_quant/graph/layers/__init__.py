@@ -1,6 +1,7 @@
 """The kinds of layer that passes can rewrite."""
 
+from fx_quant.graph.layers.experts import Experts
 from fx_quant.graph.layers.kind import LayerCall
 from fx_quant.graph.layers.linear import Linear
 
-KINDS: tuple[type[LayerCall], ...] = (Linear,)
+KINDS: tuple[type[LayerCall], ...] = (Linear, Experts)

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from fx_quant.config.calibration import STATISTICS, content_of
 from fx_quant.graph.builder import Builder
-from fx_quant.graph.layers.kind import CENTRED_BIAS
+from fx_quant.graph.layers.kind import CENTRED_BIAS, LayerCall
 from fx_quant.graph.nodes import value
 from fx_quant.graph.weights import AHEAD, ORIGIN, Origin, prepares_weights
 from fx_quant.numerics.references import response_to
@@ -19,7 +19,6 @@ from fx_quant.recipes import Recipe
 
 if TYPE_CHECKING:
     from fx_quant.graph.context import PassContext
-    from fx_quant.graph.layers.linear import Linear
 
 prepares_weights(response_to)
 
@@ -32,7 +31,7 @@ class Calibrator:
         self._nodes: dict[str, Node] = {}
 
     def __call__(
-        self, linear: "Linear", recipe: Recipe, *, is_as_stored: bool
+        self, linear: LayerCall, recipe: Recipe, *, is_as_stored: bool
     ) -> tuple[dict[str, Node], Node | None]:
         """The vectors that the input's `quantize` takes, by name, and the bias that goes with them.
 

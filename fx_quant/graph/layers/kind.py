@@ -5,12 +5,16 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
+import torch
 from torch.fx import GraphModule, Node
 
 from fx_quant._base.gpus import Gpu
+from fx_quant._base.torch_api.tensors import FakeTensor
 from fx_quant.graph.nodes import module_path, value
 from fx_quant.graph.weights import ORIGIN, Weights
 from fx_quant.model.naming import Owner, closest
+from fx_quant.numerics.references import FLOAT_DTYPES
+from fx_quant.numerics.spec import Spec, fit
 from fx_quant.recipes import Recipe
 
 if TYPE_CHECKING:
@@ -37,16 +41,41 @@ class LayerCall(ABC):
 
     @property
     @abstractmethod
+    def input(self) -> Node: ...
+
+    @property
+    @abstractmethod
     def weight(self) -> Node: ...
 
     @property
     @abstractmethod
-    def operands(self) -> list[Node]:
-        """The tensors that its result depends on."""
+    def bias(self) -> Node | None: ...
 
+    @property
     @abstractmethod
+    def in_features(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def out_features(self) -> int: ...
+
     def obstacle(self) -> str | None:
         """The reason that this layer cannot be quantized, or None if it can."""
+        x, weight, result = value(self.input), value(self.weight), value(self.node)
+        if any(type(t) is not FakeTensor or t.layout != torch.strided for t in (x, weight)):
+            return "its input or weight is sparse, nested or a tensor subclass"
+        if self.source is None:
+            return "its weight is not a parameter or buffer, or is computed from one in an unknown way"
+        if any(tensor.dtype not in FLOAT_DTYPES for tensor in (x, weight, result)):
+            return f"it computes in {result.dtype}"
+        return None
+
+    def fit(self, recipe: Recipe) -> tuple[tuple[Spec | None, Spec], list[str]]:
+        """The Specs of its input and weight, with their tiles fitted to it, and notes on any that changed."""
+        product = recipe.forward
+        left, notes = fit(product.left, None, self.in_features) if product.left else (None, [])
+        right, weight_notes = fit(product.right, self.out_features, self.in_features)
+        return (left, right), notes + weight_notes
 
     @property
     @abstractmethod
@@ -62,6 +91,16 @@ class LayerCall(ABC):
     @abstractmethod
     def rewrite(cls, gm: GraphModule, selected: Sequence[tuple[Self, Recipe]], ctx: "PassContext") -> None:
         """Replace each layer by ops that follow its recipe, and record that."""
+
+    @classmethod
+    def uniform(cls, gm: GraphModule, selected: Sequence[tuple[Self, Recipe]]) -> list[tuple[Self, Recipe]]:
+        """The same layers, each as one plain call whose first arguments are its input, weight and bias."""
+        return list(selected)
+
+    @property
+    def operands(self) -> list[Node]:
+        """The tensors that its result depends on."""
+        return self.node.all_input_nodes
 
     @property
     def name(self) -> str:

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
-import torch
 from torch.fx import GraphModule, Node
 
 from fx_quant import ops
 from fx_quant._base.gpus import Gpu
 from fx_quant._base.torch_api import dynamo
-from fx_quant._base.torch_api.tensors import FakeTensor
 from fx_quant.graph.activations import match_activation
 from fx_quant.graph.builder import Builder, tracing_on
 from fx_quant.graph.edits import erase_unused
@@ -18,21 +16,19 @@ from fx_quant.graph.layers.kind import NOTES, LayerCall, owner_of
 from fx_quant.graph.layers.quantizer import Quantizer
 from fx_quant.graph.layers.stored import drop_dequantizing
 from fx_quant.graph.nodes import (
-    RESHAPES,
     arguments,
     before_casts,
     has_shape,
-    is_contiguous,
     is_tensor,
     op_name,
     operand,
+    rows_of,
     same,
     value,
 )
 from fx_quant.graph.norms import match_norm
 from fx_quant.graph.weights import STORED, Weights
 from fx_quant.model import costs
-from fx_quant.numerics.references import FLOAT_DTYPES
 from fx_quant.ops.arguments import encoding_of, stored_as
 from fx_quant.ops.backward import UNPADDED, Backward
 from fx_quant.recipes import Recipe
@@ -75,10 +71,6 @@ class Linear(LayerCall):
         return self._arguments[2]
 
     @property
-    def operands(self) -> list[Node]:
-        return self.node.all_input_nodes
-
-    @property
     def in_features(self) -> int:
         return value(self.weight).shape[-1]
 
@@ -87,13 +79,9 @@ class Linear(LayerCall):
         return value(self.weight).shape[0]
 
     def obstacle(self) -> str | None:
-        x, weight, result = value(self.input), value(self.weight), value(self.node)
-        if any(type(t) is not FakeTensor or t.layout != torch.strided for t in (x, weight)):
-            return "its input or weight is sparse, nested or a tensor subclass"
-        if self.source is None:
-            return "its weight is not a parameter or buffer, or is computed from one in an unknown way"
-        if any(tensor.dtype not in FLOAT_DTYPES for tensor in (x, weight, result)):
-            return f"it computes in {result.dtype}"
+        weight = value(self.weight)
+        if obstacle := super().obstacle():
+            return obstacle
         if weight.dim() != 2 or weight.numel() == 0:
             return "its weight is empty or not a matrix"
         if self.bias is not None and not has_shape(self.bias, weight.shape[:1]):
@@ -116,17 +104,6 @@ class Linear(LayerCall):
         for linear, recipe in selected:
             _rewrite(linear, recipe, quantizer, ctx)
         drop_dequantizing(gm)
-
-
-def rows_of(x: Node) -> Node:
-    """`x` before any reshapes that keep its rows as they are."""
-    while op_name(x) in RESHAPES:
-        source = operand(x)
-        keeps_rows = same(value(source).shape[-1:], value(x).shape[-1:])
-        if not (keeps_rows and is_contiguous(source) and value(source).dtype == value(x).dtype):
-            break
-        x = source
-    return x
 
 
 def _rewrite(linear: Linear, recipe: Recipe, quantizer: Quantizer, ctx: "PassContext") -> None:
@@ -176,4 +153,4 @@ def _leading_sizes(x: Node, build: Builder) -> list[Any]:
     sizes = value(x).shape[:-1]
     if len(sizes) == 1:
         return [-1]
-    return [size if isinstance(size, int) else build.call("size", x, axis) for axis, size in enumerate(sizes)]
+    return [build.size(x, axis) for axis in range(len(sizes))]

@@ -3,22 +3,24 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.fx import GraphModule, Node
 
 from fx_quant import ops
 from fx_quant.graph.builder import Builder
+from fx_quant.graph.edits import move_before
 from fx_quant.graph.effects import Effects
 from fx_quant.graph.layers.calibrating import Calibrator
-from fx_quant.graph.layers.kind import NOTES
+from fx_quant.graph.layers.kind import NOTES, LayerCall
 from fx_quant.graph.layers.stored import refuse_writes, stored_operands
-from fx_quant.graph.nodes import value
-from fx_quant.numerics.spec import Spec, fit
-from fx_quant.ops.arguments import encoding_of
+from fx_quant.graph.nodes import named_arguments, value
+from fx_quant.numerics import stacks
+from fx_quant.numerics.spec import Spec
+from fx_quant.ops.arguments import by_name, encoding_of
 from fx_quant.recipes import Recipe
 
 if TYPE_CHECKING:
     from fx_quant.graph.context import PassContext
-    from fx_quant.graph.layers.linear import Linear
 
 
 class Quantizer:
@@ -29,13 +31,13 @@ class Quantizer:
         self._done: dict[object, list[Node]] = {}
         refuse_writes(gm, self._effects)
 
-    def operands(self, linear: "Linear", recipe: Recipe, x: Node | None = None) -> dict[str, Any]:
+    def operands(self, linear: LayerCall, recipe: Recipe, x: Node | None = None) -> dict[str, Any]:
         """The nodes `x_data`, `x_scale`, `weight_data`, `weight_scale` and `bias`, as `scaled_mm` takes them.
 
         The input is centred if the config says so, and a compressed weight is read where it is stored.
         `x` replaces the linear's own input.
         """
-        node, (left, right), notes = linear.node, *self._fitted(linear, recipe)
+        node, (left, right), notes = linear.node, *linear.fit(recipe)
         stored = stored_operands(linear.weight, right, node)
         if linear.owner.is_compressed and not stored:
             notes.append("a compressed weight is changed before its product, so a second copy is cached")
@@ -44,7 +46,7 @@ class Quantizer:
             linear, recipe, is_as_stored=bool(stored and stored[0] is linear.source)
         )
         x_data, x_scale = self._quantized(x or linear.input, left, node, **vectors)
-        weight_data, weight_scale = stored or self._quantized(linear.weight, right, node)
+        weight_data, weight_scale = stored or self._quantized(_padded(linear, right), right, node)
         return {
             "x_data": x_data,
             "x_scale": x_scale,
@@ -53,16 +55,9 @@ class Quantizer:
             "bias": bias,
         }
 
-    def specs(self, linear: "Linear", recipe: Recipe) -> tuple[Spec | None, Spec]:
+    def specs(self, linear: LayerCall, recipe: Recipe) -> tuple[Spec | None, Spec]:
         """How those operands are stored: the recipe's Specs, with their tiles fitted to the layer."""
-        return self._fitted(linear, recipe)[0]
-
-    @staticmethod
-    def _fitted(linear: "Linear", recipe: Recipe) -> tuple[tuple[Spec | None, Spec], list[str]]:
-        product = recipe.forward
-        left, notes = fit(product.left, None, linear.in_features) if product.left else (None, [])
-        right, weight_notes = fit(product.right, linear.out_features, linear.in_features)
-        return (left, right), notes + weight_notes
+        return linear.fit(recipe)[0]
 
     def _quantized(
         self, tensor: Node, spec: Spec | None, use: Node, **vectors: Node
@@ -71,11 +66,29 @@ class Quantizer:
         key, build = (tensor, spec or value(use).dtype, *vectors.items()), Builder(use)
         if key not in self._done or not self._effects.can_move([tensor], self._done[key][0], use):
             if spec is not None:
-                self._done[key] = build.unpack(
-                    ops.quantize, tensor, **encoding_of(spec, build.seed), **vectors
-                )
+                encoding = encoding_of(spec, build.seed) | vectors
+                found = self._by_an_earlier_pass(tensor, encoding, use)
+                self._done[key] = found or build.unpack(ops.quantize, tensor, **encoding)
             elif value(tensor).dtype != value(use).dtype:
                 self._done[key] = [build.call("to", tensor, value(use).dtype)]
             else:
                 return tensor, None
         return [*self._done[key], None][:2]
+
+    def _by_an_earlier_pass(self, tensor: Node, encoding: dict[str, Any], use: Node) -> list[Node] | None:
+        wanted = by_name(ops.quantize, [tensor], encoding)
+        for node in tensor.users:
+            is_alike = (
+                node.target is ops.quantize and named_arguments(node) == wanted and len(node.users) == 2
+            )
+            if is_alike and self._effects.can_move([tensor], node, use):
+                for item in node.users:
+                    move_before(item, use)
+                return sorted(node.users, key=lambda item: item.args[1] != 0)
+        return None
+
+
+def _padded(layer: LayerCall, spec: Spec) -> Node:
+    weight = layer.weight
+    padding = stacks.padding_for(spec, layer.out_features) if value(weight).dim() == 3 else 0
+    return Builder(layer.node).call(torch.constant_pad_nd, weight, (0, 0, 0, padding)) if padding else weight

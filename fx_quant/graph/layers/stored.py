@@ -1,5 +1,6 @@
 """Let a GEMM read a compressed weight directly, bypassing the `dequantize` in the traced graph."""
 
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from fx_quant import ops
@@ -27,26 +28,40 @@ def stored_operands(weight: Node, spec: Spec, use: Node) -> list[Node] | None:
     source = rows = before_casts(weight)
     while op_name(source) in VIEWS | CASTS:
         source = operand(source)
-    if source.target is not ops.dequantize or not are_aliases(source, rows) or not is_contiguous(rows):
+    if source.target is not ops.dequantize or not are_aliases(source, rows):
         return None
     given = named_arguments(source)
     data, scale, width = given["data"], given["scale"], given["width"]
     found = {"format": given["format"], "tile": given["tile"] and tuple(given["tile"])}
     is_as_asked = found == stored_as(spec) and value(scale).dtype == scale_dtype(spec)
-    (first, misplaced), count = divmod(value(rows).storage_offset(), width), len(value(rows))
-    if not is_as_asked or misplaced or value(rows).shape[1] != width:
+    if not is_as_asked or value(rows).shape[-1] != width or value(rows).dim() != value(data).dim():
         return None
-    operands = [data, scale]
-    if count != len(value(data)):  # Cross-attention takes a packed projection apart.
-        across = spec.tile[0]
-        if across and first % across:
-            return None
-        operands[0] = Builder(use).call("narrow", data, 0, first, count)
-        if across:
-            operands[1] = Builder(use).call("narrow", scale, 0, first // across, -(-count // across))
-    for node in operands:
+    if value(rows).dim() == 3:
+        operands = [data, scale] if _is_whole_stack(value(rows), value(source)) else None
+    else:
+        operands = _stored_rows(rows, data, scale, spec, Builder(use))
+    for node in operands or ():
         node.meta[STORED] = True
     return operands
+
+
+def _is_whole_stack(view: Tensor, stored: Tensor) -> bool:
+    """It may leave out the last rows of each expert, which pad it."""
+    steps = zip(view.shape, view.stride(), stored.stride(), strict=True)
+    is_in_order = all(size == 1 or ours == theirs for size, ours, theirs in steps)
+    return is_in_order and view.storage_offset() == 0 and len(view) == len(stored)
+
+
+def _stored_rows(rows: Node, data: Node, scale: Node, spec: Spec, build: Builder) -> list[Node] | None:
+    (count, width), across = value(rows).shape, spec.tile[0]
+    first, misplaced = divmod(value(rows).storage_offset(), width)
+    if misplaced or not is_contiguous(rows) or (across and first % across):
+        return None
+    if count == len(value(data)):
+        return [data, scale]
+    # Cross-attention takes a packed projection apart.
+    data = build.call("narrow", data, 0, first, count)
+    return [data, build.call("narrow", scale, 0, first // across, -(-count // across)) if across else scale]
 
 
 def refuse_writes(gm: GraphModule, effects: Effects) -> None:

@@ -1,0 +1,85 @@
+"""The ways in which models multiply rows by stacked experts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fx_quant.graph.nodes import arguments, has_shape, is_tensor, op_name, operand, same, value
+from fx_quant.numerics.stacks import grouped_linear
+
+UNIFORM_ARGUMENTS = "x", "weight", "bias", "experts", "repeats"  # Of `grouped_linear`.
+
+_GROUPED = {"_grouped_mm", "grouped_mm"}
+_TRANSFORMERS = "transformers.grouped_mm_fallback"  # It stands in for torch's, which traces only in bf16.
+_BATCHED = {"bmm", "matmul", "__matmul__"}
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """With neither `offsets` nor `ids`, the input is [E, M, K]: M rows for each expert."""
+
+    input: Node
+    stack: Node
+    is_transposed: bool  # The stack is [E, K, N].
+    offsets: Node | None = None  # Where the rows of each expert end.
+    ids: Node | None = None  # The expert of each row.
+    picked: Node | None = None  # The model's copy of each row's expert.
+    bias: Node | None = None
+
+
+def spelling_of(node: Node) -> Spelling | None:
+    """How `node` is spelled, if it could be a product with experts. Its stack need not be a weight."""
+    if node.op not in ("call_function", "call_method") or not is_tensor(node) or "out" in node.kwargs:
+        return None
+    if node.target is grouped_linear:
+        x, stack, bias, ids, _ = arguments(node, *UNIFORM_ARGUMENTS)
+        return Spelling(x, stack, False, ids=ids, bias=bias)
+    if op_name(node) in _GROUPED or str(node.target).removesuffix(".default") == _TRANSFORMERS:
+        return _grouped(node)
+    return _batched(node) if op_name(node) in _BATCHED else None
+
+
+def index_of(node: Any) -> tuple[Node, Node] | None:
+    """The tensor and the indices, if `node` picks along the first axis by a vector of indices."""
+    if op_name(node) == "getitem":
+        tensor, indices = node.args
+    elif op_name(node) == "index_select" and arguments(node, "input", "dim")[1] == 0:
+        tensor, _, indices = arguments(node, "input", "dim", "index")
+    else:
+        return None
+    is_vector = is_tensor(tensor) and is_tensor(indices) and value(indices).dim() == 1
+    return (tensor, indices) if is_vector and value(indices).dtype in (torch.int32, torch.int64) else None
+
+
+def _grouped(node: Node) -> Spelling | None:
+    x, stack, offsets, bias = arguments(node, "input", "mat2", "offs", "bias")
+    x, stack = x or node.kwargs.get("mat_a"), stack or node.kwargs.get("mat_b") or node.kwargs.get("weight")
+    if not (is_tensor(x) and is_tensor(stack)) or bias is not None or value(stack).dim() != 3:
+        return None
+    return Spelling(x, stack, True, offsets) if value(x).dim() == (3 if offsets is None else 2) else None
+
+
+def _batched(node: Node) -> Spelling | None:
+    left, right, mat2 = arguments(node, "input", "other", "mat2")
+    right = right or mat2
+    if not all(is_tensor(each) and value(each).dim() == 3 for each in (left, right)):
+        return None
+    if not same(value(left).shape[:1], value(right).shape[:1]):
+        return None
+    count, rows, width = value(left).shape
+    candidates = [(right, left, False)] if has_shape(right, (count, width, 1)) else []
+    if same([rows], [1]):
+        candidates.append((left, operand(right), False) if _is_transpose(right) else (left, right, True))
+    for x, picked, is_transposed in candidates:
+        if found := index_of(picked):
+            return Spelling(x, found[0], is_transposed, ids=found[1], picked=picked)
+    return Spelling(left, right, True)
+
+
+def _is_transpose(node: Node) -> bool:
+    """Of the last two of three axes."""
+    if op_name(node) == "transpose":
+        return {axis % 3 for axis in arguments(node, "input", "dim0", "dim1")[1:]} == {1, 2}
+    return op_name(node) == "mT"

@@ -1,0 +1,100 @@
+"""Turn each spelling of a product with experts into one call of `grouped_linear`."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Graph, Node
+
+from fx_quant.graph.behaviour import declare_read_only
+from fx_quant.graph.builder import Builder, tracing_on
+from fx_quant.graph.edits import erase_dead, replace
+from fx_quant.graph.effects import Effects, are_aliases
+from fx_quant.graph.layers.experts.absorbing import Absorber
+from fx_quant.graph.layers.experts.spellings import Spelling, spelling_of
+from fx_quant.graph.layers.experts.unsorting import unsort
+from fx_quant.graph.nodes import RESHAPES, has_shape, op_name, operand, value
+from fx_quant.graph.weights import Weights
+from fx_quant.numerics.stacks import grouped_linear
+
+
+def make_uniform(graph: Graph, products: Sequence[Node]) -> list[Node]:
+    """The calls that replace `products`. They cannot be compiled, so each must be replaced in turn."""
+    families: dict[Node, dict[Node, Node]] = defaultdict(dict)
+    for node in products:
+        if offsets := _spelled(node).offsets:
+            families[offsets][node] = _spelled(node).input
+    effects = Effects(graph)
+    unsorted = {offsets: unsort(offsets, family, effects) for offsets, family in families.items()}
+    routing, calls = _Routing(effects), {}
+    for node in products:
+        if node.target is grouped_linear:
+            calls[node] = None
+            continue
+        spelling = _spelled(node)
+        ids = unsorted[spelling.offsets] if spelling.offsets else None
+        calls[_replace(node, spelling, ids or routing.experts_of(spelling, node))] = ids or spelling.ids
+    weights = Weights(graph)
+    for call, ids in calls.items():
+        if ids:
+            Absorber(call, ids, weights).run()
+    return list(calls)
+
+
+def _spelled(node: Node) -> Spelling:
+    spelling = spelling_of(node)
+    assert spelling is not None
+    return spelling
+
+
+class _Routing:
+    """Finds each row's expert. Products that are routed alike share a node, and so their kernels one sort."""
+
+    def __init__(self, effects: Effects) -> None:
+        self._effects = effects
+        self._found: dict[object, Node] = {}
+
+    def experts_of(self, spelling: Spelling, product: Node) -> Node:
+        count, source = len(value(spelling.stack)), spelling.offsets or spelling.ids
+        key = source, count, str(value(spelling.input).shape[: 1 if source else 2])
+        place = spelling.picked or product
+        if key not in self._found or not self._effects.can_move([source], self._found[key], place):
+            self._found[key] = _experts_of(spelling, count, Builder(place))
+        return self._found[key]
+
+
+def _experts_of(spelling: Spelling, count: int, build: Builder) -> Node:
+    if spelling.offsets:
+        rows = build.call("to", build.arange(build.size(spelling.input, 0)), value(spelling.offsets).dtype)
+        return build.call(torch.searchsorted, spelling.offsets, rows, right=True)
+    if spelling.ids:  # Like the model's own indexing, this wraps a negative id and refuses a wrong one.
+        return build.call(operator.getitem, build.arange(count), spelling.ids)
+    column = build.call("unsqueeze", build.arange(count), 1)
+    return build.call("flatten", build.call("expand", column, count, build.size(spelling.input, 1)))
+
+
+def _replace(node: Node, spelling: Spelling, experts: Node) -> Node:
+    build, x, weight, inputs = Builder(node), spelling.input, spelling.stack, node.all_input_nodes
+    if spelling.is_transposed:
+        weight = build.call("transpose", weight, 1, 2)
+    (rows,), (_, outputs, width) = value(experts).shape, value(weight).shape
+    if op_name(x) in RESHAPES and has_shape(operand(x), (rows, width)) and are_aliases(x, operand(x)):
+        x = operand(x)
+    elif value(x).dim() == 3:
+        x = build.call("flatten", x, *((1, 2) if spelling.ids else (0, 1)))
+    call = build.untraced(grouped_linear, x, weight, None, experts, 1)
+    declare_read_only(call)
+    with tracing_on(value(node)):  # Writes to the old result are writes to this one.
+        flat = value(node).detach().view(rows, outputs)
+        call.meta["example_value"] = flat.requires_grad_(value(node).requires_grad)
+    for user in list(node.users):
+        if op_name(user) in RESHAPES and has_shape(user, (rows, outputs)) and value(user).dtype == flat.dtype:
+            replace(user, call)
+    if value(node).dim() == 2:
+        replace(node, call)
+    elif node.users:
+        sizes = [build.size(spelling.input, 0), build.size(spelling.input, 1), outputs]
+        replace(node, build.call("view", call, [sizes[0], *value(node).shape[1:]] if spelling.ids else sizes))
+    erase_dead([node, *inputs])
+    return call

@@ -1,0 +1,108 @@
+"""The lowering of `grouped_mm`."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from fx_quant._base.torch_api.inductor import CeilDiv, TensorBox, V, ir, lowering
+from fx_quant.lowering import gemm, template, tiles
+from fx_quant.ops.arguments import by_name, stored_spec, summed_length
+
+# Up to this many rows fit in one tile, so they need no sort.
+_MOST_UNSORTED = 16
+_SORTED_AT_ONCE = 4096
+
+# For each graph being lowered, the sorts that it has, by the node of the ids and the number of experts.
+_sorts: "weakref.WeakKeyDictionary[Any, dict[object, dict[str, Any]]]" = weakref.WeakKeyDictionary()
+
+
+def grouped_mm(
+    x_data: TensorBox,
+    x_scale: TensorBox | None,
+    weight_data: TensorBox,
+    weight_scale: TensorBox,
+    bias: TensorBox | None,
+    experts: TensorBox,
+    repeats: int,
+    outputs: int,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+    x_format: str | None,
+    x_tile: Sequence[int] | None,
+    weight_format: str | None,
+    weight_tile: Sequence[int] | None,
+    **for_gradients: Any,
+) -> TensorBox:
+    device, static = x_data.get_device_or_error(), V.graph.sizevars.guard_int
+    gpu, (m,), n = template.gpu(device), experts.get_size(), static(outputs)
+    count, stored_rows, length = map(static, weight_data.get_size())
+    layout = ir.FixedLayout(device, out_dtype, [m, sympy.Integer(n)])
+    if m == 0:
+        return template.allocate(layout)
+    left = None if x_scale is None else stored_spec(x_data.get_dtype(), x_scale.get_dtype(), x_format, x_tile)
+    right = stored_spec(weight_data.get_dtype(), weight_scale.get_dtype(), weight_format, weight_tile)
+    k = static(summed_length(left, x_data.get_size()[-1], right, length))
+    method, x, weight = gemm.sides(gpu, left, right, k)
+    given = {
+        "X": x_data,
+        "X_SCALE": x_scale,
+        "WEIGHT": weight_data,
+        "WEIGHT_SCALE": weight_scale,
+        "BIAS": bias,
+    }
+    inputs = {name: template.contiguous(tensor) for name, tensor in given.items() if tensor is not None}
+
+    operands = gemm.tile_needs(x, weight, inputs, out_dtype, fast_accum=fast_accum)
+    table = tiles.grouped_tiles(gpu, method, operands)
+    is_sorted = not (m.is_number and m <= min(_MOST_UNSORTED, table[-1].m))
+    if is_sorted:
+        inputs |= _sorted(experts, count)
+        regimes = tiles.grouped_regimes(table, gpu, count, int(m) if m.is_number else None)
+        # Each expert's last tile may be nearly empty.
+        down = sympy.Min(m, CeilDiv(m, regimes[0].tile.m) + count)
+        programs = down * math.ceil(n / min(regime.tile.n for regime in regimes))
+        programs = sympy.Min(programs, regimes[-1].tile.residents * gpu.sms)
+    else:
+        inputs["EXPERTS"] = template.contiguous(experts)
+        regimes = [tiles.Regime(next(tile for tile in table if tile.m >= m))]
+        programs = m * math.ceil(n / regimes[0].tile.n)
+    settings = {"m": m, "n": n, "k": k, "x": x, "weight": weight, "method": method, "fast_accum": fast_accum}
+    settings |= {"count": count, "stored_rows": stored_rows, "repeats": static(repeats), "regimes": regimes}
+    settings |= {"is_sorted": is_sorted, "dtype": gemm.decoded_dtype(x, out_dtype)}
+    # Indices past an edge are clamped, so no load needs a mask for its rows.
+    settings |= {"is_ragged": lambda side, tile: False}
+    tile = regimes[-1].tile
+    return template.run(
+        "grouped", settings, inputs, layout, programs=programs, warps=tile.warps, stages=tile.stages
+    )
+
+
+def _sorted(experts: TensorBox, count: int) -> dict[str, Any]:
+    """How many rows each expert has, and which. One more entry is for the rows that have no expert."""
+    node, known = V.graph.current_node, _sorts.setdefault(V.graph, {})
+    key = by_name(node.target, node.args, node.kwargs)["experts"], count
+    if key not in known:
+        device, (m,) = experts.get_device_or_error(), experts.get_size()
+        groups = sympy.Integer(count + 1)
+        # With room for all rows under each expert, one pass suffices. Most of it is never touched.
+        members = lowering.empty_strided([groups, m], None, dtype=torch.int32, device=device)
+        chunk = (
+            min(max(1 << (int(m) - 1).bit_length(), 32), _SORTED_AT_ONCE)
+            if m.is_number
+            else _SORTED_AT_ONCE // 2
+        )
+        counts = template.run(
+            "grouped_sort",
+            {"m": m, "count": count, "chunk": chunk},
+            {"EXPERTS": template.contiguous(experts)},
+            ir.FixedLayout(device, torch.int32, [groups]),
+            programs=groups,
+            warps=max(min(chunk // 256, 16), 1),
+            also_writes={"MEMBERS": members},
+        )
+        known[key] = {"COUNTS": template.contiguous(counts), "MEMBERS": template.contiguous(members)}
+    return known[key]
