@@ -1,5 +1,6 @@
-"""One call of a linear, which can be computed exactly or under any recipe."""
+"""One call of a layer, which can be computed exactly or under any recipe."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,15 +13,17 @@ from fx_quant._base.torch_api.tensors import FakeTensorMode
 from fx_quant.config import Config
 from fx_quant.config.calibration import STATISTICS, Calibration, content_of
 from fx_quant.graph import value
+from fx_quant.graph.behaviour import declare_read_only
 from fx_quant.model.naming import Names, Owner
-from fx_quant.passes import quantize_linears
+from fx_quant.numerics.stacks import grouped_linear
+from fx_quant.passes import quantize_experts, quantize_linears
 from fx_quant.recipes import Recipe
 from fx_quant.runtime.rewrite import Rewritten, Settings, rewrite
 
 
 @dataclass(frozen=True)
 class Call:
-    """One call of a linear. `recipe` is what the config gives it."""
+    """One call of a layer. `recipe` is what the config gives it."""
 
     owner: Owner
     recipe: Recipe
@@ -28,9 +31,15 @@ class Call:
     weight: Tensor
     bias: Tensor | None
     previews: "Previews"
+    routing: tuple[Any, ...] = ()  # For experts, the last arguments of `grouped_linear`.
+    rows_per_token: int = 1
+
+    @property
+    def function(self) -> Callable[..., Tensor]:
+        return grouped_linear if self.routing else F.linear
 
     def exact(self) -> Tensor:
-        return F.linear(self.x, self.weight, self.bias)
+        return self.function(self.x, self.weight, self.bias, *self.routing)
 
     def quantized(self, recipe: Recipe | None, calibration: Calibration) -> Tensor:
         """What the backend would give."""
@@ -38,47 +47,63 @@ class Call:
 
 
 class Previews:
-    """Single linears, as the backend rewrites them."""
+    """Single layers, as the backend rewrites them."""
 
     def __init__(self) -> None:
         self._rewritten: dict[object, Rewritten] = {}
 
     def run(self, call: Call, recipe: Recipe, calibration: Calibration) -> Tensor:
         # With one leading axis, the rewritten graph holds no size of the batch.
-        args = [
-            call.x.reshape(-1, call.x.shape[-1]),
-            call.weight,
-            *([] if call.bias is None else [call.bias]),
-        ]
-        dtype = _result_dtype(call.x)
+        args = [call.x.reshape(-1, call.x.shape[-1]), call.weight, call.bias, *call.routing]
+        dtype = call.x.dtype if call.routing else _result_dtype(call.x)
         contents = {name: content_of(vector) for name, vector in calibration.items()}
-        key = recipe, dtype, call.weight.shape, *(arg.dtype for arg in args), *contents.items()
+        key = (
+            recipe,
+            dtype,
+            call.weight.shape,
+            *(getattr(arg, "dtype", arg) for arg in args),
+            *contents.items(),
+        )
         if key not in self._rewritten:
-            self._rewritten[key] = _rewritten_linear(args, dtype, recipe, calibration)
-        return self._rewritten[key](*args).view(*call.x.shape[:-1], len(call.weight))
+            self._rewritten[key] = _rewritten_layer(call.function, args, dtype, recipe, calibration)
+        result = self._rewritten[key](*_tensors(args))
+        return result if call.routing else result.view(*call.x.shape[:-1], len(call.weight))
+
+
+def _tensors(args: list[Any]) -> list[Tensor]:
+    return [arg for arg in args if isinstance(arg, Tensor)]
 
 
 def _result_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
 
 
-def _rewritten_linear(
-    args: list[Tensor], dtype: torch.dtype, recipe: Recipe, calibration: Calibration
+def _rewritten_layer(
+    function: Callable[..., Tensor],
+    args: list[Any],
+    dtype: torch.dtype,
+    recipe: Recipe,
+    calibration: Calibration,
 ) -> Rewritten:
     graph, holder = Graph(), nn.Module()
     holder.register_buffer("weight", args[1])
+    inputs = [
+        graph.placeholder(f"input{i}") if isinstance(arg, Tensor) else arg for i, arg in enumerate(args)
+    ]
+    layer = graph.call_function(function, tuple(inputs))
     with FakeTensorMode():
-        inputs = [graph.placeholder(f"input{index}") for index in range(len(args))]
-        for node, arg in zip(inputs, args, strict=True):
+        for node, arg in zip(graph.find_nodes(op="placeholder"), _tensors(args), strict=True):
             node.meta["example_value"] = torch.empty(arg.shape, dtype=arg.dtype, device=arg.device)
-        linear = graph.call_function(F.linear, tuple(inputs))
-        linear.meta["example_value"] = value(inputs[0]).new_empty(len(args[0]), len(args[1]), dtype=dtype)
-    graph.output(linear)
+        inputs[1].meta["example_value"] = nn.Parameter(value(inputs[1]), requires_grad=False)
+        rows = len(args[0] if function is F.linear else args[3])
+        layer.meta["example_value"] = value(inputs[0]).new_empty(rows, args[1].shape[-2], dtype=dtype)
+    declare_read_only(layer)
+    graph.output(layer)
     fields: Any = {
         each.field: {"weight": calibration[each.name]} for each in STATISTICS if each.name in calibration
     }
-    settings = Settings(Config(recipe=recipe, select="all", **fields), [quantize_linears])
-    rewritten = rewrite(GraphModule(holder, graph), args, [1], Names(holder), settings)
+    settings = Settings(Config(recipe=recipe, select="all", **fields), [quantize_linears, quantize_experts])
+    rewritten = rewrite(GraphModule(holder, graph), _tensors(args), [1], Names(holder), settings)
     if not rewritten.layers[0].rewritten:
         raise ValueError(f"{recipe} cannot be measured here, because {rewritten.layers[0].reason}.")
     return rewritten

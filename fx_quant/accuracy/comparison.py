@@ -106,7 +106,9 @@ def compare(model: nn.Module, samples: Iterable[Any], cfg: Config | None = None)
 
     def measured(call: Call) -> Tensor:
         exact = call.exact()
-        noises[call.owner.parameter].add(sample.rows(exact), sample.rows(quantized(call)))
+        noises[call.owner.parameter].add(
+            *(sample.rows(each, call.rows_per_token) for each in (exact, quantized(call)))
+        )
         return exact
 
     for sample in inputs:

@@ -17,6 +17,7 @@ from fx_quant.accuracy.calls import Call, Previews
 from fx_quant.accuracy.samples import Sample
 from fx_quant.config import Config
 from fx_quant.graph.behaviour import declare_read_only
+from fx_quant.graph.layers import KINDS, selection
 from fx_quant.model.choice import choose
 from fx_quant.model.naming import Names, Owner, unwrap
 from fx_quant.model.reporting import NEVER_RAN, Report
@@ -62,8 +63,8 @@ class Probe:
         unseen = {layer.parameter for layer in self.report().layers if layer.reason == NEVER_RAN}
         missed = [
             owner.parameter
-            for owner, weight in Names(self.model).matrices
-            if owner.parameter in unseen and weight.dim() == 2 and choose(self._backend.config, owner).recipe
+            for owner, _ in Names(self.model).matrices
+            if owner.parameter in unseen and choose(self._backend.config, owner).recipe
         ]
         if missed:
             self._backend.ledger.announce(
@@ -85,15 +86,23 @@ class _Probing(Backend):
         self.compute: Compute = Call.exact
 
     def _attach(self, gm: GraphModule, ctx: PassContext) -> None:
-        def probed(parameter: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            return self.compute(Call(*self.layers[parameter], x, weight.detach(), bias, self._previews))
+        def probed(name: str, per_token: int, x: Tensor, weight: Tensor, bias: Any, *routing: Any) -> Tensor:
+            operands = x, weight.detach(), bias
+            return self.compute(Call(*self.layers[name], *operands, self._previews, routing, per_token))
 
-        for linear, recipe in ctx.select(gm):
-            assert linear.source is not None
-            self.layers[linear.owner.parameter] = linear.owner, recipe
-            linear.node.target, linear.node.args = probed, (linear.owner.parameter, *linear.node.args)
-            declare_read_only(linear.node)
-            ctx.record(linear.owner, linear.source, recipe, None)
+        for kind in KINDS:
+            layers = kind.uniform(gm, selection.select(ctx.find(gm, kind), ctx))
+            for (layer, recipe), per_token in zip(
+                layers, [each.rows_per_token for each, _ in layers], strict=True
+            ):
+                assert layer.source is not None
+                self.layers[layer.owner.parameter] = layer.owner, recipe
+                layer.node.target, layer.node.args = (
+                    probed,
+                    (layer.owner.parameter, per_token, *layer.node.args),
+                )
+                declare_read_only(layer.node)
+                ctx.record(layer.owner, layer.source, recipe, None)
 
     def compile_graph(self, gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
         return gm.forward

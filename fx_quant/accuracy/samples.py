@@ -29,11 +29,17 @@ class Sample:
         leaves = tree_leaves((self.args, self.kwargs))
         return tuple(tuple(leaf.shape) for leaf in leaves if isinstance(leaf, Tensor))
 
-    def rows(self, tensor: Tensor) -> Tensor:
-        """`tensor` as a matrix in fp32, without the rows of padding."""
+    def rows(self, tensor: Tensor, per_token: int = 1) -> Tensor:
+        """`tensor` as a matrix in fp32, without the rows of padding. A token may have several rows."""
         rows, mask = tensor.reshape(-1, tensor.shape[-1]).float(), self.mask
-        is_padding_mask = isinstance(mask, Tensor) and mask.dim() == 2 and mask.numel() == len(rows)
-        return rows[mask.flatten().to(rows.device) != 0] if is_padding_mask else rows
+        if not (
+            isinstance(mask, Tensor)
+            and mask.dim() == 2
+            and len(rows) in (mask.numel(), mask.numel() * per_token)
+        ):
+            return rows
+        is_real = mask.flatten().to(rows.device) != 0
+        return rows[is_real if len(is_real) == len(rows) else is_real.repeat_interleave(per_token)]
 
 
 def as_samples(samples: Iterable[Any], model: nn.Module) -> list[Sample]:

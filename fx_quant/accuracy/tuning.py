@@ -74,7 +74,7 @@ def observe(
 
     def summed(call: Call) -> Tensor:
         if call.recipe.forward.left:
-            moments.add(call.owner.parameter, sample.rows(call.x))
+            moments.add(call.owner.parameter, sample.rows(call.x, call.rows_per_token))
         return call.exact()
 
     for sample in _progress(samples, "Finding means"):

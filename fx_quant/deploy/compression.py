@@ -12,13 +12,13 @@ from fx_quant._base.fallbacks import Announcer
 from fx_quant._base.gpus import GPUS, gpu_of
 from fx_quant._base.torch_api.modules import own_parameters
 from fx_quant.config import Config, or_default
-from fx_quant.config.calibration import Calibration, is_part_of, with_derived
+from fx_quant.config.calibration import Calibration, is_part_of
 from fx_quant.model import costs, libraries
 from fx_quant.model.choice import calibration_for, choose, unmatched
 from fx_quant.model.naming import Names, Owner
 from fx_quant.model.reporting import Layer, Report, add_layer, commonest_reasons
 from fx_quant.model.storage import Packing, Storage, set_weight
-from fx_quant.numerics import quantization, references
+from fx_quant.numerics import references
 from fx_quant.numerics.spec import fit
 from fx_quant.recipes import Recipe
 
@@ -45,10 +45,7 @@ class _Job:
 
     def run(self) -> None:
         weight: Tensor = getattr(*self.places[0]).detach()
-        weight = weight.T if self.packing.is_transposed else weight
-        data, scale = quantization.quantize(weight, self.packing.spec)
-        calibration = with_derived(self.calibration, weight)
-        storage = Storage(self.packing, weight.dtype, data=data, scale=scale, **calibration)
+        storage = Storage(self.packing, weight.dtype, **self.packing.pack(weight, self.calibration))
         for module, attribute in self.places:
             set_weight(module, attribute, storage)
 
@@ -108,7 +105,7 @@ class Plan:
             if choice.rule:
                 self._announce(f"{owner.parameter} is not compressed, because {obstacle}.")
             return outcome(None, obstacle)
-        packing = Packing(recipe, (weight.shape[0], weight.shape[1]), names.is_transposed(owner))
+        packing = Packing(recipe, tuple(weight.shape), bool(names.is_transposed(owner)))
         if choice.is_optional and (objection := self._objection(owner, packing, siblings, weight.device)):
             return outcome(None, objection)
         calibration = calibration_for(self._config, owner, recipe)
@@ -144,8 +141,8 @@ def _sizes(names: Names, owner: Owner, weight: Tensor) -> tuple[int, int]:
 
 
 def _obstacle(names: Names, owner: Owner, weight: Tensor, config: Config) -> str | None:
-    if weight.dim() != 2:
-        return "it is a stack of matrices, such as MoE experts"
+    if names.is_transposed(owner) is None:
+        return "its module has no is_transposed attribute, to say if it is [E, K, N] rather than [E, N, K]"
     if type(weight) is not nn.Parameter or weight.layout != torch.strided or owner.is_gathered:
         return "its weight is sharded, sparse or not a plain parameter"
     if weight.dtype not in references.FLOAT_DTYPES or weight.numel() == 0:

@@ -40,6 +40,10 @@ class Library:
         """Tells apart the calls of a compiled module that carry state, and could not share a graph."""
         return None
 
+    def obstacle(self, module: nn.Module) -> str | None:
+        """The reason that the module's own weights cannot reach a graph, as the module is set up now."""
+        return None
+
     def after_compress(self, module: nn.Module) -> None:
         """Called for each module of a model that has been compressed or loaded."""
 

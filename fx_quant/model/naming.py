@@ -18,7 +18,7 @@ from fx_quant._base.torch_api.modules import (
     own_parameters,
     own_tensor,
 )
-from fx_quant.model.libraries import was_considered
+from fx_quant.model.libraries import library_of, was_considered
 from fx_quant.model.storage import Storage, storages_of
 
 HEAD, ROUTER = "an output head", "a MoE router"
@@ -120,9 +120,17 @@ class Names:
         """The shape that a weight has, or had before it was compressed."""
         return self.storages[owner.parameter].packing.shape if owner.is_compressed else tuple(weight.shape)
 
-    def is_transposed(self, owner: Owner) -> bool:
-        """Whether a linear's weight is [K, N]."""
-        return _is_conv1d(self.modules[owner.name])
+    def obstacle(self, owner: Owner) -> str | None:
+        """The reason that a weight cannot reach a graph, if its module's library knows of one."""
+        module = self.modules[owner.name]
+        return library_of(type(module)).obstacle(module)
+
+    def is_transposed(self, owner: Owner) -> bool | None:
+        """Whether a layer's weight ends in [K, N]. None if its module does not tell."""
+        module = self.modules[owner.name]
+        if not _holds_experts(module):
+            return _is_conv1d(module)
+        return getattr(module, "is_transposed", type(module).__name__ == "Llama4TextExperts" or None)
 
 
 def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
@@ -198,8 +206,12 @@ def _is_linear(module: nn.Module, attribute: str, tensor: Tensor) -> bool:
     if "scale" in attribute or "zero_point" in attribute:  # Another library has quantized the layer.
         return False
     known = isinstance(module, nn.Linear | nn.MultiheadAttention) or _is_conv1d(module)
-    experts = type(module).__name__.endswith("Experts")
-    return (known and tensor.dim() == 2) or (experts and tensor.dim() == 3)
+    return (known and tensor.dim() == 2) or (_holds_experts(module) and tensor.dim() == 3)
+
+
+def _holds_experts(module: nn.Module) -> bool:
+    # transformers gives its experts this attribute.
+    return type(module).__name__.endswith("Experts") or isinstance(vars(module).get("is_transposed"), bool)
 
 
 def _is_conv1d(module: nn.Module) -> bool:

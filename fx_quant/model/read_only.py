@@ -28,6 +28,7 @@ class ReadOnly(Tensor):
     compute: Callable[[], Tensor]
     geometry: Tensor
     source: object = None  # What it is the whole weight of. A view has none.
+    compute_part: Callable[[int], Tensor] | None = None  # So that a loop over experts decodes each once.
     __torch_function__ = no_torch_function
 
     def __new__(cls, compute: Callable[[], Tensor], geometry: Tensor, device: torch.device) -> "ReadOnly":
@@ -43,6 +44,14 @@ class ReadOnly(Tensor):
         # In inference mode, composite ops arrive undecomposed, and some return either a view or a copy.
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
+        if op is torch.ops.aten.select.int and args[0].compute_part and args[1] == 0:
+            stack, _, index = args
+            geometry = stack.geometry[index]
+            return cls(
+                lambda: stack.compute_part(index),
+                geometry.as_strided(geometry.shape, geometry.stride(), 0),
+                stack.device,
+            )
         if op.is_view and isinstance(args[0], cls):
             return args[0].viewed(lambda tensor: op(tensor, *args[1:], **kwargs))
         for index, parameter in enumerate(schema_of(op).arguments):

@@ -154,4 +154,5 @@ def _never_ran(names: Names, owner: Owner, weight: Tensor) -> Layer:
     notes = (
         (f"compressed as {names.storages[owner.parameter].packing.recipe}",) if owner.is_compressed else ()
     )
-    return Layer(owner.name, owner.parameter, names.shape(owner, weight), None, NEVER_RAN, notes)
+    reason = names.obstacle(owner) or NEVER_RAN
+    return Layer(owner.name, owner.parameter, names.shape(owner, weight), None, reason, notes)

@@ -17,7 +17,7 @@ from fx_quant._base.torch_api.modules import own_children, own_parameters
 from fx_quant.config.calibration import STATISTICS, TENSOR_NAMES, Calibration, with_derived
 from fx_quant.model import extensions, libraries
 from fx_quant.model.read_only import REFUSAL, ReadOnly
-from fx_quant.numerics import quantization
+from fx_quant.numerics import quantization, stacks
 from fx_quant.numerics.spec import Spec, fit
 from fx_quant.ops.arguments import stored_as
 from fx_quant.recipes import Recipe
@@ -31,33 +31,54 @@ _holders: "weakref.WeakKeyDictionary[Storage, weakref.WeakSet[nn.Module]]" = wea
 
 @dataclass(frozen=True)
 class Packing:
-    """How one weight is compressed. `shape` is the parameter's, which `is_transposed` if it is [K, N]."""
+    """How one weight is compressed. `shape` is the parameter's, which `is_transposed` if it ends in [K, N].
+
+    A stack of experts has one more axis in front.
+    """
 
     recipe: Recipe
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     is_transposed: bool = False
 
     @property
+    def is_stack(self) -> bool:
+        return len(self.shape) == 3
+
+    @property
     def outputs(self) -> int:
-        return self.shape[self.is_transposed]
+        return self.shape[-1 if self.is_transposed else -2]
 
     @property
     def width(self) -> int:
-        return self.shape[not self.is_transposed]
+        return self.shape[-2 if self.is_transposed else -1]
 
     @property
     def spec(self) -> Spec:
         return self.spec_under(self.recipe)
 
     def spec_under(self, recipe: Recipe) -> Spec:
-        return fit(recipe.forward.right, self.outputs, self.width)[0]
+        return (stacks.fit_stack if self.is_stack else fit)(recipe.forward.right, self.outputs, self.width)[0]
+
+    def pack(self, weight: Tensor, calibration: Calibration) -> dict[str, Tensor]:
+        """The tensors that store `weight`, by name."""
+        weight = weight.mT if self.is_transposed else weight
+        data, scale = quantization.quantize(self.padded(weight), self.spec)
+        return {"data": data, "scale": scale, **with_derived(calibration, weight)}
+
+    def padded(self, weight: Tensor) -> Tensor:
+        return stacks.padded(weight, self.spec) if self.is_stack else weight
+
+    def blank(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A meta tensor like the weight, with the summed axis last."""
+        return torch.empty(*self.shape[:-2], self.outputs, self.width, dtype=dtype, device="meta")
 
     def check(self, name: str, parts: dict[str, Tensor]) -> None:
         """Check that tensors from a file have the shapes and dtypes that this packing stores."""
-        weight = torch.empty(self.outputs, self.width, device="meta")
-        expected = dict(zip(PARTS, quantization.allocate(weight, self.spec), strict=False))
+        weight = self.blank()
+        expected = dict(zip(PARTS, quantization.allocate(self.padded(weight), self.spec), strict=False))
         measured = [each.name for each in STATISTICS if each.name in parts]
-        expected |= with_derived({name: weight[0].to(parts[name].dtype) for name in measured}, weight)
+        vectors = {name: weight.new_empty(self.width, dtype=parts[name].dtype) for name in measured}
+        expected |= with_derived(vectors, weight)
         for part in PARTS:
             found, needed = (_kind(each.get(part)) for each in (parts, expected))
             if found != needed:
@@ -65,7 +86,7 @@ class Packing:
 
 
 class Storage(nn.Module):
-    """`data` and `scale` are of the [N, K] weight. The modules that tie a weight share one of these.
+    """`data` and `scale` are of the [N, K] or [E, N, K] weight. Modules that tie a weight share one.
 
     The layer's calibration tensors are buffers too.
     """
@@ -73,26 +94,30 @@ class Storage(nn.Module):
     data: Tensor
     scale: Tensor
     loads = 0  # Of state dicts, each of which may bring another calibration.
+    _unpadded: int | None = None  # The rows of each expert, if more are stored.
 
     def __init__(self, packing: Packing, dtype: torch.dtype, **tensors: Tensor) -> None:
         super().__init__()
         self.packing, self.dtype = packing, dtype
         # Dynamo guards on whatever a traced call reads, so that is kept plain.
         self._decoding = packing.width, *stored_as(packing.spec).values(), packing.is_transposed
+        if packing.is_stack and stacks.padding_for(packing.spec, packing.outputs):
+            self._unpadded = packing.outputs
         for name in PARTS:
             self.register_buffer(name, tensors.get(name))
 
     def weight(self) -> Tensor:
         if torch.compiler.is_compiling():
             return self._dequantize(self.data, self.scale, self.dtype)
-        geometry = torch.empty(self.packing.outputs, self.packing.width, dtype=self.dtype, device="meta")
         (read, device), dtype = self._reader(), self.dtype
-        weight = ReadOnly(
-            lambda: self._dequantize(read("data"), read("scale"), dtype),
-            geometry.T if self.packing.is_transposed else geometry,
-            device,
-        )
-        weight.source = self
+
+        def expert(index: int) -> Tensor:
+            data, scale = read("data"), read("scale")
+            return self._dequantize(data[index], stacks.scales_by_expert(scale, len(data))[index], dtype)
+
+        geometry = self._as_the_parameter(self.packing.padded(self.packing.blank(dtype)))
+        weight = ReadOnly(lambda: self._dequantize(read("data"), read("scale"), dtype), geometry, device)
+        weight.source, weight.compute_part = self, expert if self.packing.is_stack else None
         return weight
 
     def _reader(self) -> tuple[Callable[[str], Tensor], torch.device]:
@@ -121,9 +146,12 @@ class Storage(nn.Module):
         return self._dequantize(read("data"), read("scale"), self.dtype)
 
     def _dequantize(self, data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-        width, format, tile, is_transposed = self._decoding
-        weight = ops.dequantize(data, scale, width, dtype, format, tile)
-        return weight.t() if is_transposed else weight
+        width, format, tile, _ = self._decoding
+        return self._as_the_parameter(ops.dequantize(data, scale, width, dtype, format, tile))
+
+    def _as_the_parameter(self, stored: Tensor) -> Tensor:
+        weight = stored if self._unpadded is None else stored.narrow(-2, 0, self._unpadded)
+        return weight.transpose(-2, -1) if self._decoding[-1] else weight
 
     @property
     def _encoding(self) -> Tensor:

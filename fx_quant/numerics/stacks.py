@@ -27,8 +27,13 @@ def padded(stack: Tensor, spec: Spec) -> Tensor:
     return F.pad(stack, (0, 0, 0, padding)) if padding else stack
 
 
+def scales_by_expert(scale: Tensor, count: int) -> Tensor:
+    """Tiles that span rows take all leading axes as one, which this splits again."""
+    return scale.reshape(count, -1, scale.shape[-1])
+
+
 def expert_of(stack: Quantized, expert: int) -> Quantized:
-    scales = stack.scale.reshape(len(stack.data), -1, stack.scale.shape[-1])
+    scales = scales_by_expert(stack.scale, len(stack.data))
     return replace(stack, data=stack.data[expert], scale=scales[expert])
 
 

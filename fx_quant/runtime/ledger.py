@@ -9,7 +9,7 @@ from torch import nn
 from fx_quant._base.fallbacks import Announcer
 from fx_quant.config import Config
 from fx_quant.model import reporting
-from fx_quant.model.choice import unmatched
+from fx_quant.model.choice import choose, unmatched
 from fx_quant.model.naming import Names, Slot
 from fx_quant.model.reporting import Layer, Report, Run
 from fx_quant.runtime.rewrite import Rewritten
@@ -43,6 +43,11 @@ def outcome_of(
         fallbacks += unmatched(
             config, owners, f" If these lack a prefix, pass the whole model as {_PASS_THE_MODEL}."
         )
+    blocked = (
+        each for each in owners if each.is_linear and names.obstacle(each) and choose(config, each).recipe
+    )
+    if first := next(blocked, None):
+        fallbacks.append(f"{first.name} keeps the model's own precision, because {names.obstacle(first)}.")
     elsewhere = set() if covers_model else {owner.parameter for owner in owners if owner.is_linear}
     if not covers_model and not any(owner.is_linear for owner in owners):
         elsewhere = {"a model that this graph does not show"}
@@ -60,13 +65,9 @@ class Ledger:
     def enter(self, outcome: Outcome) -> None:
         """Before a graph's first call for a model."""
         self._add(outcome.run, outcome.slots)
-        for note in (
-            note
-            for layer in outcome.run.layers
-            for note in layer.notes
-            if note != reporting.BACKWARD_IN_16_BITS
-        ):
-            self.announce.warn(f"{note}.")  # The spec asks for this, so it is no error even if strict.
+        for note in (note for layer in outcome.run.layers for note in layer.notes):
+            if note != reporting.BACKWARD_IN_16_BITS:
+                self.announce.warn(f"{note}.")  # The spec asks for this, so it is no error even if strict.
         for message in outcome.fallbacks:
             self.announce(message)
         if outcome.fallbacks or any(layer.rewritten for run in self._runs for layer in run.layers):

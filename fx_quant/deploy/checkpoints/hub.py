@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fx_quant import recipes
+from fx_quant._base.fallbacks import Announcer
 from fx_quant.deploy.checkpoints.contents import Contents, first_names
 from fx_quant.deploy.checkpoints.folders import Tensors
 from fx_quant.deploy.checkpoints.ownership import CONFIG
@@ -31,12 +32,13 @@ Settings = dict[str, Any]
 
 
 def pack(contents: Contents, model: nn.Module, layout: str) -> tuple[Tensors, Settings]:
-    names, first = Names(model), first_names(contents.tensors)
+    names, contents = Names(model), _with_plain_experts(contents, layout)
+    first = first_names(contents.tensors)
     kept = [name for name in contents.tensors if first[name] == name and name not in contents.transient]
     tensors = {name: contents.tensors[name] for name in kept}
     # Not only nn.Linears: a loader would take stacked experts to be quantized too.
-    plain = [owner.name for owner, _ in names.matrices if owner.is_linear and not owner.is_compressed]
-    left_alone = list(dict.fromkeys(plain))
+    linears = [owner for owner, _ in names.matrices if owner.is_linear]
+    left_alone = list(dict.fromkeys(each.name for each in linears if each.parameter not in contents.storages))
     quantizes_inputs = next(iter(contents.storages.values())).packing.recipe.forward.left is not None
     settings = _settings(layout, left_alone, quantizes_inputs=quantizes_inputs)
     recipe = _recipe(settings)
@@ -54,6 +56,20 @@ def pack(contents: Contents, model: nn.Module, layout: str) -> tuple[Tensors, Se
             continue
         raise ValueError(f"The {layout} layout cannot hold {name}, which {obstacle}. The native layout can.")
     return tensors, settings
+
+
+def _with_plain_experts(contents: Contents, layout: str) -> Contents:
+    stacks = {name: storage for name, storage in contents.storages.items() if storage.packing.is_stack}
+    others = {name: storage for name, storage in contents.storages.items() if name not in stacks}
+    if not others:
+        raise ValueError(f"The {layout} layout cannot hold compressed experts. The native layout can.")
+    if stacks:
+        Announcer(strict=False)(
+            f"the {layout} layout cannot hold compressed experts, so those such as {next(iter(stacks))} are "
+            "written dequantized, at their full size. The native layout keeps them compressed."
+        )
+    plain = {name: storage.dequantized().cpu().contiguous() for name, storage in stacks.items()}
+    return Contents(contents.tensors | plain, others, contents.transient)
 
 
 def unpack(tensors: Tensors, config: Settings, model: nn.Module) -> Contents:

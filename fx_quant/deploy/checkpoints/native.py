@@ -15,7 +15,8 @@ from fx_quant.numerics.references import FLOAT_DTYPES
 from fx_quant.recipes import tables
 from fx_quant.recipes.tables import resolve_recipe
 
-VERSION = 1
+# Version 2 adds stacks of experts. A checkpoint without any is written as version 1, for older releases.
+VERSIONS = 1, 2
 
 _MANIFEST = "fx_quant"
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
@@ -35,7 +36,8 @@ def pack(contents: Contents) -> tuple[Tensors, Metadata]:
                 "dtype": str(storage.dtype).removeprefix("torch."),
             }
     ties = {name: other for name, other in first.items() if other != name}
-    manifest = {"version": VERSION, "layers": layers, "ties": ties, "transient": sorted(contents.transient)}
+    version = 2 if any(storage.packing.is_stack for storage in contents.storages.values()) else 1
+    manifest = {"version": version, "layers": layers, "ties": ties, "transient": sorted(contents.transient)}
     return tensors, {_MANIFEST: json.dumps(manifest)}
 
 
@@ -43,10 +45,10 @@ def unpack(tensors: Tensors, metadata: Metadata) -> Contents:
     with _blaming_the_manifest():
         manifest = json.loads(metadata[_MANIFEST])
         version = manifest["version"]
-    if version != VERSION:
+    if version not in VERSIONS:
         raise ValueError(
             f"{NATIVE_STEM}.safetensors has format version {reprlib.repr(version)}, and this release of "
-            f"fx_quant reads version {VERSION}. Upgrade fx_quant."
+            f"fx_quant reads versions up to {VERSIONS[-1]}. Upgrade fx_quant."
         )
     with _blaming_the_manifest():
         storages = {name: _storage(name, layer, tensors) for name, layer in manifest["layers"].items()}
@@ -70,11 +72,11 @@ def _storage(name: str, layer: dict[str, Any], tensors: Tensors) -> Storage:
     recipe = resolve_recipe(tables.recipe(layer["recipe"]))
     if recipe is None:
         raise ValueError(f"{name} has no recipe.")
-    rows, columns = layer["shape"]
-    if not all(type(size) is int and 0 <= size < 2**31 for size in (rows, columns)):
-        raise ValueError(f"the shape of {name} is {layer['shape']}, which is no matrix's.")
+    shape = tuple(layer["shape"])
+    if len(shape) not in (2, 3) or not all(type(size) is int and 0 <= size < 2**31 for size in shape):
+        raise ValueError(f"the shape of {name} is {layer['shape']}, which is no matrix's or stack's.")
     checks.flag(f"'transposed' of {name}", layer["transposed"])
-    packing, dtype = Packing(recipe, (rows, columns), layer["transposed"]), _DTYPES[layer["dtype"]]
+    packing, dtype = Packing(recipe, shape, layer["transposed"]), _DTYPES[layer["dtype"]]
     parts = {part: tensors.pop(f"{name}.{part}") for part in PARTS if f"{name}.{part}" in tensors}
     packing.check(name, parts)
     return Storage(packing, dtype, **parts)

@@ -103,6 +103,11 @@ class LayerCall(ABC):
         return self.node.all_input_nodes
 
     @property
+    def rows_per_token(self) -> int:
+        """How many consecutive rows of its result belong to one token, as far as that is known."""
+        return 1
+
+    @property
     def name(self) -> str:
         """The layer's name in `named_modules()`."""
         return self.owner.name

@@ -9,6 +9,10 @@ from fx_quant.model.libraries import Library, Table
 from fx_quant.model.storage import Storage
 
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
+_LOOP = (
+    "its experts run in a Python loop, outside the compiled code; "
+    "model.set_experts_implementation('grouped_mm') avoids that"
+)
 
 
 class Transformers(Library):
@@ -38,6 +42,14 @@ class Transformers(Library):
         state = (getattr(cache, name, None) for name in ("is_compileable", "is_initialized"))
         kind: tuple[Any, ...] = (type(cache), *state, *ones)
         return kind
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        # Only the experts that have several implementations say how they are laid out.
+        if "is_transposed" not in vars(module):
+            return None
+        from fx_quant.integrations.transformers import private
+
+        return _LOOP if private.loops_over_experts(module) else None
 
     def after_compress(self, module: nn.Module) -> None:
         if _is_pretrained(module) and any(isinstance(each, Storage) for each in module.modules()):

@@ -1,4 +1,4 @@
-"""The private and version-dependent parts of transformers that the fast path of `generate()` uses."""
+"""The private and version-dependent parts of transformers that fx_quant uses."""
 
 import contextlib
 import inspect
@@ -27,6 +27,10 @@ def takes_a_static_cache(model: Any) -> bool:
 
 def attention_of(model: Any) -> str:
     return model.config.get_text_config(decoder=True)._attn_implementation
+
+
+def loops_over_experts(experts: Any) -> bool:
+    return getattr(getattr(experts, "config", None), "_experts_implementation", "") in ("eager", None)
 
 
 def pad_token(generation_config: Any) -> Any:

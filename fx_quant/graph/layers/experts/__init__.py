@@ -10,17 +10,17 @@ from fx_quant import ops
 from fx_quant._base.gpus import Gpu
 from fx_quant.graph.builder import Builder
 from fx_quant.graph.edits import erase_dead
-from fx_quant.graph.layers.experts.spellings import Spelling, spelling_of
+from fx_quant.graph.layers.experts.spellings import UNIFORM_ARGUMENTS, Spelling, spelling_of
 from fx_quant.graph.layers.experts.uniform import make_uniform
 from fx_quant.graph.layers.kind import NOTES, LayerCall, owner_of
 from fx_quant.graph.layers.quantizer import Quantizer
 from fx_quant.graph.layers.stored import drop_dequantizing
-from fx_quant.graph.nodes import rows_of, value
+from fx_quant.graph.nodes import arguments, rows_of, value
 from fx_quant.graph.weights import STORED, Weights, is_parameter
 from fx_quant.model import costs
 from fx_quant.model.reporting import BACKWARD_IN_16_BITS
 from fx_quant.numerics.spec import Spec
-from fx_quant.numerics.stacks import fit_stack
+from fx_quant.numerics.stacks import fit_stack, grouped_linear
 from fx_quant.ops.arguments import stored_as
 from fx_quant.recipes import Recipe
 
@@ -73,6 +73,12 @@ class Experts(LayerCall):
     @property
     def out_features(self) -> int:
         return value(self.weight).shape[2 if self._spelling.is_transposed else 1]
+
+    @property
+    def rows_per_token(self) -> int:
+        ids = self._spelling.ids
+        alike = [user for user in ids.users if user.target is grouped_linear] if ids else []
+        return max((arguments(each, *UNIFORM_ARGUMENTS)[-1] for each in alike), default=1)
 
     def obstacle(self) -> str | None:
         if not all(isinstance(size, int) and size for size in value(self.weight).shape):
