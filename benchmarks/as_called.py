@@ -1,5 +1,6 @@
 """Stock models, called as people call them: with transformers' own attention, masks and experts."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from benchmarks import timing
 from benchmarks.models import kernel_times
 from benchmarks.output import Row
 from benchmarks.variants import VARIANTS
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import QWEN3_30B_A3B, WORKLOADS, Workload
 from fx_quant.cli.timing import race as race_calls
 
 
@@ -41,16 +42,16 @@ def _stock(workload: Workload, shortest: int | None = None) -> Call:
     return Call(lambda: transformers.AutoModel.from_config(workload.config()), inputs)
 
 
-def _experts(implementation: str, batch: int, tokens: int) -> Call:
-    heads = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
-    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-    config = transformers.Qwen3MoeConfig(
-        hidden_size=2048, num_hidden_layers=2, use_cache=False, **heads, **experts
-    )
-    build = functools.partial(
-        transformers.AutoModel.from_config, config, experts_implementation=implementation
-    )
-    return Call(build, lambda: {"inputs_embeds": _random(batch, tokens, 2048)})
+def _experts(config: Any, batch: int, tokens: int) -> Call:
+    """As in `generate()`, transformers copies the chosen experts for one token, and else sorts the tokens."""
+    implementation = "batched_mm" if batch * tokens == 1 else "grouped_mm"
+
+    def build() -> nn.Module:
+        return transformers.AutoModel.from_config(
+            copy.deepcopy(config), experts_implementation=implementation
+        )
+
+    return Call(build, lambda: {"inputs_embeds": _random(batch, tokens, config.hidden_size)})
 
 
 def _diffusion(name: str, **sizes: Any) -> Callable[[], nn.Module]:
@@ -74,13 +75,18 @@ def _wan_inputs() -> dict[str, Any]:
 
 
 _BERT, _LLAMA = WORKLOADS["bert-large"], WORKLOADS["llama-prefill"]
+_QWEN3 = transformers.Qwen3MoeConfig(**QWEN3_30B_A3B, num_hidden_layers=2, use_cache=False)
+_MIXTRAL = transformers.MixtralConfig(num_hidden_layers=1, use_cache=False)
 CALLS = {
     "bert-stock": _stock(_BERT),
     "bert-padded": _stock(_BERT, shortest=128),
     "llama-padded": _stock(replace(_LLAMA, tokens=2048), shortest=512),
     "llama-32k": _stock(replace(_LLAMA, batch=1, tokens=32768, layers=2)),
-    "moe-prefill": _experts("grouped_mm", 4, 1024),
-    "moe-1-token": _experts("batched_mm", 1, 1),
+    "moe-prefill": _experts(_QWEN3, 4, 1024),
+    "moe-1-token": _experts(_QWEN3, 1, 1),
+    **{f"moe-{tokens}-tokens": _experts(_QWEN3, 1, tokens) for tokens in (4, 16, 64, 256, 1024)},
+    "moe-16384-tokens": _experts(_QWEN3, 16, 1024),
+    "mixtral-layer": _experts(_MIXTRAL, 4, 1024),
     "flux": Call(_diffusion("FluxTransformer2DModel", num_layers=1, num_single_layers=2), _flux_inputs),
     "wan": Call(
         _diffusion("WanTransformer3DModel", num_attention_heads=12, ffn_dim=8960, num_layers=2), _wan_inputs

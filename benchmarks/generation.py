@@ -18,6 +18,7 @@ from torch._inductor.utils import fresh_cache
 import fx_quant
 from benchmarks.models import kernel_times
 from benchmarks.output import Row
+from benchmarks.workloads import QWEN3_30B_A3B
 
 _SHORT, _LONG, _ROUNDS = 16, 272, 2
 _PROFILED_STEPS = 8
@@ -29,24 +30,13 @@ Generate = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Case:
-    width: int
-    mlp: int
-    layers: int
-    is_tied: bool = False
+    config: Any
     batch: int = 1
     prompt: int = 512
     also_samples: bool = False
 
     def model(self) -> Any:
-        sizes = {"hidden_size": self.width, "intermediate_size": self.mlp, "num_hidden_layers": self.layers}
-        heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
-        config = transformers.LlamaConfig(
-            **sizes,
-            **heads,
-            vocab_size=128256,
-            max_position_embeddings=8192,
-            tie_word_embeddings=self.is_tied,
-        )
+        config = copy.deepcopy(self.config)
         torch.manual_seed(0)
         with torch.device("cuda"):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -61,11 +51,26 @@ class Case:
         return {"input_ids": torch.randint_like(mask, 1, 128000) * mask, "attention_mask": mask}
 
 
+def _llama(width: int, mlp: int, layers: int, *, is_tied: bool = False) -> Any:
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "vocab_size": 128256,
+    }
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    return transformers.LlamaConfig(
+        **sizes, **heads, max_position_embeddings=8192, tie_word_embeddings=is_tied
+    )
+
+
+_LLAMA_8B = _llama(4096, 14336, 32)
 CASES = {
-    "llama-8b": Case(4096, 14336, 32, also_samples=True),
-    "llama-8b-batch-16": Case(4096, 14336, 32, batch=16),
-    "llama-8b-prompt-7500": Case(4096, 14336, 32, prompt=7500),
-    "llama-1b": Case(2048, 8192, 16, is_tied=True),
+    "llama-8b": Case(_LLAMA_8B, also_samples=True),
+    "llama-8b-batch-16": Case(_LLAMA_8B, batch=16),
+    "llama-8b-prompt-7500": Case(_LLAMA_8B, prompt=7500),
+    "llama-1b": Case(_llama(2048, 8192, 16, is_tied=True)),
+    "qwen3-moe-12-layers": Case(transformers.Qwen3MoeConfig(**QWEN3_30B_A3B, num_hidden_layers=12)),
 }
 
 

@@ -74,4 +74,6 @@ SMALL_MODELS = {
     "gpt2": Workload("gpt2", 768, 3072, 12, batch=16, tokens=1024, layers=12),
     "SmolLM2-135M-Instruct": Workload("llama", 576, 1536, 9, 16, 1024, layers=30, queries_per_key=3),
 }
+QWEN3_30B_A3B = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+QWEN3_30B_A3B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 TRAINING = Workload("llama", 4096, 14336, 32, batch=2, tokens=4096, layers=2)

@@ -38,7 +38,7 @@ def grouped_mm(
     **for_gradients: Any,
 ) -> TensorBox:
     device, static = x_data.get_device_or_error(), V.graph.sizevars.guard_int
-    gpu, (m,), n = template.gpu(device), experts.get_size(), static(outputs)
+    gpu, m, n = template.gpu(device), sympy.sympify(experts.get_size()[0]), static(outputs)
     count, stored_rows, length = map(static, weight_data.get_size())
     layout = ir.FixedLayout(device, out_dtype, [m, sympy.Integer(n)])
     if m == 0:
@@ -60,7 +60,7 @@ def grouped_mm(
     table = tiles.grouped_tiles(gpu, method, operands)
     is_sorted = not (m.is_number and m <= min(_MOST_UNSORTED, table[-1].m))
     if is_sorted:
-        inputs |= _sorted(experts, count)
+        inputs |= _sorted(experts, m, count)
         regimes = tiles.grouped_regimes(table, gpu, count, int(m) if m.is_number else None)
         # Each expert's last tile may be nearly empty.
         down = sympy.Min(m, CeilDiv(m, regimes[0].tile.m) + count)
@@ -81,13 +81,12 @@ def grouped_mm(
     )
 
 
-def _sorted(experts: TensorBox, count: int) -> dict[str, Any]:
+def _sorted(experts: TensorBox, m: sympy.Expr, count: int) -> dict[str, Any]:
     """How many rows each expert has, and which. One more entry is for the rows that have no expert."""
     node, known = V.graph.current_node, _sorts.setdefault(V.graph, {})
     key = by_name(node.target, node.args, node.kwargs)["experts"], count
     if key not in known:
-        device, (m,) = experts.get_device_or_error(), experts.get_size()
-        groups = sympy.Integer(count + 1)
+        device, groups = experts.get_device_or_error(), sympy.Integer(count + 1)
         # With room for all rows under each expert, one pass suffices. Most of it is never touched.
         members = lowering.empty_strided([groups, m], None, dtype=torch.int32, device=device)
         chunk = (

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from triton.runtime import interpreter
 
 from fx_quant._base.gpus import gpu_of
+from fx_quant.runtime.backend import Backend
 from tests import support
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -55,6 +56,18 @@ def pytest_runtest_setup(item):
 def fresh_start():
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def references_on_a_cpu(monkeypatch):
+    """Skips Inductor's C++ compiler, which takes most of a CPU test's time."""
+    inductor = Backend.compile_graph
+
+    def compile_graph(self, gm, inputs, patches):
+        is_on_gpu = any(getattr(each, "is_cuda", False) for each in inputs)
+        return inductor(self, gm, inputs, patches) if is_on_gpu else gm.forward
+
+    monkeypatch.setattr(Backend, "compile_graph", compile_graph)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

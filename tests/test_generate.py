@@ -25,7 +25,7 @@ from fx_quant.testing.launches import find_launches
 from tests.support import ALL, error, fake_quantized, reasons, tiny_lm
 from tests.test_models import DECODER, MODELS, TOKEN_IDS
 
-pytestmark = pytest.mark.stock_model
+pytestmark = [pytest.mark.stock_model, pytest.mark.usefixtures("references_on_a_cpu")]
 
 FAMILIES = {name: MODELS[name] for name in ("llama", "qwen3", "gpt2", "t5", "whisper")} | {
     "gemma2": ("Gemma2ForCausalLM", DECODER | {"sliding_window": 5, "attn_logit_softcapping": None}),
@@ -38,17 +38,6 @@ WITH_OUTPUTS = {"return_dict_in_generate": True, "output_scores": True, "output_
 def fresh_start():
     """Unlike other tests, these keep their graphs, so that the shared Llama is traced once."""
     torch.manual_seed(0)
-
-
-@pytest.fixture(autouse=True)
-def references_on_a_cpu(monkeypatch):
-    inductor = Backend.compile_graph
-
-    def compile_graph(self, gm, inputs, patches):
-        is_on_gpu = any(getattr(each, "is_cuda", False) for each in inputs)
-        return inductor(self, gm, inputs, patches) if is_on_gpu else gm.forward
-
-    monkeypatch.setattr(Backend, "compile_graph", compile_graph)
 
 
 def build(family="llama", device="cpu", **changes):

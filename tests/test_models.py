@@ -33,7 +33,6 @@ MODELS = {
     "llama": ("LlamaForCausalLM", DECODER),
     "qwen3": ("Qwen3ForCausalLM", DECODER),
     "gemma2": ("Gemma2ForCausalLM", DECODER),
-    "mixtral": ("MixtralForCausalLM", {**DECODER, "num_local_experts": 4}),
 }
 
 
@@ -54,11 +53,7 @@ def inputs_for(family, device):
 
 def linear_names(model):
     kinds = nn.Linear | Conv1D | nn.MultiheadAttention
-    return {
-        name
-        for name, m in model.named_modules()
-        if isinstance(m, kinds) or type(m).__name__.endswith("Router")
-    }
+    return {name for name, module in model.named_modules() if isinstance(module, kinds)}
 
 
 def assert_matches(result, exact, fake, device):
@@ -70,33 +65,14 @@ def assert_matches(result, exact, fake, device):
 @pytest.mark.slow
 def test_every_linear_is_rewritten_under_its_own_name(family, device):
     model, inputs, backend = build(family, device), inputs_for(family, device), fx_quant.backend(ALL)
-    if family == "mixtral":
-        model.set_experts_implementation("batched_mm")
     with torch.no_grad():
         result, exact = torch.compile(model, backend=backend)(**inputs)[0], model(**inputs)[0]
     with fake_quantized():
         fake = model(**inputs)[0]
     for report in (backend.report(), fx_quant.report(model)):
         assert set(rewritten(report)) == linear_names(model)
-        assert all(name.endswith("experts") for name in reasons(report))
+        assert not reasons(report)
     assert_matches(result, exact, fake, device)
-
-
-@pytest.mark.slow
-def test_experts_are_listed_with_their_share():
-    model = build("mixtral").bfloat16()
-    backend = fx_quant.backend()
-    with torch.no_grad():
-        torch.compile(model, backend=backend)(**inputs_for("mixtral", "cpu"))
-    left = reasons(backend.report())
-    assert (
-        "MoE experts" in left["model.layers.1.mlp.experts"]
-        and "MoE router" in left["model.layers.1.mlp.gate"]
-    )
-    attention, experts, router, head = 32 * (32 + 16 + 16 + 32), 4 * 3 * 32 * 64, 4 * 32, 96 * 32
-    assert backend.report().coverage == pytest.approx(
-        2 * attention / (2 * (attention + experts + router) + head)
-    )
 
 
 @pytest.mark.parametrize("batch_first", [False, True])

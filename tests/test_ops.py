@@ -49,7 +49,7 @@ def test_opcheck(name, grad, device):
     def random(*shape):
         return torch.randn(shape, device=device, requires_grad=grad)
 
-    x, weight = random(2, 3, 16), random(8, 16)
+    x, weight, stack = random(2, 3, 16), random(8, 16), random(3, 8, 16)
     seed = torch.tensor([7], device=device)
     transposed = 16, True, True, "e4m3", (1, 16), "fp32", seed
     heads, mask = torch.randn(3, 2, 2, 5, 16, device=device), torch.rand(2, 1, 5, 5, device=device) < 0.7
@@ -63,6 +63,14 @@ def test_opcheck(name, grad, device):
         "quantize": (x, "e4m3"),
         "quantize_transposed": (x, *transposed),
         "quantize_both": (x, *transposed, "e4m3", None, "fp32", None),
+        "grouped_mm": (
+            *ops.quantize(x),
+            *ops.quantize(stack),
+            random(3, 8),
+            torch.randint(4, (12,), device=device),
+            *(2, 8, torch.float32, True, None, None, None, None),
+            *(x, stack),
+        ),
         "dequantize": (*ops.quantize(weight), 16, torch.bfloat16, "e4m3", None),
         "scaled_mm": (
             *ops.quantize(x),

@@ -42,7 +42,7 @@ X = torch.randn(4, 32, generator=torch.Generator().manual_seed(1))
 
 
 def assert_runs_quantized(model, call=None):
-    for each in [call] if call else [model, model.forward, model.encode]:
+    for each in [model, model.forward, model.encode] if call is None else [call]:
         assert_is_fp8(each(X), Net.forward, model, X)
     assert rewritten(fx_quant.report(model)) == ["up", "down"]
 

@@ -65,11 +65,15 @@ def test_the_files_are_as_the_hub_has_them(tmp_path, layout, preset, scale, dtyp
     assert load(on_meta(hidden_size=192), tmp_path).get_submodule(UP).weight.dtype == torch.bfloat16
 
 
-def test_stacked_experts_are_listed_as_left_alone(tmp_path):
+def test_stacked_experts_are_written_dequantized_and_listed_as_left_alone(tmp_path):
     model = tiny_lm("mixtral", num_hidden_layers=1, intermediate_size=32, num_key_value_heads=2)
-    save(compress(model, Config(recipe="fp8_blockwise")), tmp_path, "fp8")
+    with pytest.warns(FallbackWarning, match="written dequantized"):
+        save(compress(model, Config(recipe="fp8_blockwise")), tmp_path, "fp8")
     settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     assert settings["modules_to_not_convert"] == ["model.layers.0.mlp.experts", "lm_head"]
+    blank = tiny_lm("mixtral", num_hidden_layers=1, intermediate_size=32, num_key_value_heads=2)
+    stacks = (each.model.layers[0].mlp.experts.down_proj for each in (load(blank, tmp_path), model))
+    assert torch.equal(*stacks)
 
 
 def test_a_rotary_table_that_was_never_initialized_is_recomputed(tmp_path):

@@ -107,6 +107,7 @@ def test_only_compressed_experts_need_the_newer_format(rules, version, tmp_path)
 
 
 @pytest.mark.parametrize("is_compressed", [False, True])
+@pytest.mark.usefixtures("references_on_a_cpu")
 def test_generate_takes_the_fast_path(is_compressed, device, caplog):
     model = tiny_moe("qwen3_moe").to(device)
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
@@ -143,10 +144,10 @@ def test_padding_does_not_count_in_an_experts_error():
 
 def test_tune_centres_and_moves_experts():
     model, samples = tiny_moe(), [{"input_ids": TOKENS, "use_cache": False}]
-    model.model.layers[0].mlp.experts.down_proj.data *= 4
-    budget = fx_quant.compare(model, samples).kl / 4
-    tuned = fx_quant.tune(model, samples, max_kl=budget)
-    assert any(".experts." in rule.pattern for rule in tuned.rules)
+    config = Config(rules=[Rule("*.self_attn.*", None)])
+    budget = fx_quant.compare(model, samples, config).kl * 0.7
+    tuned = fx_quant.tune(model, samples, config, max_kl=budget)
+    assert ".experts." in tuned.rules[0].pattern and any(".experts." in name for name in tuned.means)
     assert fx_quant.compare(model, samples, tuned).kl <= budget
 
 

@@ -74,11 +74,10 @@ def test_the_generated_kernels_at_any_length(kernels, family, spelling):
 @pytest.mark.parametrize("tokens", [1, 64])
 def test_no_launch_sorts_gathers_or_copies_for_the_model(spelling, tokens):
     experts = tiny_moe("qwen3_moe", spelling, num_experts=16).bfloat16().model.layers[0].mlp.experts
-    x, weights = torch.empty(tokens, 32, dtype=torch.bfloat16), torch.empty(tokens, 8, dtype=torch.bfloat16)
-    code = generated_code(experts, x, torch.zeros(tokens, 8, dtype=torch.int64), weights)
-    kinds = [launch.kind for launch in code.launches if launch.variant != "sort"]
-    assert kinds[-5:] == ["quantize", "grouped_mm", "activation_fp8", "grouped_mm", "inductor"]
-    assert len(kinds) == 5 and len(code.launches) == 5 + (tokens > 1)
+    model = Module(lambda m, x: m.experts(x, *reversed(x[:, :16].topk(8))), experts=experts)
+    code = generated_code(model, torch.empty(tokens, 32, dtype=torch.bfloat16))
+    kinds = [launch.kind for launch in code.launches if launch.variant not in ("sort", "topk")]
+    assert kinds == ["quantize", "grouped_mm", "activation_fp8", "grouped_mm", "pointwise"]
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])

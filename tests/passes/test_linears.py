@@ -70,7 +70,7 @@ def test_a_parametrized_weight():
     [
         (lambda m, x: x @ x.mT, None),
         (lambda m, x: F.linear(x, x[0]), "its weight is not a parameter"),
-        (lambda m, x: x @ m.stack, "a stack of matrices"),
+        (lambda m, x: x[0] @ m.stack, "a stack of matrices"),
         (lambda m, x: torch.einsum("btk,tk->bt", x, m.w), "this einsum is not a linear"),
         (lambda m, x: F.linear(x.double(), m.w.double()), "it computes in torch.float64"),
         (lambda m, x: F.linear(x, m.w, x[0, :, :5]), "its bias is not one value per output"),

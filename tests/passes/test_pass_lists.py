@@ -68,13 +68,19 @@ def matmul():
 def sharded_linear():
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     model = Module(lambda m, x: m.fc(m.split(x)), split=nn.Linear(32, 32), fc=nn.Linear(32, 8))
-    parallelize_module(model.split, init_device_mesh("cpu", (1,)), ColwiseParallel())
+    # A fake group's scatter would leave the shards uninitialized.
+    parallelize_module(model.split, init_device_mesh("cpu", (1,)), ColwiseParallel(), src_data_rank=None)
     return model, torch.randn(4, 32), lambda x: reference(model.fc, model.split(x))
 
 
 def nothing_quantized():
     model = mlp()
     return model, torch.randn(4, 32), model
+
+
+def experts():
+    model = Module(lambda m, x: m.fc(x @ m.stack), stack=torch.randn(2, 32, 32), fc=nn.Linear(32, 8))
+    return model, torch.randn(2, 4, 32), lambda x: reference(model.fc, x @ model.stack)
 
 
 def siblings():
@@ -109,6 +115,7 @@ CASES = {
     passes.canonicalize_linears: matmul,
     passes.localize_shards: sharded_linear,
     passes.quantize_linears: nothing_quantized,
+    passes.quantize_experts: experts,
     passes.merge_siblings: siblings,
     passes.fuse_norms: norm_and_activation,
     passes.fuse_activations: norm_and_activation,

@@ -84,7 +84,7 @@ class Quantizer:
             if is_alike and self._effects.can_move([tensor], node, use):
                 for item in node.users:
                     move_before(item, use)
-                return sorted(node.users, key=lambda item: item.args[1] != 0)
+                return sorted(node.users, key=lambda item: bool(item.args[1]))
         return None
 
 

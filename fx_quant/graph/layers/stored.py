@@ -49,7 +49,7 @@ def _is_whole_stack(view: Tensor, stored: Tensor) -> bool:
     """It may leave out the last rows of each expert, which pad it."""
     steps = zip(view.shape, view.stride(), stored.stride(), strict=True)
     is_in_order = all(size == 1 or ours == theirs for size, ours, theirs in steps)
-    return is_in_order and view.storage_offset() == 0 and len(view) == len(stored)
+    return is_in_order and not view.storage_offset() and len(view) == len(stored)
 
 
 def _stored_rows(rows: Node, data: Node, scale: Node, spec: Spec, build: Builder) -> list[Node] | None:

@@ -55,7 +55,8 @@ def index_of(node: Any) -> tuple[Node, Node] | None:
 
 def _grouped(node: Node) -> Spelling | None:
     x, stack, offsets, bias = arguments(node, "input", "mat2", "offs", "bias")
-    x, stack = x or node.kwargs.get("mat_a"), stack or node.kwargs.get("mat_b") or node.kwargs.get("weight")
+    named: Any = node.kwargs  # Each of these functions has its own names.
+    x, stack = x or named.get("mat_a"), stack or named.get("mat_b") or named.get("weight")
     if not (is_tensor(x) and is_tensor(stack)) or bias is not None or value(stack).dim() != 3:
         return None
     return Spelling(x, stack, True, offsets) if value(x).dim() == (3 if offsets is None else 2) else None

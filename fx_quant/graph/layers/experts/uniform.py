@@ -14,7 +14,7 @@ from fx_quant.graph.effects import Effects, are_aliases
 from fx_quant.graph.layers.experts.absorbing import Absorber
 from fx_quant.graph.layers.experts.spellings import Spelling, spelling_of
 from fx_quant.graph.layers.experts.unsorting import unsort
-from fx_quant.graph.nodes import RESHAPES, has_shape, op_name, operand, value
+from fx_quant.graph.nodes import RESHAPES, arguments, has_shape, op_name, operand, same, value
 from fx_quant.graph.weights import Weights
 from fx_quant.numerics.stacks import grouped_linear
 
@@ -27,7 +27,8 @@ def make_uniform(graph: Graph, products: Sequence[Node]) -> list[Node]:
             families[offsets][node] = _spelled(node).input
     effects = Effects(graph)
     unsorted = {offsets: unsort(offsets, family, effects) for offsets, family in families.items()}
-    routing, calls = _Routing(effects), {}
+    routing = _Routing(effects)
+    calls: dict[Node, Node | None] = {}  # Each with the model's own ids, if it has any.
     for node in products:
         if node.target is grouped_linear:
             calls[node] = None
@@ -57,11 +58,27 @@ class _Routing:
 
     def experts_of(self, spelling: Spelling, product: Node) -> Node:
         count, source = len(value(spelling.stack)), spelling.offsets or spelling.ids
+        if spelling.ids and (chosen := self._chosen_by_topk(spelling.ids, count)):
+            return chosen
         key = source, count, str(value(spelling.input).shape[: 1 if source else 2])
         place = spelling.picked or product
         if key not in self._found or not self._effects.can_move([source], self._found[key], place):
             self._found[key] = _experts_of(spelling, count, Builder(place))
         return self._found[key]
+
+    def _chosen_by_topk(self, ids: Node, count: int) -> Node | None:
+        """`ids` before any clamp, if they cannot be out of range. That saves the launch that checks them."""
+        is_clamped = op_name(ids) == "clamp" and arguments(ids, "input", "min", "max")[1:] == [0, count - 1]
+        chosen = source = operand(ids) if is_clamped else ids
+        while op_name(source) in RESHAPES and value(source).dtype == torch.int64:
+            source = operand(source)
+        if op_name(source) != "getitem" or source.args[1] != 1 or op_name(operand(source)) != "topk":
+            return None
+        scores, _, axis = arguments(operand(source), "input", "k", "dim")
+        is_in_range = same([value(scores).shape[-1 if axis is None else axis]], [count])
+        return (
+            chosen if is_in_range and not any(map(self._effects.is_written, (ids, chosen, source))) else None
+        )
 
 
 def _experts_of(spelling: Spelling, count: int, build: Builder) -> Node:

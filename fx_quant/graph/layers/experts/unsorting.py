@@ -87,7 +87,8 @@ def _sort_behind(offsets: Node, count: int) -> _Sort | None:
         return _Sort(node, ids, [], [node], counting)
     if not all(op_name(item) == "getitem" for item in node.users):
         return None
-    return _Sort(node, ids, *([item for item in node.users if item.args[1] == i] for i in (0, 1)), counting)
+    sorted_ids, orders = ([item for item in node.users if item.args[1] == index] for index in (0, 1))
+    return _Sort(node, ids, sorted_ids, orders, counting)
 
 
 def _before_exact_casts(node: Node) -> tuple[Node, list[Node]]:
