@@ -35,11 +35,12 @@ _MODES = {
     "kernels": "time single kernels beside their counterparts and the copy bandwidth",
     "profile": "list each workload's time by kernel",
     "recipes": "race the other presets against compiled bf16",
-    "accuracy": "KL by preset on two small language models (needs no GPU)",
+    "accuracy": "accuracy by preset on small pretrained models (needs no GPU)",
     "training": "race a training step of llama-train, and list its time by kernel",
     "compression": "memory and speed of compressed models",
     "centring": "what centring costs in speed, after tuning has run",
     "tuning": "what tune gains on unseen text, and how long it takes (needs no GPU)",
+    "rounding": "what samples gain in compress, and how long they take (needs no GPU)",
     "sweep": "check select='auto' across widths and batch sizes",
     "overheads": "wall time without CUDA graphs, and cold compile time",
     "warm-calls": "time in fx_quant's own code, in a warm call of 300 linears (needs no GPU)",
@@ -76,7 +77,9 @@ def main() -> None:
         if getattr(args, option) is not None and args.mode not in modes.split():
             parser.error(f"--{option} does not apply to {args.mode}")
     gpu = gpu_of(torch.device("cuda")) if torch.cuda.is_available() else None
-    if args.mode not in ("passes", "warm-calls", "accuracy", "tuning") and not (gpu and gpu.has_fp8):
+    if args.mode not in ("passes", "warm-calls", "accuracy", "tuning", "rounding") and not (
+        gpu and gpu.has_fp8
+    ):
         sys.exit("This benchmark needs an NVIDIA GPU with FP8 units (sm89 or later).")
     # Bare ops, and models too small to gain, are measured on purpose. Worker processes inherit this.
     os.environ["PYTHONWARNINGS"] = "ignore:fx_quant"
@@ -113,6 +116,7 @@ def main() -> None:
         table("recipes", recipes.speed, recipes.SPEED_CASES)
     elif args.mode == "accuracy":
         output.write("accuracy", recipes.accuracy(), args.out)
+        output.write("encoder_accuracy", recipes.encoder_accuracy(), args.out)
     elif args.mode == "training":
         table("training", training.race, [()])
         table("training_profile", training.profile, [()])
@@ -124,6 +128,8 @@ def main() -> None:
         table("centring", deployment.centring, [(name, args.out) for name in deployment.CENTRED])
     elif args.mode == "tuning":
         output.write("tuning", deployment.tuning(args.out), args.out)
+    elif args.mode == "rounding":
+        output.write("rounding", deployment.rounding(), args.out)
     elif args.mode == "sweep":
         table("sweep", sweep.race, sweep.CASES)
     elif args.mode == "overheads":

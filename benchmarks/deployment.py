@@ -1,12 +1,17 @@
-"""What compressing saves and centring costs, and what tuning gains."""
+"""What compressing saves and centring costs, and what tuning and samples gain."""
 
+import argparse
+import copy
 import functools
 import gc
+import itertools
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
+from tqdm import tqdm
 
 import fx_quant
 from benchmarks import timing, variants
@@ -49,7 +54,8 @@ def centring(name: str, folder: Path) -> Iterator[Row]:
     """With every layer centred and, for a small model, with those that `tuning` chose for the real one."""
     model, x = CENTRED[name].model(), CENTRED[name].input()
     samples = as_samples([x], model)
-    centres, _ = observe(Probe(model, Config(select="all"), samples), samples)
+    probe = Probe(model, Config(select="all"), samples)
+    centres = observe(probe, samples, tqdm, has_budget=False, needs_logits=False)[0].centres()
     choices = {"none": {}, "all": {parameter: centre.mean for parameter, centre in centres.items()}}
     if name in SMALL_MODELS:
         tuned = Config.load(tuned_config(folder, name)).means or {}
@@ -66,19 +72,37 @@ def tuning(folder: Path) -> Iterator[Row]:
     folder.mkdir(parents=True, exist_ok=True)
     for name in LANGUAGE_MODELS:
         (model, rows), short_name = language_model(name), name.rpartition("/")[2]
-        seen, unseen = (
-            [pretrained.arguments(model, part) for part in pick(rows).split(2)]
-            for pick in (text.for_tuning, text.for_testing)
-        )
-        for label, max_kl in (("no", None), ("centred", None), (f"max_kl={_BUDGET}", _BUDGET)):
+        seen, unseen = (_samples(model, pick(rows)) for pick in (text.for_tuning, text.for_testing))
+        for recipe, max_kl in (("fp8_rowwise", None), ("fp8_rowwise", _BUDGET), ("int8", None)):
             torch.compiler.reset()
             start = time.perf_counter()
-            config = Config() if label == "no" else fx_quant.tune(model, seen, max_kl=max_kl)
+            config = fx_quant.tune(model, seen, Config(recipe=recipe), max_kl, progress=False)
             seconds, kl = time.perf_counter() - start, fx_quant.compare(model, unseen, config).kl
-            if label == "centred":
+            if (recipe, max_kl) == ("fp8_rowwise", None):
                 config.save(tuned_config(folder, short_name))
-            row = {"model": short_name, "tuned": label, "KL": f"{kl:.4f}", "centred": len(config.means or ())}
+            row = {"model": short_name, "recipe": recipe, "max_kl": max_kl, "KL": f"{kl:.4f}"}
+            row |= {"centred": len(config.means or ()), "balanced": len(config.balances or ())}
             yield row | {"moved": len(config.rules), "seconds": round(seconds)}
+
+
+def rounding() -> Iterator[Row]:
+    """The KL on unseen prose after compressing with no samples, with other prose, and with source code."""
+    for name in LANGUAGE_MODELS:
+        model, rows = language_model(name)
+        code = text.sequences(pretrained.tokenizer(name), path=Path(argparse.__file__))
+        kinds = {"none": None, "prose": text.for_tuning(rows, 8), "code": code[:8]}
+        for recipe, kind in itertools.product(("int4", "nf4"), kinds):
+            torch.compiler.reset()
+            start, samples = time.perf_counter(), None if kind == "none" else _samples(model, kinds[kind])
+            small = fx_quant.compress(copy.deepcopy(model), Config(recipe=recipe), samples, progress=False)
+            seconds = round(time.perf_counter() - start)
+            kl = fx_quant.compare(model, _samples(model, text.for_testing(rows)), compressed=small).kl
+            row = {"model": name.rpartition("/")[2], "recipe": recipe, "samples": kind}
+            yield row | {"KL": f"{kl:.4f}", "seconds": seconds}
+
+
+def _samples(model: torch.nn.Module, rows: torch.Tensor) -> list[dict[str, Any]]:
+    return [pretrained.arguments(model, part) for part in rows.split(2)]
 
 
 def tuned_config(folder: Path, name: str) -> Path:

@@ -23,7 +23,7 @@ from benchmarks.workloads import QWEN3_30B_A3B
 _SHORT, _LONG, _ROUNDS = 16, 272, 2
 _PROFILED_STEPS = 8
 _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
-VARIANTS = "fx_quant", "stock", "fx_quant in bf16", "eager"
+VARIANTS = "fx_quant", "stock", "fx_quant in int4", "fx_quant in bf16", "eager"
 
 Generate = Callable[..., Any]
 
@@ -122,7 +122,8 @@ def _variant(name: str, model: Any, inputs: dict[str, Any]) -> Generate:
         options = {"cache_implementation": "static", "max_cache_len": 1 << length.bit_length()}
     elif name != "eager":
         warnings.filterwarnings("ignore", "fx_quant: nothing was rewritten")
-        fx_quant.compile(twin, fx_quant.Config() if name == "fx_quant" else fx_quant.Config(recipe=None))
+        recipes = {"fx_quant": "fp8_rowwise", "fx_quant in int4": "int4", "fx_quant in bf16": None}
+        fx_quant.compile(twin, fx_quant.Config(recipe=recipes[name]))
     return lambda **more: twin.generate(**inputs, **options, **more)
 
 

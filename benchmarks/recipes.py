@@ -4,6 +4,8 @@ import functools
 from collections.abc import Iterator
 
 import torch
+from matplotlib import cbook
+from matplotlib.image import imread
 
 import fx_quant
 from benchmarks import timing, variants
@@ -17,6 +19,11 @@ SPEED_CASES = [
     ("llama-prefill", ("mxfp8", "mxfp4", "nf4")),
     ("llama-1-token", ("fp8_tensorwise", "fp8_blockwise", "mxfp4")),
     ("llama-1-token", ("fp8_weight_only", "nf4", "fp4")),
+    *(
+        (name, ("fp8_rowwise", "int8", "int4"))
+        for name in ("llama-prefill", "llama-16-tokens", "llama-1-token")
+    ),
+    ("bert-large", ("fp8_rowwise", "int8")),
 ]
 LANGUAGE_MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
@@ -37,6 +44,19 @@ def accuracy() -> Iterator[Row]:
     columns = {name.rpartition("/")[2]: _divergences(name) for name in LANGUAGE_MODELS}
     for preset in PRESETS:
         yield {"recipe": preset} | {name: f"{next(column):.4f}" for name, column in columns.items()}
+
+
+def encoder_accuracy() -> Iterator[Row]:
+    """The output's SQNR in dB, for a sentence embedder on 16 texts and a ViT on matplotlib's sample photo."""
+    embedder, rows = language_model("sentence-transformers/all-MiniLM-L6-v2")
+    vit = pretrained.model("google/vit-base-patch16-224", torch.device("cpu"), torch.float32)
+    photo = torch.tensor(imread(cbook.get_sample_data("grace_hopper.jpg"))).permute(2, 0, 1) / 127.5 - 1
+    pixels = torch.nn.functional.interpolate(photo[None], (224, 224), mode="bilinear", antialias=True)
+    for name, model, sample in (("all-MiniLM-L6-v2", embedder, rows[:16, :128]), ("ViT-base", vit, pixels)):
+        configs = {recipe: fx_quant.Config(recipe=recipe) for recipe in ("fp8_rowwise", "int8")}
+        yield {"model": name} | {
+            key: fx_quant.compare(model, [sample], each).sqnr for key, each in configs.items()
+        }
 
 
 def language_model(name: str) -> tuple[torch.nn.Module, torch.Tensor]:

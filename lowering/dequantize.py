@@ -15,13 +15,23 @@ _HEIGHT, _DEPTH = 8, 512
 
 
 def dequantize(
-    data: TensorBox, scale: TensorBox, width: int, dtype: torch.dtype, format: str, tile: Sequence[int] | None
+    data: TensorBox,
+    scale: TensorBox,
+    width: int,
+    dtype: torch.dtype,
+    format: str,
+    tile: Sequence[int] | None,
+    rotation: int,
+    balance: TensorBox | None,
 ) -> TensorBox:
-    spec = stored_spec(data.get_dtype(), scale.get_dtype(), format, tile)
-    return decoded(data, scale, Side("x", spec, V.graph.sizevars.guard_int(width)), dtype)
+    static = V.graph.sizevars.guard_int
+    spec = stored_spec(data.get_dtype(), scale.get_dtype(), format, tile, static(rotation))
+    return decoded(data, scale, Side("x", spec, static(width)), dtype, balance)
 
 
-def decoded(data: TensorBox, scale: TensorBox, side: Side, dtype: torch.dtype) -> TensorBox:
+def decoded(
+    data: TensorBox, scale: TensorBox, side: Side, dtype: torch.dtype, balance: TensorBox | None = None
+) -> TensorBox:
     leading = data.get_size()[:-1]
     rows = math.prod(leading, start=sympy.S.One)
     layout = ir.FixedLayout(data.get_device_or_error(), dtype, [*leading, sympy.Integer(side.width)])
@@ -29,10 +39,11 @@ def decoded(data: TensorBox, scale: TensorBox, side: Side, dtype: torch.dtype) -
         return template.allocate(layout)
     steps = side.count(_DEPTH)
     settings = {"x": Side("x", side.spec, side.width), "m": rows, "k": side.width, "dtype": dtype}
+    inputs = {"X": data, "X_SCALE": scale, "BALANCE": balance}
     return template.run(
         "dequantize",
         settings | {"height": _HEIGHT, "depth": _DEPTH, "steps": steps},
-        {"X": template.contiguous(data), "X_SCALE": template.contiguous(scale)},
+        {name: template.contiguous(tensor) for name, tensor in inputs.items() if tensor is not None},
         layout,
         programs=CeilDiv(rows, _HEIGHT) * steps,
         warps=4,

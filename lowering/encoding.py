@@ -21,6 +21,8 @@ SETTINGS = {"smallest_scale": SMALLEST_SCALE, "multipliers": quantization.NOISE_
 def layouts(side: Side, leading: Sequence[Any], device: torch.device) -> list[ir.FixedLayout]:
     """The layouts of the data and of the scales."""
     assert side.spec and side.format
+    if side.has_zero_point:
+        raise ValueError(f"{side.spec.format} is for weights, so only the op quantize has a kernel for it.")
     rows = math.prod(leading)
     scale_rows = leading if side.across == 1 else [ceil_div(rows, side.across) if side.across else 1]
     shapes = [*leading, side.length], [*scale_rows, side.scales_per_row]

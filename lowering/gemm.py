@@ -126,7 +126,10 @@ def sides(gpu: Gpu, left: Spec | None, right: Spec, k: Any) -> tuple[Method, Sid
 
     if not method_for(left, right).keeps_tiles and isinstance(k, int):
         left, right = left and simplified(left), simplified(right)
-    return method_for(left, right) if gpu.has_fp8 else DECODE, Side("x", left, k), Side("weight", right, k)
+    method = method_for(left, right)
+    has_units = gpu.has_fp8 or method.accumulator != torch.float32
+    fits = not isinstance(k, int) or k <= method.longest_sum
+    return method if has_units and fits else DECODE, Side("x", left, k), Side("weight", right, k)
 
 
 def tile_needs(

@@ -9,9 +9,12 @@ import torch
 
 from fx_quant._base.torch_api.inductor import CeilDiv, V
 from fx_quant._base.torch_api.tensors import unset_fake_temporarily
+from fx_quant.numerics import rotation
 from fx_quant.numerics.formats import FORMATS, Format
 from fx_quant.numerics.quantization import isolates_non_finite
 from fx_quant.numerics.spec import Spec, has_byte_scales
+
+_LONGEST_STEP = 1024  # Of any tile, along K.
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,27 @@ class Side:
 
     @property
     def along(self) -> int | None:
+        if self.spec and self.has_zero_point:  # It must be subtracted before the sum, so a row is a tile.
+            return self.spec.tile[1] or max(1 << (int(self.width) - 1).bit_length(), _LONGEST_STEP)
         return self.spec.tile[1] if self.spec else None
+
+    @property
+    def has_zero_point(self) -> bool:
+        return bool(self.format and self.format.has_zero_point)
+
+    @property
+    def radices(self) -> list[int]:
+        return rotation.radices((self.spec and self.spec.rotation) or 1)
+
+    @property
+    def headroom(self) -> int:
+        return rotation.headroom(self.spec.rotation if self.spec else None)
+
+    @property
+    def in_whole_group(self) -> str | None:
+        """The condition on a `column` that is rotated, unless all are."""
+        left_over = self.width % ((self.spec and self.spec.rotation) or 1)
+        return f"column < {self.width - left_over}" if left_over else None
 
     @property
     def scales_per_row(self) -> Any:
@@ -77,6 +100,23 @@ class Side:
 
 def ceil_div(size: Any, step: int) -> Any:
     return -(-size // step) if isinstance(size, int) else CeilDiv(size, step)
+
+
+def spread_codes(dtype: torch.dtype) -> str:
+    """Like `look_up` for 4-bit integers, at a third of its instructions, but each has `code_offset` added.
+
+    A code is simply put in the lowest bits of a number that is so large that they count ones.
+    """
+    offset = {torch.bfloat16: 0x4300, torch.float16: 0x6400}[dtype] * 0x10001
+    lines = ["shr.b32 later, $4, 4"]
+    for byte in range(4):
+        lines.append(f"prmt.b32 pair, $4, later, {0x4400 + 0x1111 * byte:#x}")
+        lines.append(f"lop3.b32 ${byte}, pair, 0xf000f, {offset:#x}, 0xea")
+    return f"{{ .reg .b32 later, pair; {'; '.join(lines)}; }}"
+
+
+def code_offset(dtype: torch.dtype) -> float:
+    return 1 / torch.finfo(dtype).eps if dtype.itemsize == 2 else 0.0
 
 
 def look_up(format: Format, dtype: torch.dtype, half: int = 0) -> str:

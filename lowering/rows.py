@@ -9,9 +9,11 @@ from typing import Any
 import sympy
 import torch
 
-from fx_quant._base.torch_api.inductor import CeilDiv, TensorBox, V, ir
+from fx_quant import ops
+from fx_quant._base.torch_api.inductor import CeilDiv, TensorBox, V, ir, lowering
 from fx_quant.lowering import encoding, template, tiles
 from fx_quant.lowering.operands import Side
+from fx_quant.numerics.formats import FORMATS
 from fx_quant.ops.arguments import spec_of
 
 Outputs = tuple[TensorBox | None, ...]
@@ -21,6 +23,9 @@ _SIDE_OUTPUTS = ("SCALE", "RESULT", "TOTAL")
 
 
 def quantize(x: TensorBox, **how: Any) -> Outputs:
+    if FORMATS[how["format"]].has_zero_point:
+        # Only weights have one, and only those that are being trained are quantized on each call.
+        return lowering.fallback_handler(ops.quantize, add_to_fallback_set=False)(x, *how.values())
     return _lower({"kind": "quantize"}, {"x": x}, [], **how)
 
 
@@ -67,8 +72,13 @@ def _lower(
     scale: str,
     seed: TensorBox | None,
     mean: TensorBox | None,
+    rotation: int,
+    balance: TensorBox | None,
 ) -> Outputs:
-    spec, device = spec_of(format, tile, scale), tensors["x"].get_device()
+    spec, device = (
+        spec_of(format, tile, scale, V.graph.sizevars.guard_int(rotation)),
+        tensors["x"].get_device(),
+    )
     *leading, last = tensors["x"].get_size()
     side = Side("x", spec, V.graph.sizevars.guard_int(last), None if seed is None else "SEED")
     rows = math.prod(leading, start=sympy.S.One)
@@ -91,7 +101,7 @@ def _lower(
     sms = template.gpu(device).sms
     plan = tiles.row_plan(side.width, few_rows=V.graph.sizevars.statically_known_leq(rows, sms))
     group = side.group(plan.chunk) if side.scales_per_row > 1 else None
-    tensors = tensors | {"mean": mean}
+    tensors = tensors | {"mean": mean, "balance": balance}
     operands = {name: template.Operand(tensor) for name, tensor in tensors.items() if tensor is not None}
     settings = {"eps": None, "activation": None, "side": side, "width": side.width, "group": group} | settings
     kernel = _RowKernel(settings | encoding.SETTINGS, operands, plan, rows, sms)

@@ -33,7 +33,7 @@ from fx_quant._base.torch_api.inductor import (
     lowering,
     triton_type,
 )
-from fx_quant.lowering.operands import look_up
+from fx_quant.lowering.operands import code_offset, look_up, spread_codes
 
 environment = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
@@ -41,6 +41,7 @@ environment = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+environment.globals |= {"look_up": look_up, "spread_codes": spread_codes, "code_offset": code_offset}
 environment.filters["triton_type"] = triton_type
 
 # A key in each node's metadata: true if no library kernel may be used.
@@ -98,7 +99,7 @@ def choice(
 ) -> Any:
     """One way to compute `layout`: ``templates/<name>.py.jinja`` with these settings."""
     template: Any = copy.copy(_template(name))
-    common = {"inputs": list(inputs), "has_fp8": gpu(layout.device).has_fp8, "look_up": look_up}
+    common = {"inputs": list(inputs), "has_fp8": gpu(layout.device).has_fp8}
     template.kernel_type = functools.partial(_Kernel, {**settings, **common})
     return template.generate(
         tuple(inputs.values()),

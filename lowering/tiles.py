@@ -104,10 +104,14 @@ def gemm_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
     return _BY_METHOD[method.name](gpu, method, operands)
 
 
-def _fp8_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
+def _accumulates_twice(method: Method, operands: Operands) -> bool:
+    return method.scales_each_step or (method.needs_fp8_units and not operands.fast_accum)
+
+
+def _8_bit_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
     tiles = _LARGE_MEMORY if gpu.shared_memory >= 227 * 1024 else _SMALL_MEMORY
     tiles = [tile for tile in tiles if gpu.has_tma or not tile.tma] if operands.aligned else _UNALIGNED
-    if method.scales_each_step or not operands.fast_accum:
+    if _accumulates_twice(method, operands):
         tiles = [replace(tile, m=min(tile.m, _MOST_EXACT_PER_WARP * tile.warps // tile.n)) for tile in tiles]
     return [_shortened(tile, operands.longest_step) for tile in tiles] if method.scales_each_step else tiles
 
@@ -124,7 +128,10 @@ def _decoding_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
     return [replace(tile, stages=min(tile.stages, 3)) if is_tight else tile for tile in tiles]
 
 
-_BY_METHOD = {"fp8": _fp8_tiles, "tiled": _fp8_tiles, "mx": _mx_tiles, "decode": _decoding_tiles}
+_BY_METHOD = dict.fromkeys(["fp8", "tiled", "int8"], _8_bit_tiles) | {
+    "mx": _mx_tiles,
+    "decode": _decoding_tiles,
+}
 
 
 def _shortened(tile: Tile, k: int) -> Tile:
@@ -162,12 +169,12 @@ def regimes(tiles: list[Tile], gpu: Gpu, n: int) -> list[Regime]:
 def grouped_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
     """One tile of each height. Rows are gathered, which TMA cannot do."""
     by_height = {tile.m: tile for tile in gemm_tiles(gpu, method, operands) if not tile.tma}
-    if not (method.needs_fp8_units and operands.aligned and gpu.shared_memory >= 227 * 1024):
+    if not (method.is_for_speed and operands.aligned and gpu.shared_memory >= 227 * 1024):
         return [
             replace(tile, residents=max(tile.residents, 2 if tile.warps == 4 else 1))
             for tile in by_height.values()
         ]
-    if operands.fast_accum and not method.scales_each_step:
+    if not _accumulates_twice(method, operands):
         return _GROUPED
     tiles = [replace(tile, n=min(tile.n, _MOST_EXACT_PER_WARP * tile.warps // tile.m)) for tile in _GROUPED]
     return [_shortened(tile, operands.longest_step) for tile in tiles]

@@ -72,7 +72,7 @@ def obstacle(device: torch.device, gpu: Gpu | None, *, needs_fp8_units: bool = F
     if needs_fp8_units and not gpu.has_fp8:
         if gpu.capability >= 89:
             return f"Triton 3.6 only emulates FP8 on {gpu.name} (upgrade torch and Triton)"
-        return f"{gpu.name} has no FP8 units (they start with sm89; weight-only recipes need none)"
+        return f"{gpu.name} has no FP8 units (they start with sm89; int8 and weight-only recipes need none)"
     return None
 
 

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from fx_quant.accuracy.calls import Call
 from fx_quant.accuracy.metrics import Agreement, Noise, without_masked
-from fx_quant.accuracy.probe import Probe
 from fx_quant.accuracy.samples import as_samples, has_logits, main_output
+from fx_quant.accuracy.subjects import Compressed, Configured
 from fx_quant.config import Config, or_default
 from fx_quant.model import printing
-from fx_quant.model.choice import calibration_for
 from fx_quant.model.reporting import Report, label_of, outcome_of
 from fx_quant.recipes import Recipe
 
@@ -92,29 +91,39 @@ class Comparison:
         return f"KL {self.kl:.3g} nats, top-1 agreement {self.top1:.1%}"
 
 
-def compare(model: nn.Module, samples: Iterable[Any], cfg: Config | None = None) -> Comparison:
+def compare(
+    model: nn.Module,
+    samples: Iterable[Any],
+    cfg: Config | None = None,
+    *,
+    compressed: nn.Module | None = None,
+) -> Comparison:
     """Run `samples` through `model` as it is and as `cfg` would rewrite it. The model is not changed.
 
-    A sample is a tensor, a tuple of arguments or a dict of keyword arguments.
+    A sample is a tensor, a tuple of arguments or a dict of keyword arguments. Instead of `cfg`, give a
+    `compressed` copy of the model to measure that.
     """
     config, inputs = or_default(cfg), as_samples(samples, model)
-    probe, agreement, overall = Probe(model, config, inputs), Agreement(), Noise()
+    if cfg is not None and compressed is not None:
+        raise ValueError("A compressed model runs as it was compressed, so give either cfg or compressed.")
+    subject = (
+        Configured(model, config, inputs) if compressed is None else Compressed(model, compressed, inputs)
+    )
+    probe, agreement, overall = subject.probe, Agreement(), Noise()
     noises: dict[str, Noise] = defaultdict(Noise)
 
-    def quantized(call: Call) -> Tensor:
-        return call.quantized(call.recipe, calibration_for(config, call.owner, call.recipe))
-
     def measured(call: Call) -> Tensor:
-        exact = call.exact()
-        noises[call.owner.parameter].add(
-            *(sample.rows(each, call.rows_per_token) for each in (exact, quantized(call)))
-        )
+        exact, actual = call.exact(), subject.layer(call)
+        if actual is not None:
+            noises[call.owner.parameter].add(
+                *(sample.rows(each, call.rows_per_token) for each in (exact, actual))
+            )
         return exact
 
     for sample in inputs:
         output = probe.run(sample, measured)
         exact, logits = sample.rows(main_output(output)), has_logits(output, probe.model)
-        actual = sample.rows(main_output(probe.run(sample, quantized)))
+        actual = sample.rows(main_output(subject.run(sample)))
         agreement.add(exact, actual, logits=logits)
         overall.add(without_masked(exact), without_masked(actual))
     probe.announce_unseen()
@@ -123,7 +132,8 @@ def compare(model: nn.Module, samples: Iterable[Any], cfg: Config | None = None)
     layers = [
         LayerError(owner.name, parameter, recipe, noises[parameter].sqnr)
         for parameter, (owner, recipe) in probe.layers.items()
+        if parameter in noises
     ]
     layers.sort(key=lambda layer: -math.inf if math.isnan(layer.sqnr) else layer.sqnr)
     kl, top1 = (total / agreement.rows if logits else None for total in (agreement.kl, agreement.top1))
-    return Comparison(kl, top1, agreement.cosine / agreement.rows, overall.sqnr, layers, probe.report())
+    return Comparison(kl, top1, agreement.cosine / agreement.rows, overall.sqnr, layers, subject.report())

@@ -31,15 +31,19 @@ Compute = Callable[[Call], Tensor]
 class Probe:
     def __init__(self, model: nn.Module, config: Config, samples: Sequence[Sample]) -> None:
         self.model = model = unwrap(model)
-        if compressed := list(Names(model).storages):
-            raise ValueError(f"{compressed[0]} is compressed. Accuracy is measured on the original model.")
+        names = Names(model)
+        if compressed := list(names.storages):
+            raise ValueError(
+                f"{compressed[0]} is compressed, and samples must run through the original model. To measure "
+                "this one, call compare(original, samples, compressed=model)."
+            )
+        self._ties = {owner.parameter: names.owners(weight) for owner, weight in names.matrices}
+        self._backend = _Probing(config, model)
+        self._call = _compiled(model, self._backend, samples)
 
-        def call(sample: Sample) -> Any:
-            return model(*sample.args, **sample.kwargs)
-
-        dynamo.isolate(call)
-        self._backend, is_dynamic = _Probing(config, model), len({sample.shapes for sample in samples}) > 1
-        self._call = torch.compile(call, backend=self._backend, dynamic=is_dynamic)
+    def ties(self, owner: Owner) -> list[str]:
+        """All the names of a layer's weight."""
+        return [each.parameter for each in self._ties.get(owner.parameter, ())]
 
     @property
     def layers(self) -> dict[str, tuple[Owner, Recipe]]:
@@ -73,7 +77,33 @@ class Probe:
             )
 
 
-class _Probing(Backend):
+class Preview:
+    """A compressed model, run as a backend with no config would, but through the ops' references."""
+
+    def __init__(self, model: nn.Module, samples: Sequence[Sample]) -> None:
+        self._model = model = unwrap(model)
+        self._backend = _Uncompiled(None, None, model, is_trial=True)
+        self._call, self.report = _compiled(model, self._backend, samples), self._backend.report
+
+    def run(self, sample: Sample) -> Any:
+        with _evaluating(self._model), torch.inference_mode(False), torch.no_grad():
+            return self._call(sample.copy())
+
+
+def _compiled(model: nn.Module, backend: Backend, samples: Sequence[Sample]) -> Callable[[Sample], Any]:
+    def call(sample: Sample) -> Any:
+        return model(*sample.args, **sample.kwargs)
+
+    dynamo.isolate(call)
+    return torch.compile(call, backend=backend, dynamic=len({sample.shapes for sample in samples}) > 1)
+
+
+class _Uncompiled(Backend):
+    def compile_graph(self, gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
+        return gm.forward
+
+
+class _Probing(_Uncompiled):
     """Dynamo never frees a backend, so this one must hold no tensor between runs."""
 
     def __init__(self, config: Config, model: nn.Module) -> None:
@@ -103,9 +133,6 @@ class _Probing(Backend):
                 )
                 declare_read_only(layer.node)
                 ctx.record(layer.owner, layer.source, recipe, None)
-
-    def compile_graph(self, gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
-        return gm.forward
 
 
 @contextlib.contextmanager

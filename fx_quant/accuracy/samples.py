@@ -1,6 +1,7 @@
 """The inputs that accuracy is measured on, and the part of a model's output that counts."""
 
 import copy
+import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,8 +31,12 @@ class Sample:
         return tuple(tuple(leaf.shape) for leaf in leaves if isinstance(leaf, Tensor))
 
     def rows(self, tensor: Tensor, per_token: int = 1) -> Tensor:
-        """`tensor` as a matrix in fp32, without the rows of padding. A token may have several rows."""
-        rows, mask = tensor.reshape(-1, tensor.shape[-1]).float(), self.mask
+        """`tensor` as a matrix in fp32, without the rows of padding."""
+        return self.without_padding(tensor.reshape(-1, tensor.shape[-1]).float(), per_token)
+
+    def without_padding(self, rows: Tensor, per_token: int = 1) -> Tensor:
+        """A token may have one row, or `per_token`."""
+        mask = self.mask
         if not (
             isinstance(mask, Tensor)
             and mask.dim() == 2
@@ -56,15 +61,21 @@ def as_samples(samples: Iterable[Any], model: nn.Module) -> list[Sample]:
             args, kwargs = (), dict(sample)
         else:
             args, kwargs = (sample,) if isinstance(sample, Tensor) else tuple(sample), {}
-        found.append(Sample(args, kwargs, kwargs.get(mask)))
+        padding = kwargs.get(mask)
+        if kwargs and _takes_one_dict(unwrap(model), kwargs):
+            args, kwargs = (kwargs,), {}
+        elif len(args) == 1 and isinstance(args[0], Mapping):
+            padding = args[0].get(mask)
+        found.append(Sample(args, kwargs, padding))
     if not found:
         raise ValueError("samples is empty.")
     return found
 
 
 def main_output(output: Any) -> Tensor:
-    """The output named `logits`, or else the first floating-point tensor that is not a scalar."""
-    for leaf in (_named_logits(output), *tree_leaves(output)):
+    """The logits or the sentence embedding, or else the first floating-point tensor that is not a scalar."""
+    leaves = tree_leaves(dict(output) if isinstance(output, Mapping) else output)
+    for leaf in (_named(output, "logits"), _named(output, "sentence_embedding"), *leaves):
         if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.dim():
             return leaf
     raise ValueError(
@@ -75,7 +86,7 @@ def main_output(output: Any) -> Tensor:
 def has_logits(output: Any, model: nn.Module) -> bool:
     """Whether the main output is named `logits`, or is as wide as an output head or a vocabulary."""
     width = main_output(output).shape[-1]
-    if _named_logits(output) is not None:
+    if _named(output, "logits") is not None:
         return width > 1
     if hasattr(output, "last_hidden_state"):
         return False
@@ -89,5 +100,13 @@ def _copied(leaf: Any) -> Any:
     return leaf if callable(leaf) else copy.deepcopy(leaf)
 
 
-def _named_logits(output: Any) -> Any:
-    return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+def _named(output: Any, name: str) -> Any:
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def _takes_one_dict(model: nn.Module, kwargs: dict[str, Any]) -> bool:
+    """As a SentenceTransformer does: it needs one argument, and has none with any of these names."""
+    parameters = inspect.signature(model.forward).parameters
+    kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    needed = [each for each in parameters.values() if each.default is each.empty and each.kind in kinds]
+    return len(needed) == 1 and parameters.keys().isdisjoint(kwargs)

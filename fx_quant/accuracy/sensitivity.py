@@ -1,12 +1,13 @@
 """Each layer's share of the KL, from one backward pass instead of a forward pass per layer.
 
 To second order, an error d in a layer's output costs E[(g . d)^2] / 2, where g is the gradient of the log
-probability of a class drawn from the model's own prediction. Rows' errors are taken as independent.
+probability of a class drawn from the model's own prediction. Rows' errors are taken as independent. For
+the squared error of an output that is no logits, g is the gradient along a random direction.
 """
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -25,11 +26,14 @@ class Sensitivities:
     def __init__(
         self,
         probe: Probe,
-        calibrations: Mapping[str, Calibration],
+        calibration: Callable[[str, Recipe], Calibration],
         candidates: Callable[[Recipe], Sequence[Recipe]],
+        *,
+        of_logits: bool,
     ) -> None:
         self.costs: dict[tuple[str, Recipe], float] = defaultdict(float)
-        self._probe, self._calibrations, self._candidates = probe, calibrations, candidates
+        self._probe, self._calibration, self._candidates = probe, calibration, candidates
+        self._of_logits = of_logits
         self._generator = torch.Generator().manual_seed(0)
 
     @torch.inference_mode(False)
@@ -45,21 +49,23 @@ class Sensitivities:
             return output
 
         if any(weight.is_inference() for weight in self._probe.model.parameters()):
-            raise ValueError("max_kl ranks layers by gradients, so build the model outside inference mode.")
+            raise ValueError("A budget ranks layers by gradients, so build the model outside inference mode.")
         logits = sample.rows(main_output(self._probe.run(sample, watched, grad=True)))
         if not logits.requires_grad:
-            raise ValueError("max_kl ranks layers by gradients, and the model's forward turns them off.")
+            raise ValueError("A budget ranks layers by gradients, and the model's forward turns them off.")
         torch.autograd.grad(logits, anchor, self._direction(logits.detach()), allow_unused=True)
 
     def _direction(self, logits: Tensor) -> Tensor:
         """A random vector with that gradient's covariance, but without the heavy tails of rare classes."""
-        probabilities = logits.softmax(-1)
         signs = torch.randint(2, logits.shape, generator=self._generator, dtype=torch.int8).to(logits.device)
+        if not self._of_logits:
+            return 2.0 * signs - 1
+        probabilities = logits.softmax(-1)
         spread = probabilities.sqrt().mul_(2 * signs - 1)
         return spread.sub_(probabilities.mul_(spread.sum(-1, keepdim=True)))
 
     def _weigh(self, call: Call, gradient: Tensor) -> None:
         parameter, exact = call.owner.parameter, call.exact().float()
         for recipe in (call.recipe, *self._candidates(call.recipe)):
-            error = call.quantized(recipe, self._calibrations.get(parameter, {})).float() - exact
+            error = call.quantized(recipe, self._calibration(parameter, recipe)).float() - exact
             self.costs[parameter, recipe] += (error * gradient).sum(-1).square().sum().item()

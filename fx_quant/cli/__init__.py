@@ -60,20 +60,28 @@ def _parser() -> argparse.ArgumentParser:
     report, tune, compress, bench = map(
         command, (commands.report, commands.tune, commands.compress, commands.bench)
     )
-    for each in (report, tune):
+    for each in (report, tune, compress):
         each.add_argument(
             "--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's help topics)"
         )
-    for each in (report, tune, compress):
         each.add_argument("--all", action="store_true", help="give every layer a line of its own")
-    for each, sequences in ((report, 4), (tune, 4), (bench, 16)):
-        each.add_argument("--sequences", type=_positive, default=sequences, help=f"default: {sequences}")
+    for each in (tune, compress):
+        each.add_argument("--quiet", action="store_true", help="show no progress bars")
+    for each, sequences in ((report, 4), (tune, 4), (compress, None), (bench, 16)):
+        shown = sequences or commands.CALIBRATION_SEQUENCES
+        each.add_argument("--sequences", type=_positive, default=sequences, help=f"default: {shown}")
         each.add_argument(
             "--length", type=_positive, help="tokens in each (default: 512, if the model takes it)"
         )
     report.add_argument("--plot", type=Path, metavar="FILE", help="draw the worst layers' errors")
     report.add_argument("--prompt", help="continue this text, with and without quantization")
-    tune.add_argument("--max-kl", type=float, metavar="NATS", help="the budget, per token")
+    report.add_argument("--compressed", type=Path, metavar="FOLDER", help="measure what compress saved there")
+    budget = tune.add_mutually_exclusive_group()
+    budget.add_argument("--max-kl", type=float, metavar="NATS", help="the budget for logits, per token")
+    budget.add_argument("--min-sqnr", type=float, metavar="DB", help="the budget for any other output")
+    compress.add_argument(
+        "--calibrate", action="store_true", help="let each rounding make up for its error on text"
+    )
     tune.add_argument("--out", type=Path, required=True, metavar="FILE", help="the config to write")
     compress.add_argument(
         "--layout", choices=LAYOUTS, default="native", help="default: native; fp8 implies fp8_blockwise"

@@ -1,5 +1,6 @@
 """What each command does. Its docstring is its help."""
 
+import copy
 import functools
 import math
 from argparse import Namespace
@@ -19,6 +20,7 @@ from fx_quant.deploy.compression import Plan
 from fx_quant.model import printing
 from fx_quant.model.reporting import Report, summary_of
 
+CALIBRATION_SEQUENCES = 8
 _NEW_TOKENS = 24
 _WARM_UP_CALLS = 3  # A CUDA graph is recorded on the second.
 
@@ -31,14 +33,17 @@ class Result:
 
 def report(args: Namespace) -> Result:
     """List what each linear would run as, and what that costs in accuracy."""
-    config = options.config(args)
+    config: Config | None = options.config(args)
     _check_folder_of(args.plot)
     if args.prompt == "":
         raise ValueError("--prompt is empty.")
+    if args.compressed and (args.recipe or args.config):
+        raise ValueError("A compressed model runs as it was compressed, so leave out --recipe and --config.")
     model, tokenizer, samples = _model_and_samples(args, text.for_testing)
     if args.prompt is not None and not model.can_generate():
         raise ValueError(f"--prompt needs a model that generates text, and this is a {type(model).__name__}.")
-    found = fx_quant.compare(model, samples, config)
+    small = args.compressed and fx_quant.load(copy.deepcopy(model), args.compressed).to(model.dtype)
+    found = fx_quant.compare(model, samples, None if args.compressed else config, compressed=small)
     if args.plot:
         found.plot(args.plot)
     tokens = sum(sample["input_ids"].numel() for sample in samples)
@@ -51,6 +56,7 @@ def report(args: Namespace) -> Result:
     ]
     if args.prompt is not None:
         data["generated"] = {"original": _continued(model, tokenizer, args.prompt)}
+        model, config = (small, None) if args.compressed else (model, config)
         fx_quant.compile(model, config)
         data["generated"]["quantized"] = _continued(model, tokenizer, args.prompt)
         sections += [f"{name.capitalize()}: {continued!r}" for name, continued in data["generated"].items()]
@@ -58,28 +64,34 @@ def report(args: Namespace) -> Result:
 
 
 def tune(args: Namespace) -> Result:
-    """Write a config that centres activations and, with --max-kl, keeps within a budget."""
+    """Write a config that centres and balances activations and, given a budget, keeps within it."""
     config = options.config(args)
     _check_config_can_go_to(args.out)
     model, _, samples = _model_and_samples(args, text.for_tuning)
-    tuned = fx_quant.tune(model, samples, config, args.max_kl)
+    tuned = fx_quant.tune(model, samples, config, args.max_kl, args.min_sqnr, progress=not args.quiet)
     tuned.save(args.out)
     moved = {rule.pattern: str(rule.recipe or "none") for rule in tuned.rules if rule not in config.rules}
-    centred = len(tuned.means or ())
+    centred, balanced = len(tuned.means or ()), len(tuned.balances or ())
     recipes = list(moved.values())
     lines = [
         f"{each.label} -> {recipes[each.first]}" for each in printing.groups(moved.items(), fold=not args.all)
     ]
-    lines.append(f"Wrote {args.out}: {centred} layers centred, {len(moved)} moved.")
-    return Result("\n".join(lines), {"out": str(args.out), "centred": centred, "moved": moved})
+    lines.append(f"Wrote {args.out}: {centred} layers centred, {balanced} balanced, {len(moved)} moved.")
+    data = {"out": str(args.out), "centred": centred, "balanced": balanced, "moved": moved}
+    return Result("\n".join(lines), data)
 
 
 def compress(args: Namespace) -> Result:
     """Save the model with its weights quantized, for fx_quant.load or another loader."""
     config = options.config(args, "fp8_blockwise" if args.layout == "fp8" else None)
+    if not args.calibrate and (args.text or args.sequences or args.length):
+        raise ValueError(
+            "--text, --sequences and --length describe the samples of --calibrate. Add that flag."
+        )
     model = pretrained.model(args.model, options.device(args.device), "auto")
     before, plan = _bytes(model), Plan(model, config)
-    plan.run()
+    samples = _samples(args, model, text.for_tuning)[1] if args.calibrate else None
+    plan.run(samples, progress=not args.quiet)
     fx_quant.save(model, args.out, args.layout)
     if (tokenizer := pretrained.tokenizer(args.model)) is not None:
         tokenizer.save_pretrained(args.out)
@@ -139,11 +151,15 @@ def _model_and_samples(args: Namespace, pick: Callable[[Tensor, int], Tensor]) -
     # In fp32, so that the error is quantization's alone, unless a GPU's memory is at stake.
     device = options.device(args.device)
     model = pretrained.model(args.model, device, torch.float32 if device.type == "cpu" else "auto")
+    return model, *_samples(args, model, pick)
+
+
+def _samples(args: Namespace, model: Any, pick: Callable[[Tensor, int], Tensor]) -> tuple[Any, list[Any]]:
     length, tokenizer = pretrained.length_for(model, args.length), pretrained.tokenizer(args.model)
     if tokenizer is None:
         raise ValueError(f"{args.model} has no tokenizer that loads without remote code.")
-    rows = pick(text.sequences(tokenizer, length, args.text), args.sequences)
-    return model, tokenizer, [pretrained.arguments(model, batch) for batch in rows.split(2)]
+    rows = pick(text.sequences(tokenizer, length, args.text), args.sequences or CALIBRATION_SEQUENCES)
+    return tokenizer, [pretrained.arguments(model, batch) for batch in rows.split(2)]
 
 
 def _continued(model: Any, tokenizer: Any, prompt: str) -> str:

@@ -71,6 +71,7 @@ class Config:
     gemm: str = "auto"
     strict: bool = False
     means: Mapping[str, Tensor] | None = None
+    balances: Mapping[str, Tensor] | None = None
 
     def __post_init__(self) -> None:
         checks.flag("Config.strict", self.strict)
@@ -101,7 +102,7 @@ class Config:
             return config_files.build(path, cls, Rule)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write this config to a .toml or .json file, and any means to a safetensors file beside it."""
+        """Write this config to a .toml or .json file, and any vectors to safetensors files beside it."""
         with config_files.naming(path):
             config_files.write(path, self)
 

@@ -25,10 +25,19 @@ class Statistic:
     # Vectors with one value for each output, computed from this one and the exact weight. A compressed
     # weight stores them, since its exact values are gone.
     derived: Mapping[str, Callable[[Tensor, Tensor], Tensor]]
+    effect: str  # What it makes a layer.
+    is_positive: bool = False
 
 
-STATISTICS = (Statistic("mean", "means", {"offset": response_to}),)
+STATISTICS = (
+    Statistic("mean", "means", {"offset": response_to}, "centred"),
+    Statistic("balance", "balances", {}, "balanced", is_positive=True),
+)
 TENSOR_NAMES = tuple(name for each in STATISTICS for name in (each.name, *each.derived))
+
+
+def effects_of(calibration: Calibration) -> list[str]:
+    return [each.effect for each in STATISTICS if each.name in calibration]
 
 
 def with_derived(calibration: Calibration, weight: Tensor) -> Calibration:
@@ -51,6 +60,8 @@ class LayerVectors(Mapping[str, Tensor]):
             checks.instance(f"Config.{field}[{name!r}]", vector, Tensor, "a tensor")
             if vector.dim() != 1 or vector.dtype not in FLOAT_DTYPES or not vector.isfinite().all():
                 raise ValueError(f"Config.{field}[{name!r}] must be a finite vector of 16- or 32-bit floats.")
+            if any(each.is_positive for each in STATISTICS if each.field == field) and not (vector > 0).all():
+                raise ValueError(f"Config.{field}[{name!r}] must be positive throughout.")
         with torch.inference_mode(False):
             # Pickles from earlier releases use this attribute's name, so it must not change.
             self._means = {n: vectors[n].detach().cpu().contiguous().clone() for n in sorted(vectors)}

@@ -1,11 +1,14 @@
 """`compress`: keep only the quantized form of a model's weights."""
 
+import functools
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
 from fx_quant._base import checks
 from fx_quant._base.fallbacks import Announcer
@@ -13,25 +16,30 @@ from fx_quant._base.gpus import GPUS, gpu_of
 from fx_quant._base.torch_api.modules import own_parameters
 from fx_quant.config import Config, or_default
 from fx_quant.config.calibration import Calibration, is_part_of
+from fx_quant.deploy.sampling import Inputs
 from fx_quant.model import costs, libraries
 from fx_quant.model.choice import calibration_for, choose, unmatched
 from fx_quant.model.naming import Names, Owner
 from fx_quant.model.reporting import Layer, Report, add_layer, commonest_reasons
 from fx_quant.model.storage import Packing, Storage, set_weight
-from fx_quant.numerics import references
+from fx_quant.numerics import compensation, quantization, references
 from fx_quant.numerics.spec import fit
 from fx_quant.recipes import Recipe
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def compress(model: Model, cfg: Config | None = None) -> Model:
+def compress(
+    model: Model, cfg: Config | None = None, samples: Iterable[Any] | None = None, *, progress: bool = True
+) -> Model:
     """Replace the weights that `cfg` chooses by their quantized storage, in place, and return the model.
 
-    It goes layer by layer, and each original is freed before the next is read.
+    It goes layer by layer, and each original is freed before the next is read. With `samples`, as `compare`
+    takes them, each weight's rounding makes up for its own error; `progress` then shows a bar.
     """
     checks.instance("model", model, nn.Module, "an nn.Module")
-    Plan(model, or_default(cfg)).run()
+    checks.flag("progress", progress)
+    Plan(model, or_default(cfg)).run(samples, progress=progress)
     return model
 
 
@@ -39,13 +47,19 @@ def compress(model: Model, cfg: Config | None = None) -> Model:
 class _Job:
     """One weight to compress, with every place that holds it."""
 
+    name: str
     packing: Packing
     calibration: Calibration
     places: list[tuple[nn.Module, str]]
 
-    def run(self) -> None:
+    def packed(self, gram: Tensor | None = None) -> Storage:
         weight: Tensor = getattr(*self.places[0]).detach()
-        storage = Storage(self.packing, weight.dtype, **self.packing.pack(weight, self.calibration))
+        quantize = (
+            quantization.quantize if gram is None else functools.partial(compensation.quantize, gram=gram)
+        )
+        return Storage(self.packing, weight.dtype, **self.packing.pack(weight, self.calibration, quantize))
+
+    def install(self, storage: Storage) -> None:
         for module, attribute in self.places:
             set_weight(module, attribute, storage)
 
@@ -74,11 +88,30 @@ class Plan:
                 f"nothing was compressed. {commonest_reasons(self.report) or 'No linear was found.'}"
             )
 
-    def run(self) -> None:
+    def run(self, samples: Iterable[Any] | None = None, *, progress: bool = True) -> None:
+        jobs = {job.name: job for job in self._jobs.values()}
         with torch.inference_mode(False), torch.no_grad():
-            for job in self._jobs.values():
-                job.run()
+            fitted = {} if samples is None else self._fitted(jobs, samples, progress)
+            for name, job in jobs.items():
+                device = getattr(*job.places[0]).device
+                job.install(fitted.pop(name).to(device) if name in fitted else job.packed())
         libraries.after_compress(self._model)
+
+    def _fitted(self, jobs: dict[str, _Job], samples: Iterable[Any], progress: bool) -> dict[str, Storage]:
+        """The model stays as it is until all are done, so they wait on the CPU."""
+        if any(job.packing.spec.rounding == "stochastic" for job in jobs.values()):
+            raise ValueError("Samples choose how each weight is rounded, so it cannot be rounded at random.")
+        inputs = Inputs(
+            self._model, samples, {name: (job.packing, job.calibration) for name, job in jobs.items()}
+        )
+        grams = tqdm(inputs.grams(), "Rounding", len(jobs), unit="weight", disable=not progress)
+        fitted = {name: jobs[name].packed(gram).cpu() for name, gram in grams if gram is not None}
+        if missed := [name for name in jobs if name not in fitted]:
+            self._announce(
+                f"{len(missed)} weights, such as {missed[0]}, are rounded to the nearest: the samples did "
+                "not run them, or a graph break left them outside the compiled code."
+            )
+        return fitted
 
     def _decide(self, names: Names, owner: Owner, weight: Tensor, siblings: list[int]) -> Layer:
         def outcome(recipe: Recipe | None, reason: str | None = None, notes: tuple[str, ...] = ()) -> Layer:
@@ -94,7 +127,8 @@ class Plan:
                 )
             if recipe and not is_part_of(calibration_for(self._config, owner, recipe), storage.calibration):
                 raise ValueError(
-                    f"{owner.parameter} is already compressed, without this mean. Compress the original."
+                    f"{owner.parameter} is already compressed, without this mean or balance. "
+                    "Compress the original."
                 )
             return outcome(storage.packing.recipe)
         if recipe is None:
@@ -118,7 +152,7 @@ class Plan:
         for note in notes:
             self._announce.warn(f"{note}.")
         places = [(names.modules[each.name], each.attribute) for each in names.owners(weight)]
-        self._jobs.setdefault(id(weight), _Job(packing, calibration, places))
+        self._jobs.setdefault(id(weight), _Job(owner.parameter, packing, calibration, places))
         return outcome(recipe, None, notes)
 
     def _objection(

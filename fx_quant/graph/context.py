@@ -78,7 +78,9 @@ class PassContext:
                 f"{linear.name} has a centred input, so it needs the bias that the Quantizer gave."
             )
         if NOTES not in linear.node.meta and self.calibration(linear, recipe):
-            self.fallbacks.append(f"a pass rewrote {linear.name} without a Quantizer, so it is not centred.")
+            self.fallbacks.append(
+                f"a pass rewrote {linear.name} without a Quantizer, so it is not centred or balanced."
+            )
         self.substitute(linear, result, recipe)
 
     def find(self, gm: GraphModule, kind: type[Kind]) -> list[Kind]:
@@ -97,7 +99,17 @@ class PassContext:
         """The config's tensors for this layer, or those that its compressed weight holds."""
         given = calibration_for(self.config, layer.owner, recipe)
         storage = self.storages.get(layer.owner.parameter) if recipe.forward.left else None
-        return storage.calibration if storage and is_part_of(given, storage.calibration) else given
+        if storage is None or is_part_of(given, storage.calibration):
+            return storage.calibration if storage else given
+        # A balance is part of the stored weight, so no other can take its place.
+        asked, held = (
+            {name: each[name] for name in each.keys() & {"balance"}} for each in (given, storage.calibration)
+        )
+        if not is_part_of(asked, held):
+            self.fallbacks.append(
+                f"{layer.owner.parameter} was compressed without the config's balance, so it is not applied."
+            )
+        return {name: vector for name, vector in given.items() if name not in asked} | held
 
     def gpu(self, device: torch.device) -> Gpu | None:
         return self.simulated or gpu_of(device)

@@ -21,17 +21,18 @@ def objection(
     gpu: Gpu, product: Product, tokens: int | None, width: int, outputs: Sequence[int], *, fused: bool
 ) -> str | None:
     """The reason not to quantize these linears, which share an input, or None if there is none."""
-    if not needs_fp8_units(product) and tokens is None:
+    method = method_for(product.left, product.right)
+    if not method.is_for_speed and tokens is None:
         return None  # Such a recipe is chosen for small batches, for memory or as a preview.
-    if not gpu.has_fp8 and needs_fp8_units(product):
-        return f"the target {gpu.name} has no FP8 units"
+    if not gpu.has_fp8 and method.needs_fp8_units:
+        return f"the target {gpu.name} has no FP8 units; the recipe int8 needs none"
+    what = "FP8" if method.needs_fp8_units else "the recipe"
     if width % _ALIGNMENT:
-        return f"FP8 would be slower: its {width} inputs are not a multiple of {_ALIGNMENT}"
+        return f"{what} would be slower: its {width} inputs are not a multiple of {_ALIGNMENT}"
     tokens = tokens or DEFAULT_TOKENS
     gain = speed_up(gpu, product, tokens, width, outputs, fused=fused)
     if pays_off(gain):
         return None
-    what = "FP8" if needs_fp8_units(product) else "the recipe"
     return f"{what} would be no faster ({gain:.2f}x predicted at {tokens} tokens on {gpu.name})"
 
 

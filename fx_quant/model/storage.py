@@ -4,6 +4,7 @@ The weight becomes a property that dequantizes. So any code that reads it still 
 shows the stored tensors, which the passes hand straight to the GEMM.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from fx_quant import ops
 from fx_quant._base.torch_api.modules import own_children, own_parameters
-from fx_quant.config.calibration import STATISTICS, TENSOR_NAMES, Calibration, with_derived
+from fx_quant.config.calibration import STATISTICS, TENSOR_NAMES, Calibration, effects_of, with_derived
 from fx_quant.model import extensions, libraries
 from fx_quant.model.read_only import REFUSAL, ReadOnly
 from fx_quant.numerics import quantization, stacks
@@ -24,6 +25,8 @@ from fx_quant.recipes import Recipe
 
 SUFFIX = "_storage"
 PARTS = ("data", "scale", *TENSOR_NAMES)
+
+Quantize = Callable[[Tensor, Spec], quantization.Quantized]
 
 # The modules that have held each Storage. Kept out of the Storage, which has to stay fit for a pickle.
 _holders: "weakref.WeakKeyDictionary[Storage, weakref.WeakSet[nn.Module]]" = weakref.WeakKeyDictionary()
@@ -59,11 +62,16 @@ class Packing:
     def spec_under(self, recipe: Recipe) -> Spec:
         return (stacks.fit_stack if self.is_stack else fit)(recipe.forward.right, self.outputs, self.width)[0]
 
-    def pack(self, weight: Tensor, calibration: Calibration) -> dict[str, Tensor]:
+    def pack(
+        self, weight: Tensor, calibration: Calibration, quantize: Quantize = quantization.quantize
+    ) -> dict[str, Tensor]:
         """The tensors that store `weight`, by name."""
         weight = weight.mT if self.is_transposed else weight
-        data, scale = quantization.quantize(self.padded(weight), self.spec)
-        return {"data": data, "scale": scale, **with_derived(calibration, weight)}
+        kept = with_derived(calibration, weight)
+        if "balance" in kept:
+            weight = quantization.calibrated(weight, balance=quantization.for_the_weight(kept["balance"]))
+        data, scale = quantize(self.padded(weight), self.spec)
+        return {"data": data, "scale": scale, **kept}
 
     def padded(self, weight: Tensor) -> Tensor:
         return stacks.padded(weight, self.spec) if self.is_stack else weight
@@ -93,14 +101,18 @@ class Storage(nn.Module):
 
     data: Tensor
     scale: Tensor
+    balance: Tensor | None
     loads = 0  # Of state dicts, each of which may bring another calibration.
+    # These defaults also serve pickles from earlier releases.
     _unpadded: int | None = None  # The rows of each expert, if more are stored.
+    _rotation, _is_balanced = 0, False
 
     def __init__(self, packing: Packing, dtype: torch.dtype, **tensors: Tensor) -> None:
         super().__init__()
         self.packing, self.dtype = packing, dtype
         # Dynamo guards on whatever a traced call reads, so that is kept plain.
         self._decoding = packing.width, *stored_as(packing.spec).values(), packing.is_transposed
+        self._rotation, self._is_balanced = packing.spec.rotation or 0, "balance" in tensors
         if packing.is_stack and stacks.padding_for(packing.spec, packing.outputs):
             self._unpadded = packing.outputs
         for name in PARTS:
@@ -108,16 +120,15 @@ class Storage(nn.Module):
 
     def weight(self) -> Tensor:
         if torch.compiler.is_compiling():
-            return self._dequantize(self.data, self.scale, self.dtype)
+            return self._dequantize(
+                self.data, self.scale, self.dtype, self.balance if self._is_balanced else None
+            )
         (read, device), dtype = self._reader(), self.dtype
 
-        def expert(index: int) -> Tensor:
-            data, scale = read("data"), read("scale")
-            return self._dequantize(data[index], stacks.scales_by_expert(scale, len(data))[index], dtype)
-
+        compute = functools.partial(self._read_weight, read, dtype)
         geometry = self._as_the_parameter(self.packing.padded(self.packing.blank(dtype)))
-        weight = ReadOnly(lambda: self._dequantize(read("data"), read("scale"), dtype), geometry, device)
-        weight.source, weight.compute_part = self, expert if self.packing.is_stack else None
+        weight = ReadOnly(compute, geometry, device)
+        weight.source, weight.compute_part = self, compute if self.packing.is_stack else None
         return weight
 
     def _reader(self) -> tuple[Callable[[str], Tensor], torch.device]:
@@ -125,7 +136,15 @@ class Storage(nn.Module):
             if fetcher := offloader.fetcher(self):
                 return fetcher
         # These aliases keep their memory for a backward pass, even if the buffers are offloaded before it.
-        return {"data": self.data.detach(), "scale": self.scale.detach()}.__getitem__, self.data.device
+        return {name: part.detach() for name, part in self.named_buffers()}.__getitem__, self.data.device
+
+    def _read_weight(
+        self, read: Callable[[str], Tensor], dtype: torch.dtype, expert: int | None = None
+    ) -> Tensor:
+        data, scale = read("data"), read("scale")
+        if expert is not None:
+            data, scale = data[expert], stacks.scales_by_expert(scale, len(data))[expert]
+        return self._dequantize(data, scale, dtype, read("balance") if self._is_balanced else None)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -134,7 +153,7 @@ class Storage(nn.Module):
                 _offer_to_offloaders(holder)
 
     def extra_repr(self) -> str:
-        return f"{self.packing.recipe}{', centred' if 'mean' in self.calibration else ''}"
+        return ", ".join([str(self.packing.recipe), *effects_of(self.calibration)])
 
     @property
     def calibration(self) -> Calibration:
@@ -142,12 +161,13 @@ class Storage(nn.Module):
         return {name: held for name in TENSOR_NAMES if (held := getattr(self, name, None)) is not None}
 
     def dequantized(self) -> Tensor:
-        read, _ = self._reader()
-        return self._dequantize(read("data"), read("scale"), self.dtype)
+        return self._read_weight(self._reader()[0], self.dtype)
 
-    def _dequantize(self, data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    def _dequantize(self, data: Tensor, scale: Tensor, dtype: torch.dtype, balance: Tensor | None) -> Tensor:
         width, format, tile, _ = self._decoding
-        return self._as_the_parameter(ops.dequantize(data, scale, width, dtype, format, tile))
+        return self._as_the_parameter(
+            ops.dequantize(data, scale, width, dtype, format, tile, self._rotation, balance)
+        )
 
     def _as_the_parameter(self, stored: Tensor) -> Tensor:
         weight = stored if self._unpadded is None else stored.narrow(-2, 0, self._unpadded)
@@ -157,6 +177,8 @@ class Storage(nn.Module):
     def _encoding(self) -> Tensor:
         """Saved in the state dict, because the bytes alone do not tell two formats apart."""
         text = f"{self._decoding} {self.data.dtype} {self.scale.dtype}"
+        text += f" rotated in {self._rotation}s" if self._rotation else ""
+        text += " balanced" if self._is_balanced else ""
         return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

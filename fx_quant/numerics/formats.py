@@ -23,10 +23,15 @@ class SmallFloat:
     has_tensor_cores = True
     multiplies_by_reciprocal = False
     earlier_in_high_nibble = False
+    has_zero_point = False
 
     @property
     def bits(self) -> int:
         return 1 + self.exponent_bits + self.mantissa_bits
+
+    @property
+    def has_nan(self) -> bool:
+        return self.bits == 8
 
     @property
     def least_exponent(self) -> int:
@@ -66,6 +71,8 @@ class CodeBook:
     has_tensor_cores = False
     multiplies_by_reciprocal = True  # As bitsandbytes does, so that the bytes agree.
     earlier_in_high_nibble = True
+    has_zero_point = False
+    has_nan = False
 
     @cached_property
     def levels(self) -> tuple[float, ...]:
@@ -92,7 +99,32 @@ class CodeBook:
         return x.new_tensor(self.codes, dtype=torch.uint8)[rank]
 
 
-Format = SmallFloat | CodeBook
+@dataclass(frozen=True)
+class Integer:
+    """Whole numbers up to `largest`: from its negative, or else from 0 and less their tile's zero point."""
+
+    bits: int
+    largest: float
+    dtype: torch.dtype
+    has_zero_point: bool
+    mantissa_bits = 0
+    family = "integer"
+    has_tensor_cores = False  # It takes a GEMM method of its own.
+    multiplies_by_reciprocal = False
+    earlier_in_high_nibble = False
+    has_nan = False
+
+    @cached_property
+    def values(self) -> tuple[float, ...]:
+        count = 2**self.bits
+        return tuple(float(code if code <= self.largest else code - count) for code in range(count))
+
+    def encode(self, x: Tensor, noise: Tensor | None) -> Tensor:
+        whole = x.round() if noise is None else x.floor() + (noise < x - x.floor())
+        return whole.nan_to_num(0).to(self.dtype).view(torch.uint8)
+
+
+Format = SmallFloat | CodeBook | Integer
 
 # fmt: off
 _NF4 = (
@@ -110,6 +142,8 @@ FORMATS: dict[str, Format] = {
     "e2m1": SmallFloat(2, 1, 6.0, torch.uint8),
     "nf4": CodeBook(_NF4),
     "fp4": CodeBook(_FP4),
+    "int8": Integer(8, 127.0, torch.int8, has_zero_point=False),
+    "int4": Integer(4, 15.0, torch.uint8, has_zero_point=True),
 }
 
 
@@ -129,7 +163,7 @@ def store(format: Format, x: Tensor, noise: Tensor | None) -> Tensor:
 
 def load(format: Format, data: Tensor, length: int) -> Tensor:
     """The fp32 values of rows of `length` stored codes."""
-    if format.bits == 8 and not data.is_cpu:
+    if format.bits == 8 and not (data.is_cpu and data.is_floating_point()):
         return data.float()
     # A table with a row for each byte. On a CPU it is several times faster than an FP8 cast.
     table = data.new_tensor(format.values, dtype=torch.float32)

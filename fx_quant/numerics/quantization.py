@@ -5,8 +5,8 @@ One convention holds throughout: real value = stored value x scale.
 
 import math
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +15,9 @@ from torch import Tensor
 from fx_quant._base import checks
 from fx_quant._base.fallbacks import FallbackWarning
 from fx_quant.numerics import formats
-from fx_quant.numerics.formats import FORMATS
-from fx_quant.numerics.scales import SCALE_RULES, real_scale
+from fx_quant.numerics.formats import FORMATS, Format
+from fx_quant.numerics.rotation import headroom, rotate
+from fx_quant.numerics.scales import SCALE_RULES, real_scale, split_zero_point, with_zero_point
 from fx_quant.numerics.spec import Spec, Tile, fit, scale_dtype
 
 SEEDS = 2**62
@@ -40,13 +41,13 @@ class Quantized:
     def dequantize(self) -> Tensor:
         """The values that `data` stands for, in fp32."""
         values, scales = self.factors()
-        return values * scales
+        return rotate(values, self._spec.rotation) * scales
 
     def factors(self) -> tuple[Tensor, Tensor]:
-        """The values of the codes, and scales that broadcast to them."""
-        shape = (*self.data.shape[:-1], self._width)
+        """The values of the codes, still rotated, and scales that broadcast to them."""
         values = formats.load(FORMATS[self._spec.format], self.data, self._width)
-        return values, _spread(real_scale(self.scale), self._spec.tile, shape)
+        scales, zeros = spread_scales(self.scale, self._spec, values.shape)
+        return (values, scales) if zeros is None else (values - zeros, scales.expand_as(values))
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.data, self.scale))
@@ -76,14 +77,31 @@ def encode(x: Tensor, spec: Spec, seed: Tensor | None) -> Quantized:
         with torch.autocast(x.device.type, enabled=False):
             data, scale = (torch.cat(parts) for parts in zip(*slabs, strict=True))
         return Quantized(data, scale, spec, x.shape[-1])
-    values = x.detach().float().contiguous()
-    return round_with(values, spec, find_scales(values, spec), seed)
+    # Rotated at its full size, a huge row would overflow.
+    room = headroom(spec.rotation)
+    values = rotate(x.detach().float().contiguous(), spec.rotation, 1 / room)
+    rounded = round_with(values, spec, find_scales(values, spec), seed)
+    return replace(rounded, scale=rounded.scale * room) if spec.rotation else rounded
+
+
+def calibrated(x: Tensor, mean: Tensor | None = None, balance: Tensor | None = None) -> Tensor:
+    """What is quantized in the place of `x`."""
+    x = x if mean is None else x.float() - mean.float()
+    return x if balance is None else x.float() * balance.float()
+
+
+def for_the_weight(balance: Tensor) -> Tensor:
+    """The balance that cancels an input's."""
+    return balance.float().reciprocal()
 
 
 def find_scales(values: Tensor, spec: Spec) -> Tensor:
     """The stored scale of each tile of fp32 `values`."""
+    if FORMATS[spec.format].has_zero_point:
+        above, below = (over_tiles(side.clamp_min(0).abs(), spec.tile) for side in (values, -values))
+        return with_zero_point(above, below, FORMATS[spec.format])
     magnitudes = values.abs().nan_to_num(0, 0) if isolates_non_finite(spec) else values.abs()
-    return SCALE_RULES[spec.scale].find(_peaks(magnitudes, spec.tile), FORMATS[spec.format])
+    return SCALE_RULES[spec.scale].find(over_tiles(magnitudes, spec.tile), FORMATS[spec.format])
 
 
 def round_with(values: Tensor, spec: Spec, scale: Tensor, seed: Tensor | None = None) -> Quantized:
@@ -91,13 +109,24 @@ def round_with(values: Tensor, spec: Spec, scale: Tensor, seed: Tensor | None = 
     format, shape = FORMATS[spec.format], values.shape
     if isolates_non_finite(spec):
         values = values.where(values.isfinite(), math.nan)
-    if format.multiplies_by_reciprocal:
-        values = values * _spread(real_scale(scale).reciprocal(), spec.tile, shape)
-    else:
-        values = values / _spread(real_scale(scale), spec.tile, shape)
-    noise = None if seed is None else _noise(seed, shape)
-    data = formats.store(format, values.clamp_(-format.largest, format.largest), noise)
+    values = in_range(values, format, *spread_scales(scale, spec, shape))
+    data = formats.store(format, values, None if seed is None else _noise(seed, shape))
     return Quantized(data, scale, spec, shape[-1])
+
+
+def in_range(values: Tensor, format: Format, scales: Tensor, zeros: Tensor | None) -> Tensor:
+    """`values` in the units of the format, ready to be rounded."""
+    values = values * scales.reciprocal() if format.multiplies_by_reciprocal else values / scales
+    if zeros is None:
+        return values.clamp_(-format.largest, format.largest)
+    return values.add_(zeros).clamp_(0, format.largest)
+
+
+def spread_scales(stored: Tensor, spec: Spec, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
+    """Real scales that broadcast to `shape`, and likewise any zero points."""
+    if not FORMATS[spec.format].has_zero_point:
+        return _spread(real_scale(stored), spec.tile, shape), None
+    return split_zero_point(_spread(stored, spec.tile, shape))
 
 
 def transposed(x: Tensor, multiple: int, per_sequence: bool, hadamard: bool) -> Tensor:
@@ -130,7 +159,7 @@ def scale_shape(shape: tuple[int, ...], tile: Tile) -> tuple[int, ...]:
 
 def isolates_non_finite(spec: Spec) -> bool:
     """Whether NaN and inf are left out of the scale, which other rows share, and stored as NaN codes."""
-    return spec.tile[0] != 1 and FORMATS[spec.format].bits == 8
+    return spec.tile[0] != 1 and FORMATS[spec.format].has_nan
 
 
 def new_seed(device: torch.device) -> Tensor:
@@ -152,12 +181,16 @@ def _count(size: int, length: int | None) -> int:
     return 1 if length is None else (size + length - 1) // length
 
 
-def _peaks(magnitudes: Tensor, tile: Tile) -> Tensor:
+def over_tiles(
+    magnitudes: Tensor, tile: Tile, reduce: Callable[[Tensor, int], Tensor] = torch.amax
+) -> Tensor:
+    """One number for each tile, in the shape of its scales."""
+
     def along_last_axis(x: Tensor, length: int | None) -> Tensor:
         count, size = _count(x.shape[-1], length), max(x.shape[-1], 1)
         length = min(length or size, size)
         padding = count * length - x.shape[-1]
-        return (F.pad(x, (0, padding)) if padding else x).unflatten(-1, (count, length)).amax(-1)
+        return reduce((F.pad(x, (0, padding)) if padding else x).unflatten(-1, (count, length)), -1)
 
     peaks = along_last_axis(magnitudes, tile[1])
     if tile[0] == 1:

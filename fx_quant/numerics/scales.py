@@ -13,6 +13,9 @@ from fx_quant.numerics.formats import Format
 # Keeps the scale of an all-zero tile, and its reciprocal, finite and normal.
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
+ZERO_POINT = 0xF  # The bits of a stored scale that hold it.
+
+_BELOW_BF16 = 0xFFFF
 _INFINITY = 0x7F800000
 _MANTISSA = 0x7FFFFF
 _BYTE_ZERO = 0x400000  # 2 ** -127, which is subnormal.
@@ -32,6 +35,26 @@ def real_scale(stored: Tensor) -> Tensor:
     if stored.dtype != torch.uint8:
         return stored
     return (stored.int() << 23).clamp_min(_BYTE_ZERO).view(torch.float32).masked_fill(stored == 255, math.nan)
+
+
+def with_zero_point(above: Tensor, below: Tensor, format: Format) -> Tensor:
+    """The stored scales of tiles that reach this far above and below zero.
+
+    Each is a bf16 held in an fp32, whose lowest bits are then free for the zero point.
+    """
+    step = (_ratio(above, format) + _ratio(below, format)).clamp_min(SMALLEST_SCALE)
+    step = (_bits(step) + _BELOW_BF16 & ~_BELOW_BF16).view(torch.float32)
+    return join_zero_point(step, (below / step).nan_to_num(0).round())
+
+
+def join_zero_point(scale: Tensor, zero: Tensor) -> Tensor:
+    return (scale.float().view(torch.int32) & ~ZERO_POINT | zero.int()).view(torch.float32)
+
+
+def split_zero_point(stored: Tensor) -> tuple[Tensor, Tensor]:
+    """The real scales and the zero points, both in fp32."""
+    bits = stored.view(torch.int32)
+    return (bits & ~ZERO_POINT).view(torch.float32), (bits & ZERO_POINT).float()
 
 
 def _exact(peaks: Tensor, format: Format) -> Tensor:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from fx_quant._base import checks
-from fx_quant.numerics.formats import FORMATS
+from fx_quant.numerics.formats import FORMATS, Integer
+from fx_quant.numerics.rotation import LENGTHS
 from fx_quant.numerics.scales import SCALE_RULES
 
 Tile = tuple[int | None, int | None]
@@ -35,6 +36,7 @@ class Spec:
     scale: str = "fp32"
     remainder: str = "whole_axis"
     rounding: str = "nearest"
+    rotation: int | None = None
 
     def __post_init__(self) -> None:
         for field, allowed in _CHOICES.items():
@@ -47,11 +49,24 @@ class Spec:
             raise ValueError(f"Spec.tile must have an even length, as {self.format} is two to a byte.")
         if SCALE_RULES[self.scale].needs_mantissa and not FORMATS[self.format].mantissa_bits:
             raise ValueError(f"Spec.scale {self.scale!r} rounds a mantissa, and {self.format} has none.")
+        if is_integer(self) and self.scale != "fp32":
+            raise ValueError(f"{self.format} takes no other Spec.scale than 'fp32'; got {self.scale!r}.")
+        if FORMATS[self.format].has_zero_point:  # Its format says that the last group may be shorter.
+            object.__setattr__(self, "remainder", "partial")
+        if self.rotation is not None and (type(self.rotation) is not int or self.rotation not in LENGTHS):
+            raise ValueError(f"rotation must be None or a power of two from 2 to 256; got {self.rotation!r}.")
+        if self.rotation and (self.format, self.tile) != ("int8", ROWWISE):
+            raise ValueError(f"Spec.rotation is for int8 with one scale per row; got {self}.")
 
     def __str__(self) -> str:
         tile = "x".join(str(length or "all") for length in self.tile)
         details = [each for each in (self.scale, self.rounding) if each not in ("fp32", "nearest")]
+        details += [f"rotated in {self.rotation}s"] if self.rotation else []
         return " ".join([self.format, tile, *details])
+
+
+def is_integer(spec: Spec | None) -> bool:
+    return spec is not None and isinstance(FORMATS[spec.format], Integer)
 
 
 def scale_dtype(spec: Spec) -> torch.dtype:

@@ -17,8 +17,8 @@ from fx_quant.numerics.formats import FORMATS, stored_length
 from fx_quant.numerics.quantization import Quantized, scale_shape
 from fx_quant.numerics.spec import ROWWISE, Spec
 
-# The schemas let callers leave out the format of FP8 data. Any other format must be named.
-_DEFAULT_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+# The schemas let callers leave out the format of 8-bit data. Any other format must be named.
+_DEFAULT_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", torch.int8: "int8"}
 # How a stored scale is read depends only on its dtype, so one rule represents each dtype.
 _READ_AS = {torch.float32: "fp32", torch.uint8: "e8m0"}
 
@@ -39,7 +39,17 @@ def tile_of(spec: Spec) -> tuple[int, ...] | None:
 def encoding_of(spec: Any, new_seed: Callable[[], Any], prefix: str = "") -> dict[str, Any]:
     """The arguments that tell an op how to quantize."""
     seed = new_seed() if spec.rounding == "stochastic" else None
-    return {**stored_as(spec, prefix), f"{prefix}scale": spec.scale, f"{prefix}seed": seed}
+    return {
+        **stored_as(spec, prefix),
+        f"{prefix}scale": spec.scale,
+        f"{prefix}seed": seed,
+        **rotation_of(spec),
+    }
+
+
+def rotation_of(spec: Spec) -> dict[str, int]:
+    """Left out if there is none, as the ops of the backward pass take none."""
+    return {"rotation": spec.rotation} if spec.rotation else {}
 
 
 def stored_as(spec: Spec | None, prefix: str = "") -> dict[str, Any]:
@@ -47,22 +57,22 @@ def stored_as(spec: Spec | None, prefix: str = "") -> dict[str, Any]:
     return {f"{prefix}format": spec and spec.format, f"{prefix}tile": spec and tile_of(spec)}
 
 
-def spec_of(format: str, tile: Sequence[int] | None, scale: str = "fp32") -> Spec:
+def spec_of(format: str, tile: Sequence[int] | None, scale: str = "fp32", rotation: int = 0) -> Spec:
     lengths: Any = ROWWISE if tile is None else [int(length) or None for length in tile]
-    return Spec(format, lengths, scale, "partial")
+    return Spec(format, lengths, scale, "partial", rotation=int(rotation) or None)
 
 
 def stored_spec(
-    data: torch.dtype, scale: torch.dtype, format: str | None, tile: Sequence[int] | None
+    data: torch.dtype, scale: torch.dtype, format: str | None, tile: Sequence[int] | None, rotation: int = 0
 ) -> Spec:
     """The Spec of a stored operand, checked against the dtypes of its data and scales."""
     name = format or _DEFAULT_FORMATS.get(data)
     if name not in FORMATS or FORMATS[name].dtype != data or scale not in _READ_AS:
         raise ValueError(
-            "The op takes FP8 data, or 4-bit data as bytes with its format, and fp32 or byte scales; "
+            "The op takes FP8 or INT8 data, or 4-bit data as bytes with its format, and fp32 or byte scales; "
             f"got {data} in the format {format!r}, and {scale}."
         )
-    return spec_of(name, tile, _READ_AS[scale])
+    return spec_of(name, tile, _READ_AS[scale], rotation)
 
 
 def summed_length(left: Spec | None, left_length: Any, right: Spec, right_length: Any) -> Any:

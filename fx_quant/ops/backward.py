@@ -150,19 +150,20 @@ def _forward(
             "width": x.shape[-1],
             "format": operands["weight_format"],
             "tile": operands["weight_tile"],
+            "rotation": operands["rotation"],
         }
     elif needs_x:
         kept_weight = weight, None
-    ctx.save_for_backward(*kept_x, *kept_weight)
+    ctx.save_for_backward(*kept_x, *kept_weight, operands["balance"] if ctx.weight_stored_as else None)
     return run(**operands)
 
 
 def _backward(ctx: Any, grad: Tensor) -> Gradients:
-    x, x_scale, weight, weight_scale = ctx.saved_tensors
+    x, x_scale, weight, weight_scale, balance = ctx.saved_tensors
     if torch.is_grad_enabled() and (x_scale is not None or weight_scale is not None):
         raise RuntimeError("fx_quant does not support double backward through a quantized linear.")
     if ctx.weight_stored_as:
-        weight = dequantize(weight, weight_scale, dtype=grad.dtype, **ctx.weight_stored_as)
+        weight = dequantize(weight, weight_scale, dtype=grad.dtype, balance=balance, **ctx.weight_stored_as)
         weight, weight_scale = (
             ctx.products.transposed_weight(weight) if ctx.products.dgrad else (weight, None)
         )

@@ -27,16 +27,19 @@ def encode(
     scale: str,
     seed: Tensor | None,
     mean: Tensor | None = None,
+    rotation: int = 0,
+    balance: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The last step of every op that quantizes."""
-    spec = spec_of(format, tile, scale)
+    spec = spec_of(format, tile, scale, rotation)
     quantization.check_quantizable(x)
     if seed is not None and (seed.dtype, seed.shape) != (torch.int64, (1,)):
         raise ValueError(f"seed must be one int64; got {seed.dtype} of shape {tuple(seed.shape)}.")
     check_shape("mean", mean, x.shape[-1:])
+    check_shape("balance", balance, x.shape[-1:])
     if is_shape_only(x):
         return quantization.allocate(x, spec)
-    data, scales = quantization.encode(x if mean is None else x.float() - mean.float(), spec, seed)
+    data, scales = quantization.encode(quantization.calibrated(x, mean, balance), spec, seed)
     return data, scales
 
 
@@ -61,8 +64,10 @@ def quantize(
     scale: str = "fp32",
     seed: Tensor | None = None,
     mean: Tensor | None = None,
+    rotation: int = 0,
+    balance: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    return encode(x, format, tile, scale, seed, mean)
+    return encode(x, format, tile, scale, seed, mean, rotation, balance)
 
 
 @define("blocks:quantize_transposed", _NO_GRADIENT, inlines_input=True)
@@ -111,9 +116,18 @@ def quantize_both(
 
 @define("dequantize:dequantize", Gradient(_refuse_gradient))
 def dequantize(
-    data: Tensor, scale: Tensor, width: int, dtype: torch.dtype, format: str, tile: Sequence[int] | None
+    data: Tensor,
+    scale: Tensor,
+    width: int,
+    dtype: torch.dtype,
+    format: str,
+    tile: Sequence[int] | None,
+    rotation: int = 0,
+    balance: Tensor | None = None,
 ) -> Tensor:
-    stored = checked_operand("", data, scale, stored_spec(data.dtype, scale.dtype, format, tile), width)
+    spec = stored_spec(data.dtype, scale.dtype, format, tile, rotation)
+    stored = checked_operand("", data, scale, spec, width)
+    check_shape("balance", balance, (width,))
     if is_shape_only(data):
         return data.new_empty((*data.shape[:-1], width), dtype=dtype)
-    return stored.dequantize().to(dtype).contiguous()
+    return quantization.calibrated(stored.dequantize(), balance=balance).to(dtype).contiguous()

@@ -25,16 +25,21 @@ def _forward(ctx: Any, run: Callable[..., Tensor], *, x: Any, weight: Tensor | N
         raise ValueError("No gradient flows along quantized data or scales: pass x and weight to grouped_mm.")
     ctx.repeats, ctx.count = given["repeats"], len(given["weight_data"])
     ctx.x_shape = None if x is None else x.shape
-    ctx.stored_as = {"format": given["weight_format"], "tile": given["weight_tile"]}
-    kept = (given["weight_data"], given["weight_scale"]) if weight is None else (weight, None)
+    ctx.stored_as = {
+        "format": given["weight_format"],
+        "tile": given["weight_tile"],
+        "rotation": given["rotation"],
+    }
+    stored = given["weight_data"], given["weight_scale"], given["balance"]
+    kept = stored if weight is None else (weight, None, None)
     ctx.save_for_backward(
-        given["experts"], x if "weight" in ctx.needs else None, *(kept if "x" in ctx.needs else (None, None))
+        given["experts"], x if "weight" in ctx.needs else None, *(kept if "x" in ctx.needs else [None] * 3)
     )
     return run(**given)
 
 
 def _backward(ctx: Any, grad: Tensor) -> Gradients:
-    experts, x, weight, weight_scale = ctx.saved_tensors
+    experts, x, weight, weight_scale, balance = ctx.saved_tensors
     if torch.is_grad_enabled():
         raise RuntimeError("fx_quant does not support double backward through quantized experts.")
     # Rows with no expert go last, where the products do not reach.
@@ -43,7 +48,9 @@ def _backward(ctx: Any, grad: Tensor) -> Gradients:
     ends = torch.searchsorted(keys, numbers, right=True, out_int32=True)
     rows, found = grad[order], {}
     if weight_scale is not None:
-        weight = dequantize(weight, weight_scale, ctx.x_shape[-1], grad.dtype, **ctx.stored_as)
+        weight = dequantize(
+            weight, weight_scale, ctx.x_shape[-1], grad.dtype, **ctx.stored_as, balance=balance
+        )
     if weight is not None:
         d_rows = _ragged_mm(rows, weight[:, : grad.shape[1]].to(grad.dtype), ends)
         d_rows = torch.empty_like(d_rows).index_copy(0, order, d_rows.where(keys[:, None] < ctx.count, 0))
@@ -115,6 +122,8 @@ def grouped_mm(
     weight_tile: Sequence[int] | None = None,
     x: Tensor | None = None,
     weight: Tensor | None = None,
+    rotation: int = 0,
+    balance: Tensor | None = None,
 ) -> Tensor:
     if weight_data.dim() != 3 or x_data.dim() < 2 or not 0 < outputs <= weight_data.shape[1]:
         raise ValueError(

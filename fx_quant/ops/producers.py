@@ -72,9 +72,12 @@ def layernorm_fp8(
     scale: str = "fp32",
     seed: Tensor | None = None,
     mean: Tensor | None = None,
+    rotation: int = 0,
+    balance: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     normed, total = _norm(x, weight, bias, eps, residual, centred=True)
-    return *encode(normed, format, tile, scale, seed, mean), normed.to(out_dtype or total.dtype), total
+    encoded = encode(normed, format, tile, scale, seed, mean, rotation, balance)
+    return *encoded, normed.to(out_dtype or total.dtype), total
 
 
 @define("rows:rmsnorm", _norm_gradient(centred=False), inlines_input=True)
@@ -90,9 +93,12 @@ def rmsnorm_fp8(
     scale: str = "fp32",
     seed: Tensor | None = None,
     mean: Tensor | None = None,
+    rotation: int = 0,
+    balance: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     normed, total = _norm(x, weight, bias, eps, residual, centred=False)
-    return *encode(normed, format, tile, scale, seed, mean), normed.to(out_dtype or total.dtype), total
+    encoded = encode(normed, format, tile, scale, seed, mean, rotation, balance)
+    return *encoded, normed.to(out_dtype or total.dtype), total
 
 
 @define("rows:activation", Gradient(_activation_forward, _activation_backward), inlines_input=True)
@@ -106,13 +112,15 @@ def activation_fp8(
     scale: str = "fp32",
     seed: Tensor | None = None,
     mean: Tensor | None = None,
+    rotation: int = 0,
+    balance: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if kind not in ACTIVATIONS:
         raise ValueError(f"kind must be one of {list(ACTIVATIONS)}.{checks.suggestion(kind, ACTIVATIONS)}")
     check_shape("multiplier", multiplier, x.shape)
     activated = x.new_empty(x.shape) if is_shape_only(x) else references.activation(x, kind, multiplier)
     result = activated.to(out_dtype or x.dtype).contiguous()
-    return *encode(activated, format, tile, scale, seed, mean), result
+    return *encode(activated, format, tile, scale, seed, mean, rotation, balance), result
 
 
 def _norm(

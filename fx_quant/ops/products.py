@@ -48,6 +48,8 @@ def scaled_mm(
     backward: str = "{}",
     transposed_data: Tensor | None = None,
     transposed_scale: Tensor | None = None,
+    rotation: int = 0,
+    balance: Tensor | None = None,
 ) -> Tensor:
     if weight_data.dim() != 2 or x_data.dim() == 0:
         raise ValueError(f"scaled_mm takes [..., K] and [N, K]; got {x_data.shape} and {weight_data.shape}.")

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from typing import TypedDict, Unpack
 
 from fx_quant._base import checks
+from fx_quant.numerics.formats import FORMATS
 from fx_quant.numerics.methods import method_for
-from fx_quant.numerics.spec import INSTRUCTION_DEPTH, Spec
+from fx_quant.numerics.spec import INSTRUCTION_DEPTH, Spec, is_integer
 
 __all__ = [
     "Product",
@@ -17,6 +18,8 @@ __all__ = [
     "fp8_rowwise",
     "fp8_tensorwise",
     "fp8_weight_only",
+    "int4",
+    "int8",
     "mxfp4",
     "mxfp8",
     "nf4",
@@ -41,6 +44,10 @@ class Product:
         checks.instance("Product.left", self.left, Spec | None, "a Spec or None")
         checks.instance("Product.right", self.right, Spec, "a Spec")
         checks.flag("Product.hadamard", self.hadamard)
+        if self.left and FORMATS[self.left.format].has_zero_point:
+            raise ValueError(f"{self.left.format} is for weights, so it cannot be Product.left.")
+        if (self.left and self.left.rotation) != self.right.rotation:
+            raise ValueError(f"Both operands need the same rotation, or it would not cancel; got {self}.")
         lengths = [spec.tile[1] or 0 for spec in (self.left, self.right) if spec]
         in_fp8 = method_for(self.left, self.right).needs_fp8_units
         is_offered = in_fp8 and math.gcd(*lengths, 2 * INSTRUCTION_DEPTH) > INSTRUCTION_DEPTH
@@ -50,7 +57,7 @@ class Product:
         if self.fast_accum and not is_offered:
             raise ValueError(
                 f"fast_accum needs two FP8 operands, with fp32 scales in tiles that are a multiple of "
-                f"{2 * INSTRUCTION_DEPTH} long. {self} is always summed in fp32."
+                f"{2 * INSTRUCTION_DEPTH} long. {self} is always summed exactly or in fp32."
             )
 
     def __str__(self) -> str:
@@ -72,6 +79,8 @@ class Recipe:
             checks.instance(f"Recipe.{field}", product, Product | None, "a Product or None")
             if product and product.left is None:
                 raise ValueError(f"Recipe.{field} must quantize both operands, or be None.")
+            if product and (is_integer(product.left) or is_integer(product.right)):
+                raise ValueError(f"Recipe.{field} cannot be in an integer format. None keeps it in 16 bits.")
         if self.forward.hadamard or (self.dgrad and self.dgrad.hadamard):
             raise ValueError("hadamard is for Recipe.wgrad only.")
 
@@ -152,6 +161,19 @@ def fp4(*, tile_size: int = 64, use_2d_block_weight_scaling: bool = False) -> Re
     return _code_book("fp4", tile_size, use_2d_block_weight_scaling)
 
 
+def int8(*, rotation: int | None = 16) -> Recipe:
+    """INT8, with one scale per row and per output channel, after a Hadamard rotation in groups this long."""
+    spec = Spec("int8", rotation=None if rotation == 0 else rotation)
+    return Recipe(forward=Product(spec, spec))
+
+
+def int4(*, tile_size: int = 128) -> Recipe:
+    """The weight in 4-bit integers, in groups with a scale and a zero point. The input is not quantized."""
+    if type(tile_size) is not int or tile_size < INSTRUCTION_DEPTH or tile_size % INSTRUCTION_DEPTH:
+        raise ValueError(f"tile_size must be a multiple of {INSTRUCTION_DEPTH} for int4; got {tile_size!r}.")
+    return Recipe(forward=Product(None, Spec("int4", (1, tile_size))))
+
+
 def _trainable(forward: Product, gradient_format: str, knobs: BackwardKnobs) -> Recipe:
     """Each backward product is scaled as the forward one is, along its own summed axis."""
     for knob, setting in knobs.items():
@@ -196,5 +218,5 @@ def _weight(format: str, tile_size: int | None, square: bool, **fields: str) -> 
     return Spec(format, (tile_size if square else 1, tile_size), **fields)
 
 
-_ALL = (fp8_rowwise, fp8_tensorwise, fp8_blockwise, mxfp8, mxfp4, fp8_weight_only, nf4, fp4)
+_ALL = (fp8_rowwise, fp8_tensorwise, fp8_blockwise, mxfp8, mxfp4, fp8_weight_only, nf4, fp4, int8, int4)
 PRESETS: dict[str, Callable[..., Recipe]] = {preset.__name__: preset for preset in _ALL}

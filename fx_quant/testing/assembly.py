@@ -1,5 +1,6 @@
 """The few PTX instructions that the templates write inline, for the interpreter."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -30,11 +31,18 @@ def _permute(low: Any, high: Any, selector: Any) -> Any:
     return np.bitwise_or.reduce(picked).astype(np.uint32)
 
 
+def _by_truth_table(a: Any, b: Any, c: Any, table: Any) -> Any:
+    rows = (row for row in range(8) if table >> row & 1)
+    terms = ((a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) for row in rows)
+    return functools.reduce(np.bitwise_or, terms)
+
+
 _INSTRUCTIONS: dict[str, Any] = {
     "mov.u32": np.asarray,
     "mul.hi.u32": lambda a, b: (a.astype(np.uint64) * b >> np.uint64(32)).astype(np.uint32),
     "and.b32": np.bitwise_and,
     "or.b32": np.bitwise_or,
+    "lop3.b32": _by_truth_table,
     "shr.b32": np.right_shift,
     "prmt.b32": _permute,
 }

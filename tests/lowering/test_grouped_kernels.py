@@ -80,7 +80,7 @@ def test_one_kernel_for_any_number_of_tokens(kernels):
     check(kernels, calls, n=48, k=32, repeats=2, dynamic=True)
 
 
-@pytest.mark.parametrize("name", ["fp8_blockwise", "fp8_weight_only", "nf4", "mxfp8"])
+@pytest.mark.parametrize("name", ["fp8_blockwise", "fp8_weight_only", "nf4", "mxfp8", "int4"])
 @pytest.mark.parametrize(("rows", "dtype"), [(4, torch.float16), (40, torch.bfloat16)], ids=str)
 def test_recipes(engine, name, rows, dtype):
     product = getattr(recipes, name)().forward

@@ -75,6 +75,8 @@ def first_fault(contents: Contents) -> str | None:
                 return f"the {part} of {name} holds NaN or infinity"
         if (scale < 0).any():
             return f"the scale of {name} holds a negative number"
+        if "balance" in storage.calibration and (storage.calibration["balance"] <= 0).any():
+            return f"the balance of {name} is not positive"
     return None
 
 

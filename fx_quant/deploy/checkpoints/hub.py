@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fx_quant import recipes
 from fx_quant._base.fallbacks import Announcer
+from fx_quant.config.calibration import effects_of
 from fx_quant.deploy.checkpoints.contents import Contents, first_names
 from fx_quant.deploy.checkpoints.folders import Tensors
 from fx_quant.deploy.checkpoints.ownership import CONFIG
@@ -49,7 +50,7 @@ def pack(contents: Contents, model: nn.Module, layout: str) -> tuple[Tensors, Se
         elif _operands(storage.packing.recipe) != _operands(recipe):
             obstacle = f"is compressed as {storage.packing.recipe}, not as {recipe}"
         elif storage.calibration:
-            obstacle = "is centred"
+            obstacle = f"is {effects_of(storage.calibration)[0]}"
         else:
             scale = storage.scale if layout == "fp8" else _narrowed(storage.scale, storage.dtype)
             tensors |= {name: storage.data, name + _SCALE_SUFFIXES[layout]: scale}

@@ -1,6 +1,7 @@
 """Bringing a layer's calibration into the graph.
 
 Centring rewrites W x + b as W (x - mean) + (W mean + b), because x - mean has less rounding error.
+Balancing multiplies each channel of the input by a number, and divides the weight's column by the same.
 """
 
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from fx_quant.graph.builder import Builder
 from fx_quant.graph.layers.kind import CENTRED_BIAS, LayerCall
 from fx_quant.graph.nodes import value
 from fx_quant.graph.weights import AHEAD, ORIGIN, Origin, prepares_weights
+from fx_quant.numerics.quantization import for_the_weight
 from fx_quant.numerics.references import response_to
 from fx_quant.recipes import Recipe
 
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from fx_quant.graph.context import PassContext
 
 prepares_weights(response_to)
+prepares_weights(for_the_weight)
 
 
 class Calibrator:
@@ -39,13 +42,13 @@ class Calibrator:
         """
         node, build, calibration = linear.node, Builder(linear.node), self._ctx.calibration(linear, recipe)
         vectors = {}
-        for name in (statistic.name for statistic in STATISTICS if statistic.name in calibration):
+        for name, effect in ((each.name, each.effect) for each in STATISTICS if each.name in calibration):
             if len(calibration[name]) == linear.in_features:
                 vectors[name] = self._shared(calibration[name], node)
             else:
                 self._ctx.fallbacks.append(
                     f"the {name} for {linear.owner.parameter} has {len(calibration[name])} values and its "
-                    f"input has {linear.in_features}, so it is not centred."
+                    f"input has {linear.in_features}, so it is not {effect}."
                 )
         if "mean" not in vectors:
             return vectors, linear.bias

@@ -13,7 +13,7 @@ from fx_quant.graph.activations import match_activation
 from fx_quant.graph.builder import Builder, tracing_on
 from fx_quant.graph.edits import erase_unused
 from fx_quant.graph.layers.kind import NOTES, LayerCall, owner_of
-from fx_quant.graph.layers.quantizer import Quantizer
+from fx_quant.graph.layers.quantizer import Quantizer, for_dequantizing
 from fx_quant.graph.layers.stored import drop_dequantizing
 from fx_quant.graph.nodes import (
     arguments,
@@ -141,7 +141,9 @@ def _for_gradients(linear: Linear, x: Node, recipe: Recipe, *, is_stored: bool) 
     backward, notes = Backward.fitted(needed, *sizes)
     linear.node.meta[NOTES] += notes
     given = {"x": x, "weight": None if is_stored else linear.weight, "backward": str(backward)}
-    if backward.dgrad and not is_stored:
+    if is_stored:
+        given |= for_dequantizing(linear, recipe)
+    elif backward.dgrad:
         build = Builder(linear.node)
         encoding = encoding_of(backward.dgrad.right, build.seed)
         transposed = build.unpack(ops.quantize_transposed, linear.weight, **UNPADDED, **encoding)

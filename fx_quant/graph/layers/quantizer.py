@@ -15,19 +15,27 @@ from fx_quant.graph.layers.kind import NOTES, LayerCall
 from fx_quant.graph.layers.stored import refuse_writes, stored_operands
 from fx_quant.graph.nodes import named_arguments, value
 from fx_quant.numerics import stacks
+from fx_quant.numerics.quantization import for_the_weight
 from fx_quant.numerics.spec import Spec
-from fx_quant.ops.arguments import by_name, encoding_of
+from fx_quant.ops.arguments import by_name, encoding_of, rotation_of
 from fx_quant.recipes import Recipe
 
 if TYPE_CHECKING:
     from fx_quant.graph.context import PassContext
+
+_BALANCE = "fx_quant_balance"  # A key of a node's metadata.
+
+
+def for_dequantizing(layer: LayerCall, recipe: Recipe) -> dict[str, Any]:
+    """What a product's backward pass needs to read the weight that a `Quantizer` gave, beyond its format."""
+    return {**rotation_of(recipe.forward.right), "balance": layer.node.meta[_BALANCE]}
 
 
 class Quantizer:
     """Adds the nodes that quantize linears' operands. Linears with a common input share its `quantize`."""
 
     def __init__(self, gm: GraphModule, ctx: "PassContext") -> None:
-        self._effects, self._calibrator = Effects(gm.graph), Calibrator(ctx)
+        self._ctx, self._effects, self._calibrator = ctx, Effects(gm.graph), Calibrator(ctx)
         self._done: dict[object, list[Node]] = {}
         refuse_writes(gm, self._effects)
 
@@ -38,7 +46,8 @@ class Quantizer:
         `x` replaces the linear's own input.
         """
         node, (left, right), notes = linear.node, *linear.fit(recipe)
-        stored = stored_operands(linear.weight, right, node)
+        is_balanced = "balance" in self._ctx.calibration(linear, recipe)
+        stored = stored_operands(linear.weight, right, node, is_balanced=is_balanced)
         if linear.owner.is_compressed and not stored:
             notes.append("a compressed weight is changed before its product, so a second copy is cached")
         node.meta[NOTES] = notes
@@ -46,7 +55,14 @@ class Quantizer:
             linear, recipe, is_as_stored=bool(stored and stored[0] is linear.source)
         )
         x_data, x_scale = self._quantized(x or linear.input, left, node, **vectors)
-        weight_data, weight_scale = stored or self._quantized(_padded(linear, right), right, node)
+        balance = vectors.get("balance")
+        cancelling = (
+            {"balance": Builder(node).call(for_the_weight, balance)} if balance and not stored else {}
+        )
+        weight_data, weight_scale = stored or self._quantized(
+            _padded(linear, right), right, node, **cancelling
+        )
+        node.meta[_BALANCE] = balance
         return {
             "x_data": x_data,
             "x_scale": x_scale,

@@ -23,8 +23,8 @@ from fx_quant.numerics.spec import Spec, scale_dtype
 from fx_quant.ops.arguments import stored_as
 
 
-def stored_operands(weight: Node, spec: Spec, use: Node) -> list[Node] | None:
-    """The data and scales that `weight` was dequantized from, if they are what `spec` asks for."""
+def stored_operands(weight: Node, spec: Spec, use: Node, *, is_balanced: bool) -> list[Node] | None:
+    """The data and scales that `weight` was dequantized from, if they are what is asked for."""
     source = rows = before_casts(weight)
     while op_name(source) in VIEWS | CASTS:
         source = operand(source)
@@ -34,6 +34,7 @@ def stored_operands(weight: Node, spec: Spec, use: Node) -> list[Node] | None:
     data, scale, width = given["data"], given["scale"], given["width"]
     found = {"format": given["format"], "tile": given["tile"] and tuple(given["tile"])}
     is_as_asked = found == stored_as(spec) and value(scale).dtype == scale_dtype(spec)
+    is_as_asked &= (given["rotation"], given["balance"] is not None) == (spec.rotation or 0, is_balanced)
     if not is_as_asked or value(rows).shape[-1] != width or value(rows).dim() != value(data).dim():
         return None
     if value(rows).dim() == 3:

@@ -13,7 +13,7 @@ from fx_quant.graph.edits import erase_dead
 from fx_quant.graph.layers.experts.spellings import UNIFORM_ARGUMENTS, Spelling, spelling_of
 from fx_quant.graph.layers.experts.uniform import make_uniform
 from fx_quant.graph.layers.kind import NOTES, LayerCall, owner_of
-from fx_quant.graph.layers.quantizer import Quantizer
+from fx_quant.graph.layers.quantizer import Quantizer, for_dequantizing
 from fx_quant.graph.layers.stored import drop_dequantizing
 from fx_quant.graph.nodes import arguments, rows_of, value
 from fx_quant.graph.weights import STORED, Weights, is_parameter
@@ -132,7 +132,8 @@ def _rewrite(layer: Experts, recipe: Recipe, quantizer: Quantizer, ctx: "PassCon
     operands |= {"out_dtype": value(node).dtype, "fast_accum": recipe.forward.fast_accum}
     operands |= stored_as(left, "x_") | stored_as(right, "weight_")
     if layer.needs_gradient:
-        operands |= {"x": x, "weight": None if STORED in operands["weight_data"].meta else weight}
+        is_stored = STORED in operands["weight_data"].meta
+        operands |= {"x": x} | (for_dequantizing(layer, recipe) if is_stored else {"weight": weight})
         node.meta[NOTES] += [BACKWARD_IN_16_BITS] if recipe.dgrad or recipe.wgrad else []
     ctx.substitute(layer, Builder(node).call(ops.grouped_mm, **operands), recipe)
     erase_dead([flat, weight])

@@ -1,0 +1,68 @@
+"""What `compare` can measure against a model: a config for it, or a compressed copy of it."""
+
+import glob
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fx_quant._base import checks
+from fx_quant.accuracy.calls import Call
+from fx_quant.accuracy.probe import Preview, Probe
+from fx_quant.accuracy.samples import Sample
+from fx_quant.config import Config, Rule
+from fx_quant.config.calibration import STATISTICS
+from fx_quant.model.choice import calibration_for
+from fx_quant.model.naming import Names
+
+
+class Configured:
+    def __init__(self, model: nn.Module, config: Config, samples: Sequence[Sample]) -> None:
+        self.probe, self._config = Probe(model, config, samples), config
+        self.report = self.probe.report
+
+    def layer(self, call: Call) -> Tensor:
+        return call.quantized(call.recipe, calibration_for(self._config, call.owner, call.recipe))
+
+    def run(self, sample: Sample) -> Any:
+        return self.probe.run(sample, self.layer)
+
+
+class Compressed:
+    def __init__(self, model: nn.Module, compressed: nn.Module, samples: Sequence[Sample]) -> None:
+        checks.instance("compressed", compressed, nn.Module, "a compressed copy of the model")
+        self._storages = Names(compressed).storages
+        if not self._storages:
+            raise ValueError(
+                "compressed has no compressed weight. Call fx_quant.compress on a copy of the model."
+            )
+        originals = {owner.parameter: (owner, weight) for owner, weight in Names(model).matrices}
+        rules = []
+        for name, storage in self._storages.items():
+            if name not in originals:
+                raise ValueError(f"compressed has a weight {name}, which the model lacks.")
+            rules.append(Rule(glob.escape(originals[name][0].rule_names[-1]), storage.packing.recipe))
+        self.probe = Probe(model, Config(recipe=None, rules=rules), samples)
+        self._weights = {name: originals[name][1] for name in self._storages}
+        for name, weight in self._weights.items():
+            if weight.shape != (shape := self._storages[name].packing.shape):
+                raise ValueError(f"{name} is {shape} in compressed, and {tuple(weight.shape)} in the model.")
+        preview = Preview(compressed, samples)
+        self.run, self.report = preview.run, preview.report
+
+    def layer(self, call: Call) -> Tensor | None:
+        """None if the model multiplies by something else than a view of the weight."""
+        original, storage = self._weights[call.owner.parameter], self._storages[call.owner.parameter]
+        if call.weight.untyped_storage().data_ptr() != original.untyped_storage().data_ptr():
+            return None
+        stored = torch.empty_like(original).copy_(storage.dequantized())
+        offset = call.weight.storage_offset() - original.storage_offset()
+        call = replace(call, weight=stored.as_strided(call.weight.shape, call.weight.stride(), offset))
+        if call.recipe.forward.left is None:
+            return call.exact()
+        # An 8-bit weight keeps its codes when it is rounded again.
+        held = storage.calibration
+        vectors = {each.name: held[each.name] for each in STATISTICS if each.name in held}
+        return call.quantized(call.recipe, vectors)
