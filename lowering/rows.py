@@ -99,7 +99,9 @@ def _lower(
         return template.allocate(data), *side_outputs
 
     sms = template.gpu(device).sms
-    plan = tiles.row_plan(side.width, few_rows=V.graph.sizevars.statically_known_leq(rows, sms))
+    plan = tiles.row_plan(
+        side.width, few_rows=V.graph.sizevars.statically_known_leq(rows, sms), rotation=spec.rotation
+    )
     group = side.group(plan.chunk) if side.scales_per_row > 1 else None
     tensors = tensors | {"mean": mean, "balance": balance}
     operands = {name: template.Operand(tensor) for name, tensor in tensors.items() if tensor is not None}

@@ -212,7 +212,7 @@ class RowPlan:
 
     @property
     def fits_in_registers(self) -> bool:
-        return self.chunks <= 8
+        return self.chunk * self.chunks <= 32 * self.warps * _MOST_PER_THREAD
 
     @property
     def rows_per_program(self) -> int:
@@ -220,9 +220,11 @@ class RowPlan:
         return max(_LEAST_PER_PROGRAM // (self.chunk * self.chunks), 1)
 
 
-def row_plan(width: int, *, few_rows: bool) -> RowPlan:
+def row_plan(width: int, *, few_rows: bool, rotation: int | None = None) -> RowPlan:
+    # A thread takes 16 bytes of 16-bit input at a time, or more if it can then rotate a group on its own.
+    run = 8 if (rotation or 0) <= 8 else 16
     # With many rows, long runs per thread keep memory busy. With few, more threads cut the latency.
-    most_per_thread = 8 if few_rows else _MOST_PER_THREAD
+    most_per_thread = run if few_rows else _MOST_PER_THREAD
     warps = next((count for count in (1, 2, 4, 8) if width <= 32 * count * most_per_thread), 16)
-    chunk = min(32 * warps * 8, max(1 << (width - 1).bit_length(), 2))  # 16 bytes of 16-bit input per thread.
+    chunk = min(32 * warps * run, max(1 << (width - 1).bit_length(), 2))
     return RowPlan(warps, chunk, -(-width // chunk))

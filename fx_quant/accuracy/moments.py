@@ -66,7 +66,7 @@ class Moments:
         siblings: dict[str, list[str]] = defaultdict(list)
         for name in self.centres():
             siblings[content_of(torch.stack(self._squares[name]))].append(name)
-        found = {}
+        found: dict[str, Tensor] = {}
         for names in siblings.values():
             first = names[0]
             average, power = (

@@ -51,7 +51,7 @@ def tune(
     balances = moments.balances(means)
 
     def calibration(name: str, recipe: Recipe | None) -> Calibration:
-        left = recipe and recipe.forward.left
+        left = recipe.forward.left if recipe else None
         # A floating-point format rounds large and small values alike, so a balance would gain nothing.
         found = {"mean": means.get(name), "balance": balances.get(name) if is_integer(left) else None}
         return {key: vector for key, vector in found.items() if left and vector is not None}

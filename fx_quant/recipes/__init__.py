@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 from fx_quant._base import checks
 from fx_quant.numerics.formats import FORMATS
@@ -209,7 +209,7 @@ def _code_book(format: str, tile_size: int, square: bool) -> Recipe:
     return Recipe(forward=Product(None, _weight(format, tile_size, square)))
 
 
-def _weight(format: str, tile_size: int | None, square: bool, **fields: str) -> Spec:
+def _weight(format: str, tile_size: int | None, square: bool, **fields: Any) -> Spec:
     checks.flag("use_2d_block_weight_scaling", square)
     if tile_size is not None:
         checks.positive("tile_size", tile_size)
