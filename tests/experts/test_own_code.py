@@ -140,3 +140,55 @@ def test_a_lora_that_is_added_to_the_stack():
     found, backend = gradients(model, *inputs, config=ALL)
     assert backend.ops["grouped_mm"] == 1 and not reasons(backend.report())
     assert_close_to_exact(found, gradients(model, *inputs, config=False)[0])
+
+
+def test_a_mask_for_ids_that_were_clamped_in_place_stays():
+    def forward(m, x, ids):
+        ids = ids.clone()
+        is_dropped = (ids >= 4).unsqueeze(-1)
+        ids.clamp_(max=3)
+        return torch.bmm(m.w[ids], x.unsqueeze(-1)).squeeze(-1).masked_fill(is_dropped, 0)
+
+    model, inputs = Module(forward, w=torch.randn(4, 8, 32)), (torch.randn(3, 32), torch.tensor([1, 4, 3]))
+    result, backend = rewrite(model, *inputs)
+    assert backend.ops["grouped_mm"] == 1 and not result[1].any() and error(result, model(*inputs)) < 0.06
+
+
+def test_rows_past_the_last_offset_do_not_set_the_scale():
+    model = Module(
+        lambda m, x, ends: torch._grouped_mm(x, m.w.mT, ends)[:6], w=torch.randn(2, 16, 32)
+    ).bfloat16()
+    x, ends = torch.randn(8, 32).bfloat16(), torch.tensor([3, 6], dtype=torch.int32)
+    x[6:] = 1e30
+    with pytest.warns(fx_quant.FallbackWarning, match="each has its own"):
+        assert error(rewrite(model, x, ends, config=everywhere("fp8_tensorwise"))[0], model(x, ends)) < 0.06
+
+
+def sorted_rows(m, x, ids):
+    ids, order = ids.sort()
+    ends = torch.histc(ids.float(), 4, 0, 3).cumsum(0, dtype=torch.int32)
+    return order, torch._grouped_mm(x[order], m.w.mT, ends)
+
+
+def test_narrow_ids_and_a_result_added_to_the_input():
+    def forward(m, x, ids):
+        x = x * 2
+        return x.index_add_(0, *sorted_rows(m, x, ids))
+
+    model = Module(forward, w=torch.randn(4, 32, 32) / 6).bfloat16()
+    inputs = torch.randn(16, 32).bfloat16(), torch.randint(4, (16,), dtype=torch.uint8)
+    assert_close_to_exact(
+        gradients(model, *inputs, config=ALL)[0], gradients(model, *inputs, config=False)[0]
+    )
+
+
+def test_rows_go_back_into_a_tensor_of_any_layout():
+    def forward(m, x, ids):
+        order, rows = sorted_rows(m, x, ids)
+        result = torch.zeros_like(x)
+        result[order] = rows
+        return result.T.view(-1)
+
+    model = Module(forward, w=torch.randn(4, 32, 32)).bfloat16()
+    inputs = torch.randn(32, 16).bfloat16().T, torch.randint(4, (16,))
+    assert 0 < error(rewrite(model, *inputs)[0], model(*inputs)) < 0.06

@@ -87,9 +87,9 @@ class Experts(LayerCall):
 
     def fit(self, recipe: Recipe) -> tuple[tuple[Spec | None, Spec], list[str]]:
         (left, _), notes = super().fit(recipe)
-        if left and (left.tile[0] or 0) > 1:
+        if left and left.tile[0] != 1:
             left = replace(left, tile=(1, left.tile[1]))
-            notes.append("a tile of the input would span the rows of several experts, so it spans one row")
+            notes.append("the rows of an input to experts cannot share a scale, so each has its own")
         return (left, fit_stack(recipe.forward.right, self.out_features, self.in_features)[0]), notes
 
     @property

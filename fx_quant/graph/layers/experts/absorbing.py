@@ -51,6 +51,8 @@ class Absorber:
             user in masks or user.target is self._product.target for user in copies.users
         )
         is_plain = type(repeats) is int and repeats > 0 and axis == 0
+        if value(self._product).requires_grad and self._effects.is_written(x):
+            return  # The backward pass reads it.
         if is_plain and is_only_multiplied and self._effects.can_move([x], copies, self._product):
             self._set("x", x)
             self._set("repeats", repeats)
@@ -107,11 +109,9 @@ class Absorber:
     def _is_ids(self, node: Node) -> bool:
         if _copies(node)[-1] is not _copies(self._ids)[-1]:
             return False
-        writers = [
-            writer
-            for copy in (*_copies(node), *_copies(self._ids))
-            for writer in self._effects.writers_of(copy)
-        ]
+        if any(map(self._effects.is_written, _copies(self._ids))):
+            return False
+        writers = [writer for copy in _copies(node) for writer in self._effects.writers_of(copy)]
         # Clamping moves only the rows that have no expert.
         return all(
             op_name(each) == "clamp_"

@@ -19,7 +19,17 @@ from fx_quant.graph.builder import Builder
 from fx_quant.graph.edits import erase_unused, replace
 from fx_quant.graph.effects import Effects
 from fx_quant.graph.layers.experts.spellings import index_of
-from fx_quant.graph.nodes import CASTS, arguments, has_shape, is_tensor, op_name, operand, same, value
+from fx_quant.graph.nodes import (
+    CASTS,
+    arguments,
+    has_shape,
+    is_contiguous,
+    is_tensor,
+    op_name,
+    operand,
+    same,
+    value,
+)
 
 # They work element by element, though torch does not tag them so.
 _UNTAGGED = {"masked_fill", "_to_copy", "floor_divide", "clone", "scalar_tensor"}
@@ -49,7 +59,7 @@ def unsort(offsets: Node, products: Mapping[Node, Node], effects: Effects) -> No
         return None
     build = Builder(sort.node)
     # Copies, since the model may write to any of these.
-    experts = build.call("clone", sort.ids)
+    experts = build.call("clone" if value(sort.ids).dtype in _EXACT else "long", sort.ids)
     for node in sort.sorted_ids:
         replace(node, build.call("clone", sort.ids))
     for node in rows.undoings:
@@ -199,7 +209,7 @@ class _Rows:
             return False
         if not has_shape(rows, value(fresh).shape) or value(rows).dtype != value(fresh).dtype:
             return False
-        if min(fresh.users) is not node:
+        if min(fresh.users) is not node or not is_contiguous(fresh):
             return False
         if rows in self._sorted:
             self.undoings.append(node)
@@ -239,7 +249,7 @@ def _counts_from_zero(node: Node) -> bool:
 
 def _skip_undoing(node: Node) -> None:
     fresh, _, rows = _written_rows(node)
-    copy = Builder(node).call("clone", rows)
+    copy = Builder(node).call("clone", rows, memory_format=torch.contiguous_format)
     if op_name(node) == "index_copy":
         replace(node, copy)
     else:
