@@ -44,7 +44,7 @@ def attention(scale: float, **tensors: TensorBox) -> TensorBox:
     heads, kv_heads, width, value_width = map(static, (heads, key.get_size()[1], width, value.get_size()[3]))
     layout = ir.FixedLayout(device, query.get_dtype(), sympy.sympify([batch, queries, heads, value_width]))
     inputs = {
-        name.upper(): _realized(tensor, is_operand=name in ("query", "key", "value"))
+        name.upper(): realized(tensor, is_operand=name in ("query", "key", "value"))
         for name, tensor in tensors.items()
     }
 
@@ -53,7 +53,7 @@ def attention(scale: float, **tensors: TensorBox) -> TensorBox:
     is_additive, widest = tensors["mask"].get_dtype() != torch.bool, _padded(max(width, value_width))
     tile = tile_for(gpu, widest, int(queries * group) if decodes else None, is_additive=is_additive)
     settings = {
-        "strides": {name: _strides(tensor) for name, tensor in inputs.items()},
+        "strides": {name: strides_of(tensor) for name, tensor in inputs.items()},
         "queries": queries,
         "keys": key.get_size()[2],
         "heads": heads,
@@ -85,15 +85,15 @@ def _padded(size: int) -> int:
     return max(1 << (size - 1).bit_length(), 16)
 
 
-def _realized(tensor: TensorBox, *, is_operand: bool) -> Any:
+def realized(tensor: TensorBox, *, is_operand: bool) -> Any:
     """In memory, in whatever layout it has, but that an operand's rows must be contiguous."""
-    realized: Any = ir.ExternKernel.realize_input(tensor)
-    if ir.is_storage_and_layout(realized):
-        ir.as_storage_and_layout(realized, freeze=True)
-    return template.contiguous(tensor) if is_operand and realized.get_stride()[-1] != 1 else realized
+    stored: Any = ir.ExternKernel.realize_input(tensor)
+    if ir.is_storage_and_layout(stored):
+        ir.as_storage_and_layout(stored, freeze=True)
+    return template.contiguous(tensor) if is_operand and stored.get_stride()[-1] != 1 else stored
 
 
-def _strides(tensor: Any) -> list[Any]:
+def strides_of(tensor: Any) -> list[Any]:
     """An axis of length 1 is broadcast."""
     return [
         0 if size == 1 else stride

@@ -29,6 +29,10 @@ def quantize(x: TensorBox, **how: Any) -> Outputs:
     return _lower({"kind": "quantize"}, {"x": x}, [], **how)
 
 
+def quantize_joined(parts: Sequence[TensorBox], **how: Any) -> Outputs:
+    return _lower({"kind": "quantize"}, {"x": template.Joined(parts)}, [], **how)
+
+
 def _norm(
     kind: str,
     x: TensorBox,
@@ -42,7 +46,10 @@ def _norm(
     total_dtype = x.get_dtype()
     if residual is not None:
         total_dtype = torch.promote_types(total_dtype, residual.get_dtype())
-    operands = {"x": x, "residual": residual, "weight": weight, "bias": bias}
+    terms = {
+        name: _spread(term, x) for name, term in (("weight", weight), ("bias", bias)) if term is not None
+    }
+    operands = {"x": x, "residual": residual, **terms}
     settings = {
         "kind": kind,
         "eps": float(eps),
@@ -50,6 +57,11 @@ def _norm(
         "total_dtype": total_dtype,
     }
     return _lower(settings, operands, [out_dtype or total_dtype, total_dtype], **how)
+
+
+def _spread(term: TensorBox, x: TensorBox) -> Any:
+    is_one_row = list(term.get_size()) == list(x.get_size()[-1:])
+    return term if is_one_row else TensorBox(ir.ExpandView.create(term.data, x.get_size()))
 
 
 layernorm = functools.partial(_norm, "layernorm_fp8")
@@ -104,7 +116,11 @@ def _lower(
     )
     group = side.group(plan.chunk) if side.scales_per_row > 1 else None
     tensors = tensors | {"mean": mean, "balance": balance}
-    operands = {name: template.Operand(tensor) for name, tensor in tensors.items() if tensor is not None}
+    operands = {
+        name: tensor if isinstance(tensor, template.Joined) else template.Operand(tensor)
+        for name, tensor in tensors.items()
+        if tensor is not None
+    }
     settings = {"eps": None, "activation": None, "side": side, "width": side.width, "group": group} | settings
     kernel = _RowKernel(settings | encoding.SETTINGS, operands, plan, rows, sms)
 
@@ -119,7 +135,7 @@ def _lower(
 @dataclass(frozen=True)
 class _RowKernel:
     settings: dict[str, Any]
-    operands: dict[str, template.Operand]
+    operands: dict[str, template.Operand | template.Joined]
     plan: tiles.RowPlan
     rows: sympy.Expr
     sms: int

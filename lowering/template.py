@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
@@ -68,7 +69,21 @@ class Operand:
         self.buffer_names = list(_inspect(tensor).read_buffers)
 
 
-def buffers_of(operands: Iterable[Operand]) -> dict[str, ir.IRNode]:
+class Joined:
+    """Operands side by side, which a kernel reads as one row."""
+
+    def __init__(self, tensors: Sequence[ir.TensorBox]) -> None:
+        self.parts = [Operand(tensor) for tensor in tensors]
+        widths = (V.graph.sizevars.guard_int(part.size[-1]) for part in self.parts)
+        self.edges = [0, *itertools.accumulate(widths)]
+        self.buffer_names = [name for part in self.parts for name in part.buffer_names]
+        self.get_device = tensors[0].get_device
+
+    def get_size(self) -> list[Any]:
+        return [*self.parts[0].size[:-1], sympy.Integer(self.edges[-1])]
+
+
+def buffers_of(operands: Iterable[Operand | Joined]) -> dict[str, ir.IRNode]:
     """What the operands read, with layouts fixed so that a template can index them."""
     names = dict.fromkeys(name for operand in operands for name in operand.buffer_names)
     buffers: list[Any] = [V.graph.get_buffer(name) for name in names]
@@ -195,8 +210,28 @@ class _Kernel(TritonTemplateKernel):
         name = self.output_node.get_name()
         return None if name in V.graph.removed_buffers else self.args.output(name)
 
-    def _read(self, variable: str, operand: Operand, mask: str | None) -> str:
-        """Code that sets `variable`, in fp32, to the operand's elements at `row` and `column`."""
+    def _read(
+        self, variable: str, operand: Operand | Joined, mask: str | None, span: range | None = None
+    ) -> str:
+        """Code that sets `variable`, in fp32, to the operand's elements at `row` and `column`.
+
+        `span` holds the columns, if they are known. Parts that lie outside it are then not read.
+        """
+        if isinstance(operand, Operand):
+            return self._read_part(variable, operand, mask, 0)
+        span = span or range(sys.maxsize)
+        lines: list[str] = []
+        for part, (start, end) in zip(operand.parts, itertools.pairwise(operand.edges), strict=True):
+            if start <= span.start and span.stop <= end:
+                return self._read_part(variable, part, None, start)
+            if start < span.stop and span.start < end:
+                before = variable if lines else 0.0
+                lines.append(f"in_part = (column >= {start}) & (column < {end})")
+                lines.append(self._read_part("part", part, "in_part", start))
+                lines.append(f"{variable} = tl.where(in_part, part, {before})")
+        return "\n".join(lines)
+
+    def _read_part(self, variable: str, operand: Operand, mask: str | None, start: int) -> str:
         *leading, width = operand.size
         position = [_axis_index(leading, axis) for axis in range(len(leading))]
         ranges = {_ROW: math.prod(leading, start=sympy.S.One), _COLUMN: width}
@@ -205,9 +240,11 @@ class _Kernel(TritonTemplateKernel):
                 element = operand.load([*position, _COLUMN])
             self.codegen_body()
             self.cse.invalidate(OrderedSet())
-            return (
+            code = (
                 f"{self.body.getvalue()}{variable} = tl.broadcast_to({element}.to(tl.float32), column.shape)"
             )
+        # The part's indices count from its own first column.
+        return f"whole = column\ncolumn = whole - {start}\n{code}\ncolumn = whole" if start else code
 
 
 def _axis_index(sizes: Sequence[sympy.Expr], axis: int) -> sympy.Expr:

@@ -3,8 +3,10 @@
 from fx_quant.graph import Linear
 from fx_quant.graph.context import Pass, PassContext
 from fx_quant.passes.attention import expand_attention
+from fx_quant.passes.attention_8bit import quantize_attention
 from fx_quant.passes.experts import quantize_experts
 from fx_quant.passes.fuse_activations import fuse_activations
+from fx_quant.passes.fuse_concatenations import fuse_concatenations
 from fx_quant.passes.fuse_norms import fuse_norms
 from fx_quant.passes.identities import drop_identities
 from fx_quant.passes.linears import canonicalize_linears
@@ -14,6 +16,7 @@ from fx_quant.passes.patches import unfold_patches
 from fx_quant.passes.quantize import quantize_linears
 from fx_quant.passes.regions import inline_regions
 from fx_quant.passes.shards import localize_shards
+from fx_quant.passes.share_inputs import share_inputs
 from fx_quant.passes.tables import store_rotary_tables
 
 __all__ = [
@@ -25,12 +28,15 @@ __all__ = [
     "drop_identities",
     "expand_attention",
     "fuse_activations",
+    "fuse_concatenations",
     "fuse_norms",
     "inline_regions",
     "localize_shards",
     "merge_siblings",
+    "quantize_attention",
     "quantize_experts",
     "quantize_linears",
+    "share_inputs",
     "speed_up_masks",
     "store_rotary_tables",
     "unfold_patches",
@@ -43,14 +49,17 @@ def default_passes() -> list[Pass]:
         inline_regions,
         expand_attention,
         drop_identities,
+        quantize_attention,
         speed_up_masks,
         canonicalize_linears,
         localize_shards,
+        share_inputs,
         quantize_linears,
         quantize_experts,
         merge_siblings,
         fuse_norms,
         fuse_activations,
+        fuse_concatenations,
         store_rotary_tables,
         unfold_patches,
     ]

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from fx_quant import recipes
-from fx_quant.accuracy.calls import Call
+from fx_quant.accuracy.calls import AnyCall
 from fx_quant.accuracy.metrics import Agreement, Noise, without_masked
 from fx_quant.accuracy.probe import Probe
 from fx_quant.accuracy.samples import Sample, main_output
@@ -79,9 +79,11 @@ class Search:
         return sorted(steps, key=lambda step: (step.recipe != recipes.int8(), -step.gain))
 
     def _measure(self, moves: Moves) -> float:
-        def quantized(call: Call) -> Tensor:
+        def quantized(call: AnyCall) -> Tensor:
             name = call.owner.parameter
-            recipe = moves.get(name, call.recipe)
+            # A rule that leaves a linear alone keeps the attention before it exact too.
+            is_freed = any(moves.get(each, True) is None for each in self.probe.followers.get(name, ()))
+            recipe = None if is_freed else moves.get(name, call.recipe)
             return call.quantized(recipe, self.calibration(name, recipe) if recipe else {})
 
         agreement, noise, loss = Agreement(), Noise(), 0.0
@@ -111,6 +113,8 @@ def _ladder(name: str, recipe: Recipe, found: Sensitivities) -> Iterator[_Step]:
 
 def _finer(recipe: Recipe) -> list[Recipe]:
     """The more precise recipes to try before leaving a layer in 16 bits, fastest first."""
+    if recipe == recipes.ATTENTION_IN_8_BITS:
+        return []
     options = [
         recipes.int8(),
         *([recipes.fp8_rowwise()] if recipe.forward.left else []),

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule
 
+from fx_quant import ops
 from fx_quant._base.torch_api.tensors import FakeTensorMode
 from fx_quant.config import Config
 from fx_quant.config.calibration import STATISTICS, Calibration, content_of
@@ -44,6 +45,35 @@ class Call:
     def quantized(self, recipe: Recipe | None, calibration: Calibration) -> Tensor:
         """What the backend would give."""
         return self.exact() if recipe is None else self.previews.run(self, recipe, calibration)
+
+
+@dataclass(frozen=True)
+class AttentionCall:
+    """One call of an attention. Its results have a row for each query, with the heads side by side."""
+
+    owner: Owner
+    recipe: Recipe
+    x: Tensor  # The query.
+    others: dict[str, Any]
+    scale: float
+    rows_per_token = 1
+
+    def exact(self) -> Tensor:
+        return F.scaled_dot_product_attention(self.x, **self.others).transpose(1, 2).flatten(2)
+
+    def quantized(self, recipe: Recipe | None, calibration: Calibration) -> Tensor:
+        if recipe is None:
+            return self.exact()
+        query, key, values = (each.detach() for each in (self.x, self.others["key"], self.others["value"]))
+        mask, is_causal = self.others.get("attn_mask"), bool(self.others.get("is_causal"))
+        mask = None if mask is None else mask.detach()[(None,) * (4 - mask.dim())]
+        used, masking = (None, ()) if mask is None else (ops.used_keys(mask), (mask, *ops.mask_extents(mask)))
+        stored = ops.quantize_for_attention(query, key, values, used, is_causal, self.scale)
+        sizes = key.shape[2], values.shape[3]
+        return ops.attention_8bit(*stored, *sizes, _result_dtype(query), is_causal, *masking).flatten(2)
+
+
+AnyCall = Call | AttentionCall
 
 
 class Previews:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fx_quant.accuracy.calls import Call
+from fx_quant.accuracy.calls import AnyCall
 from fx_quant.accuracy.metrics import Agreement, Noise, without_masked
 from fx_quant.accuracy.samples import as_samples, has_logits, main_output
 from fx_quant.accuracy.subjects import Compressed, Configured
@@ -112,7 +112,7 @@ def compare(
     probe, agreement, overall = subject.probe, Agreement(), Noise()
     noises: dict[str, Noise] = defaultdict(Noise)
 
-    def measured(call: Call) -> Tensor:
+    def measured(call: AnyCall) -> Tensor:
         exact, actual = call.exact(), subject.layer(call)
         if actual is not None:
             noises[call.owner.parameter].add(

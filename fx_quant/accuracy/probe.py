@@ -13,19 +13,25 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from fx_quant._base.torch_api import dynamo
-from fx_quant.accuracy.calls import Call, Previews
+from fx_quant.accuracy.calls import AnyCall, AttentionCall, Call, Previews
 from fx_quant.accuracy.samples import Sample
 from fx_quant.config import Config
+from fx_quant.graph import Builder, sdpa, value
 from fx_quant.graph.behaviour import declare_read_only
-from fx_quant.graph.layers import KINDS, selection
+from fx_quant.graph.edits import replace
+from fx_quant.graph.layers import KINDS, attention, selection
 from fx_quant.model.choice import choose
 from fx_quant.model.naming import Names, Owner, unwrap
 from fx_quant.model.reporting import NEVER_RAN, Report
-from fx_quant.passes import PassContext, default_passes, quantize_linears
-from fx_quant.recipes import Recipe
+from fx_quant.passes import PassContext, default_passes, quantize_attention, quantize_linears
+from fx_quant.recipes import ATTENTION_IN_8_BITS, Recipe
 from fx_quant.runtime.backend import Backend
 
-Compute = Callable[[Call], Tensor]
+Compute = Callable[[AnyCall], Tensor]
+
+
+def _exact(call: AnyCall) -> Tensor:
+    return call.exact()
 
 
 class Probe:
@@ -50,6 +56,11 @@ class Probe:
         """The chosen linears that have run, by their weights' names."""
         return self._backend.layers
 
+    @property
+    def followers(self) -> dict[str, list[str]]:
+        """For each attention among those, the linears after it."""
+        return self._backend.followers
+
     def run(self, sample: Sample, compute: Compute, *, grad: bool = False) -> Any:
         """The model's output, in eval mode, with `compute` in the place of each chosen linear."""
         self._backend.compute = compute
@@ -57,7 +68,7 @@ class Probe:
             with _evaluating(self.model), torch.inference_mode(False), torch.set_grad_enabled(grad):
                 return self._call(sample.copy())
         finally:
-            self._backend.compute = Call.exact
+            self._backend.compute = _exact
 
     def report(self) -> Report:
         return self._backend.report()
@@ -108,12 +119,32 @@ class _Probing(_Uncompiled):
 
     def __init__(self, config: Config, model: nn.Module) -> None:
         passes = default_passes()
+        passes[passes.index(quantize_attention)] = self._attach_attention
         super().__init__(
             config, [*passes[: passes.index(quantize_linears)], self._attach], model, is_trial=True
         )
         self._previews = Previews()
         self.layers: dict[str, tuple[Owner, Recipe]] = {}
-        self.compute: Compute = Call.exact
+        self.compute: Compute = _exact
+        self.followers: dict[str, list[str]] = {}
+
+    def _attach_attention(self, gm: GraphModule, ctx: PassContext) -> None:
+        def probed(name: str, scale: float, /, query: Tensor, **others: Any) -> Tensor:
+            rows = self.compute(AttentionCall(*self.layers[name], query, others, scale))
+            return rows.unflatten(2, (query.shape[1], -1)).transpose(1, 2)
+
+        for each in attention.select(gm, ctx, ignores_gradients=True):
+            name, node = each.owner.parameter, each.node
+            self.layers[name] = each.owner, ATTENTION_IN_8_BITS
+            self.followers[name] = [owner.parameter for owner in each.followers]
+            given = {
+                key: argument for key, argument in sdpa.arguments_of(node).items() if argument is not None
+            }
+            result = Builder(node).untraced(probed, name, sdpa.scale_of(node))
+            result.kwargs, result.meta["example_value"] = given, value(node)
+            declare_read_only(result)
+            replace(node, Builder(node).laid_out_like(result, value(node)))
+            each.record(ctx)
 
     def _attach(self, gm: GraphModule, ctx: PassContext) -> None:
         def probed(name: str, per_token: int, x: Tensor, weight: Tensor, bias: Any, *routing: Any) -> Tensor:

@@ -13,7 +13,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fx_quant.accuracy.calls import Call
+from fx_quant.accuracy.calls import AnyCall
 from fx_quant.accuracy.probe import Probe
 from fx_quant.accuracy.samples import Sample, main_output
 from fx_quant.config.calibration import Calibration
@@ -42,7 +42,7 @@ class Sensitivities:
         # Gradients are taken for this alone, so the model's own `.grad`s stay as they are.
         anchor = torch.zeros((), requires_grad=True)
 
-        def watched(call: Call) -> Tensor:
+        def watched(call: AnyCall) -> Tensor:
             output = call.exact() + anchor
             if output.requires_grad:
                 output.register_hook(functools.partial(self._weigh, replace(call, x=call.x.detach())))
@@ -64,7 +64,7 @@ class Sensitivities:
         spread = probabilities.sqrt().mul_(2 * signs - 1)
         return spread.sub_(probabilities.mul_(spread.sum(-1, keepdim=True)))
 
-    def _weigh(self, call: Call, gradient: Tensor) -> None:
+    def _weigh(self, call: AnyCall, gradient: Tensor) -> None:
         parameter, exact = call.owner.parameter, call.exact().float()
         for recipe in (call.recipe, *self._candidates(call.recipe)):
             error = call.quantized(recipe, self._calibration(parameter, recipe)).float() - exact

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fx_quant._base import checks
-from fx_quant.accuracy.calls import Call
+from fx_quant.accuracy.calls import AnyCall
 from fx_quant.accuracy.probe import Preview, Probe
 from fx_quant.accuracy.samples import Sample
 from fx_quant.config import Config, Rule
@@ -23,7 +23,7 @@ class Configured:
         self.probe, self._config = Probe(model, config, samples), config
         self.report = self.probe.report
 
-    def layer(self, call: Call) -> Tensor:
+    def layer(self, call: AnyCall) -> Tensor:
         return call.quantized(call.recipe, calibration_for(self._config, call.owner, call.recipe))
 
     def run(self, sample: Sample) -> Any:
@@ -52,7 +52,7 @@ class Compressed:
         preview = Preview(compressed, samples)
         self.run, self.report = preview.run, preview.report
 
-    def layer(self, call: Call) -> Tensor | None:
+    def layer(self, call: Any) -> Tensor | None:
         """None if the model multiplies by something else than a view of the weight."""
         original, storage = self._weights[call.owner.parameter], self._storages[call.owner.parameter]
         if call.weight.untyped_storage().data_ptr() != original.untyped_storage().data_ptr():

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from fx_quant._base import checks
 from fx_quant._base.fallbacks import Announcer
 from fx_quant.accuracy.budget import Moves, Progress, Search
-from fx_quant.accuracy.calls import Call
+from fx_quant.accuracy.calls import AnyCall, Call
 from fx_quant.accuracy.moments import Moments
 from fx_quant.accuracy.probe import Probe
 from fx_quant.accuracy.samples import Sample, as_samples, has_logits, main_output
@@ -95,8 +95,8 @@ def observe(
     """The moments of each input that may get quantized, and for a budget the exact outputs."""
     moments, outputs = Moments(), []
 
-    def summed(call: Call) -> Tensor:
-        if call.recipe.forward.left or has_budget:
+    def summed(call: AnyCall) -> Tensor:
+        if isinstance(call, Call) and (call.recipe.forward.left or has_budget):
             moments.add(call.owner.parameter, sample.rows(call.x, call.rows_per_token), call.weight)
         return call.exact()
 

@@ -72,6 +72,7 @@ class Config:
     strict: bool = False
     means: Mapping[str, Tensor] | None = None
     balances: Mapping[str, Tensor] | None = None
+    attention: str = "exact"
 
     def __post_init__(self) -> None:
         checks.flag("Config.strict", self.strict)
@@ -84,6 +85,7 @@ class Config:
             "rules": tuple(self.rules),
             "select": checks.choice("Config.select", self.select, ["auto", "all"]),
             "gemm": checks.choice("Config.gemm", self.gemm, ["auto", "triton"]),
+            "attention": checks.choice("Config.attention", self.attention, ["exact", "8bit"]),
             "target": None if self.target is None else checks.choice("Config.target", self.target, GPUS),
         }
         for field in (statistic.field for statistic in STATISTICS):

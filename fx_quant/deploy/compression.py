@@ -80,7 +80,7 @@ class Plan:
         for owner, weight in linears:
             siblings = families[owner.name.rpartition(".")[0], _sizes(names, owner, weight)[1]]
             add_layer(layers, self._decide(names, owner, weight, siblings))
-        self.report = Report(layers.values())
+        self.report = Report(layers.values(), names.weights)
         for message in unmatched(config, [owner for owner, _ in names.matrices]):
             self._announce(message)
         if not any(layer.rewritten for layer in self.report.layers):

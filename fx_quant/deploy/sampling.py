@@ -54,7 +54,7 @@ class Inputs:
         return batches
 
     def _add(self, sample: Sample, batch: list[str], found: dict[str, Tensor]) -> None:
-        def recorded(call: Call) -> Tensor:
+        def recorded(call: Any) -> Tensor:
             for name in {call.owner.parameter, *self._probe.ties(call.owner)}.intersection(batch):
                 if _sums_over_the_stored_axis(call, self._wanted[name][0]):
                     with torch.autocast(call.x.device.type, enabled=False):

@@ -51,6 +51,12 @@ class Builder:
             node.meta["example_value"] = example.requires_grad_(like.requires_grad)
         return node
 
+    def laid_out_like(self, tensor: Node, like: Tensor) -> Node:
+        """`tensor`, with its axes in memory in the order of those of `like`."""
+        order = list(like.dim_order())
+        laid_out = self.call("contiguous", self.call("permute", tensor, order))
+        return self.call("permute", laid_out, [order.index(axis) for axis in range(like.dim())])
+
     def size(self, tensor: Node, axis: int) -> Node | int:
         length = value(tensor).shape[axis]
         return length if isinstance(length, int) else self.call("size", tensor, axis)

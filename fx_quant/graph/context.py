@@ -117,6 +117,14 @@ class PassContext:
     def planned_gpu(self, device: torch.device) -> Gpu | None:
         return GPUS[self.config.target] if self.config.target else self.gpu(device)
 
+    def record_attention(
+        self, owner: Owner, near: Node | None, recipe: Recipe | None, reason: str | None
+    ) -> None:
+        """`near` is a weight of the same model, with which the report remembers it."""
+        add_layer(self._layers, Layer(owner.name, owner.parameter, (), recipe, reason))
+        if near is not None:
+            self.positions[owner.parameter] = near.meta[ORIGIN].position
+
     def record(
         self,
         owner: Owner,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fx_quant._base import checks
 from fx_quant.config import Config, Rule
 from fx_quant.config.calibration import STATISTICS, Calibration
-from fx_quant.model.naming import Owner
+from fx_quant.model.naming import ATTENTION, Owner
 from fx_quant.recipes import Recipe
 from fx_quant.recipes.tables import resolve_recipe
 
@@ -46,6 +46,9 @@ def calibration_for(config: Config, owner: Owner, recipe: Recipe) -> Calibration
 def unmatched(config: Config, owners: Sequence[Owner], advice: str = "") -> list[str]:
     """A warning message for each rule or calibration vector that matches no layer."""
     names = list(dict.fromkeys(name for owner in owners for name in owner.rule_names))
+    if config.attention != "exact":  # Only a graph shows which modules have one.
+        modules = {name.rsplit(".", depth)[0] for name in names for depth in range(name.count(".") + 1)}
+        names += [each for name in sorted({"", *modules}) for each in Owner(name, ATTENTION).rule_names]
     messages = []
     for index, rule in enumerate(rule for rule in config.rules if not any(map(rule.matches, names))):
         hint = ""

@@ -15,10 +15,19 @@ _ALIGNMENT = 16
 _GEMM_START = 3.0
 _ROW_KERNEL_START = 2.0
 _SMALLEST_GAIN = 1.05
+# Estimates for attention in 8 bits: its rate over that in 16, and the widest head that gains nothing.
+_ATTENTION_RATE, _NARROW_HEAD = 1.25, 64
 
 
 def objection(
-    gpu: Gpu, product: Product, tokens: int | None, width: int, outputs: Sequence[int], *, fused: bool
+    gpu: Gpu,
+    product: Product,
+    tokens: int | None,
+    width: int,
+    outputs: Sequence[int],
+    *,
+    fused: bool,
+    moved: int = 0,
 ) -> str | None:
     """The reason not to quantize these linears, which share an input, or None if there is none."""
     method = method_for(product.left, product.right)
@@ -30,7 +39,7 @@ def objection(
     if width % _ALIGNMENT:
         return f"{what} would be slower: its {width} inputs are not a multiple of {_ALIGNMENT}"
     tokens = tokens or DEFAULT_TOKENS
-    gain = speed_up(gpu, product, tokens, width, outputs, fused=fused)
+    gain = speed_up(gpu, product, tokens, width, outputs, fused=fused, moved=moved)
     if pays_off(gain):
         return None
     return f"{what} would be no faster ({gain:.2f}x predicted at {tokens} tokens on {gpu.name})"
@@ -41,22 +50,47 @@ def needs_fp8_units(product: Product) -> bool:
 
 
 def speed_up(
-    gpu: Gpu, product: Product, tokens: int, width: int, outputs: Sequence[int], *, fused: bool
+    gpu: Gpu,
+    product: Product,
+    tokens: int,
+    width: int,
+    outputs: Sequence[int],
+    *,
+    fused: bool,
+    moved: int = 0,
 ) -> float:
     """The predicted speedup of `product` over 16 bits, for linears that share an input.
 
-    `fused` says that the input is quantized by a kernel that would run anyway.
+    `fused` says that the input is quantized by a kernel that would run anyway. `moved` counts the values of
+    each token that must be copied into another layout.
     """
     plain = sum(_gemm(gpu, tokens, count, width, (2, 2), rate=1.0) for count in outputs)
     method = method_for(product.left, product.right)
     rate = DECODE.rate if method.decodes_on(gpu) else method.rate
     sizes = [FORMATS[spec.format].bits / 8 if spec else 2 for spec in (product.left, product.right)]
     ours = _gemm(gpu, tokens, sum(outputs), width, sizes, rate=rate)
+    ours += 2 * _ROW_KERNEL_START + 4 * tokens * moved / gpu.bandwidth if moved else 0
     if product.left and not fused:
         ours += _ROW_KERNEL_START + 3 * tokens * width / gpu.bandwidth
     if product.left and product.left.tile[0] != 1:  # A scale shared by several rows needs an extra read.
         ours += 2 * _ROW_KERNEL_START + 2 * tokens * width / gpu.bandwidth
     return plain / ours
+
+
+def attention_objection(
+    gpu: Gpu, heads: int, kv_heads: int, queries: float, keys: int, width: int
+) -> str | None:
+    """The reason to keep an attention exact, or None. `queries` counts those that attend to a typical key."""
+    if not gpu.has_fp8:
+        return f"the target {gpu.name} has no FP8 units"
+    padded = 1 << (width - 1).bit_length()
+    if padded <= _NARROW_HEAD:
+        return f"8 bits would be no faster: with heads {width} wide, the softmax takes the time"
+    plain = _GEMM_START + 4 * heads * queries * keys * width / gpu.flops
+    # Keys and values are each read twice in 16 bits, and written in 8.
+    quantizing = 4 * _ROW_KERNEL_START + 10 * kv_heads * keys * width / gpu.bandwidth
+    gain = plain / (plain * padded / width / _ATTENTION_RATE + quantizing)
+    return None if pays_off(gain) else f"8 bits would be no faster ({gain:.2f}x predicted on {gpu.name})"
 
 
 def pays_off(gain: float) -> bool:

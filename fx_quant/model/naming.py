@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ from fx_quant.model.libraries import library_of, was_considered
 from fx_quant.model.storage import Storage, storages_of
 
 HEAD, ROUTER = "an output head", "a MoE router"
+ATTENTION = "attention"  # It stands where a weight's attribute does, in the name of a module's attention.
 
 # Wrappers put these in a name, though the user's model has no such module.
 _WRAPPER_PARTS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -112,6 +114,18 @@ class Names:
                 self.slots.setdefault(id(tensor), Slot(module, attribute))
                 if tensor.dim() >= 2:
                     self.matrices.append((owner, tensor))
+
+    @property
+    def weights(self) -> int:
+        """How many parameters the model has, or had before it was compressed."""
+        held = {
+            id(p): p
+            for module in self.modules.values()
+            for p in own_parameters(module).values()
+            if p is not None
+        }
+        stored = (math.prod(storage.packing.shape) for storage in set(self.storages.values()))
+        return sum(parameter.numel() for parameter in held.values()) + sum(stored)
 
     def owners(self, tensor: Tensor) -> tuple[Owner, ...]:
         return tuple(self._owners.get(id(tensor), ()))

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fx_quant._base import checks
 from fx_quant.model import printing
-from fx_quant.model.naming import Names, Owner, Slot, closest
+from fx_quant.model.naming import ATTENTION, Names, Owner, Slot, closest
 from fx_quant.recipes import Recipe
 
 NEVER_RAN = "never reached the backend: it has not run, or it ran outside the compiled code"
@@ -39,15 +39,22 @@ class Layer:
         return self.recipe is not None
 
     @property
+    def is_attention(self) -> bool:
+        """Such a record has no weight, and so no shape."""
+        return not self.shape and self.parameter.rpartition(".")[2] == ATTENTION
+
+    @property
     def weights(self) -> int:
-        return math.prod(self.shape)
+        return 0 if self.is_attention else math.prod(self.shape)
 
 
 class Report:
     """A record for each linear met. It prints as a table."""
 
-    def __init__(self, layers: Iterable[Layer] = ()) -> None:
-        self._layers = {layer.parameter: layer for layer in layers}
+    model_weights = 0  # All that the model has, embeddings and convolutions included, if it is known.
+
+    def __init__(self, layers: Iterable[Layer] = (), model_weights: int = 0) -> None:
+        self._layers, self.model_weights = {layer.parameter: layer for layer in layers}, model_weights
 
     @property
     def layers(self) -> list[Layer]:
@@ -78,8 +85,15 @@ class Report:
 
 
 def summary_of(report: Report) -> str:
-    rewritten = sum(layer.rewritten for layer in report.layers)
-    counts = f"{rewritten} of {len(report.layers)} linears rewritten, {report.coverage:.1%} of their weights"
+    linears, attentions = (
+        [each.rewritten for each in report.layers if each.is_attention == is_it] for is_it in (False, True)
+    )
+    counts = f"{sum(linears)} of {len(linears)} linears rewritten, {report.coverage:.1%} of their weights"
+    if report.model_weights:
+        share = sum(layer.weights for layer in report.layers if layer.rewritten) / report.model_weights
+        counts += f" and {min(share, 1):.1%} of the model's"
+    if attentions:
+        counts += f"; {sum(attentions)} of {len(attentions)} attentions in 8 bits"
     return (
         f"{counts}. {OTHER_METHODS}" if all(layer.reason == NEVER_RAN for layer in report.layers) else counts
     )
@@ -95,7 +109,7 @@ def completed(report: Report, model: nn.Module) -> Report:
     """`report` with the linears of `model` that it lacks."""
     names, listed = Names(model), {layer.parameter for layer in report.layers}
     unmet = [each for each in names.matrices if each[0].is_linear and each[0].parameter not in listed]
-    return Report([*report.layers, *(_never_ran(names, *each) for each in unmet)])
+    return Report([*report.layers, *(_never_ran(names, *each) for each in unmet)], names.weights)
 
 
 def add_layer(layers: dict[str, Layer], layer: Layer) -> None:
@@ -137,17 +151,22 @@ def report(model: nn.Module) -> Report:
     """What each linear of `model` last ran as, including those that never reached a backend."""
     checks.instance("model", model, nn.Module, "an nn.Module")
     names = Names(model)
-    layers = []
+    layers: list[Layer] = []
     for owner, weight in names.matrices:
         slot = names.slots[id(weight)]
         uses = _history.get(slot.module(), {}).get(slot.name, {}).items()
-        ran = [(run.time, use) for (run, _), use in uses if closest(names.owners(weight), use.name) == owner]
+        in_order = [use for _, use in sorted(uses, key=lambda each: each[0][0].time)]
+        layers += [use for use in in_order if use.is_attention]  # Each is kept with the linear after it.
+        ran = [
+            use
+            for use in in_order
+            if not use.is_attention and closest(names.owners(weight), use.name) == owner
+        ]
         if ran:
-            latest = max(reversed(ran), key=lambda each: each[0])[1]
-            layers.append(replace(latest, name=owner.name, parameter=owner.parameter))
+            layers.append(replace(ran[-1], name=owner.name, parameter=owner.parameter))
         elif owner.is_linear:
             layers.append(_never_ran(names, owner, weight))
-    return Report(layers)
+    return Report(layers, names.weights)
 
 
 def _never_ran(names: Names, owner: Owner, weight: Tensor) -> Layer:

@@ -3,7 +3,8 @@
 Called eagerly, on any device, an op runs its plain-torch reference. docs/passes.md lists them.
 """
 
-from fx_quant.ops.encoding import dequantize, quantize, quantize_both, quantize_transposed
+from fx_quant.ops.attention_8bit import attention_8bit, quantize_for_attention, used_keys
+from fx_quant.ops.encoding import dequantize, quantize, quantize_both, quantize_joined, quantize_transposed
 from fx_quant.ops.grouped import grouped_mm
 from fx_quant.ops.masked_attention import attention, mask_extents
 from fx_quant.ops.outside import register
@@ -13,14 +14,18 @@ from fx_quant.ops.products import scaled_mm
 __all__ = [
     "activation_fp8",
     "attention",
+    "attention_8bit",
     "dequantize",
     "grouped_mm",
     "layernorm_fp8",
     "mask_extents",
     "quantize",
     "quantize_both",
+    "quantize_for_attention",
+    "quantize_joined",
     "quantize_transposed",
     "register",
     "rmsnorm_fp8",
     "scaled_mm",
+    "used_keys",
 ]

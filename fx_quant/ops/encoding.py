@@ -70,6 +70,20 @@ def quantize(
     return encode(x, format, tile, scale, seed, mean, rotation, balance)
 
 
+@define("rows:quantize_joined", _NO_GRADIENT, inlines_input=True)
+def quantize_joined(
+    parts: Sequence[Tensor],
+    format: str = "e4m3",
+    tile: Sequence[int] | None = None,
+    scale: str = "fp32",
+    seed: Tensor | None = None,
+    mean: Tensor | None = None,
+    rotation: int = 0,
+    balance: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    return encode(torch.cat(list(parts), -1).detach(), format, tile, scale, seed, mean, rotation, balance)
+
+
 @define("blocks:quantize_transposed", _NO_GRADIENT, inlines_input=True)
 def quantize_transposed(
     x: Tensor,

@@ -34,7 +34,10 @@ def _refuse_gradient(ctx: Any, run: Callable[..., Any], **arguments: Any) -> Ten
     raise ValueError("fx_quant's attention has no gradient. Use scaled_dot_product_attention to train.")
 
 
-@define("attention:attention", Gradient(_refuse_gradient))
+NO_GRADIENT = Gradient(_refuse_gradient)
+
+
+@define("attention:attention", NO_GRADIENT)
 def attention(
     query: Tensor,
     key: Tensor,

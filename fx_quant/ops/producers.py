@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fx_quant._base import checks
 from fx_quant.numerics import references
@@ -132,8 +133,12 @@ def _norm(
     *,
     centred: bool,
 ) -> tuple[Tensor, Tensor]:
-    check_shape("weight", weight, x.shape[-1:])
-    check_shape("bias", bias, x.shape[-1:])
+    for name, term in (("weight", weight), ("bias", bias)):
+        if term is not None:  # It is broadcast, so a modulation may differ by sample or by token.
+            sizes = zip(term.shape[::-1], x.shape[::-1], strict=False)
+            check_shape(
+                name, term, tuple(1 if statically_known_true(own == 1) else size for own, size in sizes)[::-1]
+            )
     check_shape("residual", residual, x.shape)
     if is_shape_only(x):
         dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)

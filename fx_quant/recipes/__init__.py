@@ -88,6 +88,8 @@ class Recipe:
         for name, preset in PRESETS.items():
             if self == preset():
                 return name
+        if self == ATTENTION_IN_8_BITS:
+            return "8bit"
         is_usual = self.forward == Product(self.forward.left, self.forward.right)
         return f"{self.forward}{'' if is_usual else ', exact accumulation'}"
 
@@ -217,6 +219,9 @@ def _weight(format: str, tile_size: int | None, square: bool, **fields: Any) -> 
         raise ValueError("use_2d_block_weight_scaling needs a tile_size, the side of its blocks.")
     return Spec(format, (tile_size if square else 1, tile_size), **fields)
 
+
+# What the report gives as the recipe of an attention in 8 bits. It describes only the product of Q and K.
+ATTENTION_IN_8_BITS = Recipe(forward=Product(Spec("int8"), Spec("int8", (128, None), remainder="partial")))
 
 _ALL = (fp8_rowwise, fp8_tensorwise, fp8_blockwise, mxfp8, mxfp4, fp8_weight_only, nf4, fp4, int8, int4)
 PRESETS: dict[str, Callable[..., Recipe]] = {preset.__name__: preset for preset in _ALL}

@@ -26,6 +26,7 @@ class Outcome:
     fallbacks: list[str]
     # The model's linears that other graphs may yet rewrite.
     elsewhere: set[str]
+    model_weights: int
 
 
 def outcome_of(
@@ -51,7 +52,7 @@ def outcome_of(
     elsewhere = set() if covers_model else {owner.parameter for owner in owners if owner.is_linear}
     if not covers_model and not any(owner.is_linear for owner in owners):
         elsewhere = {"a model that this graph does not show"}
-    return Outcome(Run(rewritten.layers), slots, fallbacks, elsewhere)
+    return Outcome(Run(rewritten.layers), slots, fallbacks, elsewhere, names.weights)
 
 
 class Ledger:
@@ -60,11 +61,13 @@ class Ledger:
         self.announce = Announcer(config.strict)
         self._is_trial = is_trial
         self._runs: dict[Run, None] = {}
+        self._model_weights = 0
         self._losses: dict[object, Run] = {}
 
     def enter(self, outcome: Outcome) -> None:
         """Before a graph's first call for a model."""
         self._add(outcome.run, outcome.slots)
+        self._model_weights = outcome.model_weights or self._model_weights
         for note in (note for layer in outcome.run.layers for note in layer.notes):
             if note != reporting.BACKWARD_IN_16_BITS:
                 self.announce.warn(f"{note}.")  # The spec asks for this, so it is no error even if strict.
@@ -100,7 +103,7 @@ class Ledger:
             for run in each
             for layer in run.layers
         ]
-        return Report(in_order)
+        return Report(in_order, self._model_weights)
 
     def _add(self, run: Run, slots: dict[str, Slot]) -> None:
         run.time = next(reporting.clock)

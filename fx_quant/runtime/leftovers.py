@@ -6,6 +6,7 @@ from fx_quant._base.torch_api.operators import HigherOrderOperator
 from fx_quant.graph import subgraphs
 from fx_quant.graph.context import PassContext
 from fx_quant.graph.layers import KINDS
+from fx_quant.graph.layers.attention import attentions
 from fx_quant.graph.layers.kind import owner_of
 from fx_quant.graph.nodes import is_tensor, named_arguments, op_name, value
 from fx_quant.graph.weights import Weights, is_parameter
@@ -21,6 +22,8 @@ def record_leftovers(gm: GraphModule, ctx: PassContext, why: str) -> None:
     for kind in KINDS:
         for layer in ctx.find(gm, kind):
             ctx.leave_alone(layer, why)
+    for attention in attentions(gm, ctx):
+        attention.leave_alone(ctx, why)
     weights = Weights(gm.graph)
     recorded = set(ctx.positions)
     for node in gm.graph.nodes:

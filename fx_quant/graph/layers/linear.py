@@ -15,6 +15,7 @@ from fx_quant.graph.edits import erase_unused
 from fx_quant.graph.layers.kind import NOTES, LayerCall, owner_of
 from fx_quant.graph.layers.quantizer import Quantizer, for_dequantizing
 from fx_quant.graph.layers.stored import drop_dequantizing
+from fx_quant.graph.modulation import match_modulated
 from fx_quant.graph.nodes import (
     arguments,
     before_casts,
@@ -26,7 +27,6 @@ from fx_quant.graph.nodes import (
     same,
     value,
 )
-from fx_quant.graph.norms import match_norm
 from fx_quant.graph.weights import STORED, Weights
 from fx_quant.model import costs
 from fx_quant.ops.arguments import encoding_of, stored_as
@@ -82,7 +82,7 @@ class Linear(LayerCall):
         weight = value(self.weight)
         if obstacle := super().obstacle():
             return obstacle
-        if weight.dim() != 2 or weight.numel() == 0:
+        if weight.dim() < 2 or weight.numel() == 0:
             return "its weight is empty or not a matrix"
         if self.bias is not None and not has_shape(self.bias, weight.shape[:1]):
             return "its bias is not one value per output"
@@ -95,11 +95,12 @@ class Linear(LayerCall):
     @classmethod
     def objection(cls, family: Sequence[Self], recipe: Recipe, gpu: Gpu, tokens: int | None) -> str | None:
         producer, outputs = before_casts(family[0].family), [linear.out_features for linear in family]
-        fused = bool(match_norm(producer) or match_activation(producer))
+        fused = bool(match_modulated(producer) or match_activation(producer))
         return costs.objection(gpu, recipe.forward, tokens, family[0].in_features, outputs, fused=fused)
 
     @classmethod
     def rewrite(cls, gm: GraphModule, selected: Sequence[tuple[Self, Recipe]], ctx: "PassContext") -> None:
+        selected = cls.uniform(gm, selected)
         quantizer = Quantizer(gm, ctx)
         for linear, recipe in selected:
             _rewrite(linear, recipe, quantizer, ctx)
