@@ -54,12 +54,10 @@ def test_opcheck(name, grad, device):
     transposed = 16, True, True, "e4m3", (1, 16), "fp32", seed
     heads, mask = torch.randn(3, 2, 2, 5, 16, device=device), torch.rand(2, 1, 5, 5, device=device) < 0.7
     arguments = {
-        "attention": (
-            *(each.clone() for each in heads),
-            mask,
-            *ops.mask_extents(mask),
-            0.25,
-        ),  # It has no gradient.
+        # Attention has no gradient.
+        "attention": (*(each.clone() for each in heads), mask, *ops.mask_extents(mask), 0.25),
+        "attention_8bit": (*ops.quantize_for_attention(*heads, None, True, 0.25), 5, 16, torch.float32, True),
+        "quantize_joined": ([x, random(2, 3, 8)],),
         "quantize": (x, "e4m3"),
         "quantize_transposed": (x, *transposed),
         "quantize_both": (x, *transposed, "e4m3", None, "fp32", None),

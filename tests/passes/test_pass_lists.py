@@ -107,7 +107,19 @@ def masked_attention():
     return Module(forward, fc=nn.Linear(32, 8)).half(), torch.randn(2, 2, 5, 32).half(), None
 
 
+def repeated_input():
+    model = Module(lambda m, x: m.a(x.sin()) + m.b(x.sin()), a=nn.Linear(32, 32), b=nn.Linear(32, 32))
+    return model, torch.randn(4, 32), None
+
+
+def concatenation():
+    return Module(lambda m, x: m.fc(torch.cat([x, -x], 1)), fc=nn.Linear(64, 8)), torch.randn(4, 32), None
+
+
 CASES = {
+    passes.share_inputs: repeated_input,
+    passes.fuse_concatenations: concatenation,
+    passes.quantize_attention: masked_attention,
     passes.speed_up_masks: masked_attention,
     passes.inline_regions: shared_region,
     passes.expand_attention: attention,
@@ -140,7 +152,9 @@ def test_any_pass_can_be_dropped(dropped):
 
     def run(chosen):
         torch.compiler.reset()
-        backend = EagerBackend(passes=chosen, simulated=GPUS["sm90"])
+        wants_8_bits = dropped is passes.quantize_attention
+        config = fx_quant.Config(select="all", attention="8bit" if wants_8_bits else "exact")
+        backend = EagerBackend(config, chosen, simulated=GPUS["sm90"])
         result = torch.compile(model, backend=backend)(x)
         parts = [part for gm in backend.graphs for part in subgraphs.walk(gm)]
         return result, [

@@ -67,11 +67,8 @@ class Attention:
         ctx.record_attention(self.owner, next(iter(self.followers.values()), None), ATTENTION_IN_8_BITS, None)
 
     def rewrite(self, replacer: sdpa.Replacer) -> None:
-        given, operands, build = (
-            sdpa.arguments_of(self.node),
-            replacer.operands(self.node),
-            Builder(self.node),
-        )
+        given, operands = sdpa.arguments_of(self.node), replacer.operands(self.node)
+        build = Builder(self.node)
         mask, is_causal = given["attn_mask"], bool(given["is_causal"])
         if mask is not None and (pattern := replacer.pattern(mask)):
             mask, is_causal = None, pattern == CAUSAL
@@ -86,7 +83,7 @@ class Attention:
 
 
 def attentions(gm: GraphModule, ctx: "PassContext") -> list[Attention]:
-    """Those that are neither rewritten nor left alone yet. There are none unless the config asks for 8 bits."""
+    """Those that are neither rewritten nor left alone yet, if the config asks for 8 bits."""
     calls = [call for call in sdpa.calls_in(gm) if LEFT_ALONE not in call.meta and is_tensor(call)]
     if ctx.config.attention == "exact" or not calls:
         return []
@@ -98,9 +95,8 @@ def select(gm: GraphModule, ctx: "PassContext", *, ignores_gradients: bool = Fal
     """The attentions to run in 8 bits. The others are left alone, each with its reason."""
     selected = []
     for each in attentions(gm, ctx):
-        if reason := each.reason_to_stay(
-            ctx, has_gradient=value(each.node).requires_grad and not ignores_gradients
-        ):
+        has_gradient = value(each.node).requires_grad and not ignores_gradients
+        if reason := each.reason_to_stay(ctx, has_gradient=has_gradient):
             each.leave_alone(ctx, reason)
         else:
             selected.append(each)
