@@ -92,26 +92,31 @@ CALLS = {
         _diffusion("WanTransformer3DModel", num_attention_heads=12, ffn_dim=8960, num_layers=2), _wan_inputs
     ),
 }
+_LONG = "llama-32k", "flux", "wan"
 
 
 def race(name: str) -> Iterator[Row]:
     call, inputs = CALLS[name], CALLS[name].inputs()
     models = {variant: VARIANTS[variant](call.model()) for variant in ("bf16", "torchao", "fx_quant")}
+    if name in _LONG:
+        models["8-bit attention"] = VARIANTS["fx_quant"](call.model(), attention="8bit")
     calls = {variant: functools.partial(model, **inputs) for variant, model in models.items()}
-    eager = functools.partial(
-        call.model(), **inputs
-    )  # It reads its mask on the host, so it cannot be captured.
-    exact, ours = eager()[0].float(), calls["fx_quant"]()[0]
+    # It reads its mask on the host, so it cannot be captured.
+    eager = functools.partial(call.model(), **inputs)
+    exact = eager()[0].float()
+    errors = {variant: ((each()[0] - exact).norm() / exact.norm()).item() for variant, each in calls.items()}
     times = race_calls(
         {"eager": eager} | {variant: timing.capture([each]).replay for variant, each in calls.items()}
     )
-    yield {
-        "workload": name,
-        **{f"{variant} µs": time for variant, time in times.items()},
-        "over eager": times["eager"] / times["fx_quant"],
-        "over bf16": times["bf16"] / times["fx_quant"],
-        "error": ((ours - exact).norm() / exact.norm()).item(),
-    }
+    for ours in list(calls)[2:]:
+        yield {
+            "workload": name if ours == "fx_quant" else f"{name}, {ours}",
+            **{f"{peer} µs": times[peer] for peer in ("eager", "bf16", "torchao")},
+            "fx_quant µs": times[ours],
+            "over eager": times["eager"] / times[ours],
+            "over bf16": times["bf16"] / times[ours],
+            "error": errors[ours],
+        }
 
 
 def profile(name: str, variant: str) -> Iterator[Row]:

@@ -26,6 +26,8 @@ SPEED_CASES = [
     ("bert-large", ("fp8_rowwise", "int8")),
 ]
 LANGUAGE_MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+_CONFIGS = {preset: fx_quant.Config(recipe=preset) for preset in PRESETS}
+_CONFIGS["8-bit attention alone"] = fx_quant.Config(recipe=None, attention="8bit")
 
 
 def speed(name: str, presets: tuple[str, ...]) -> Iterator[Row]:
@@ -42,7 +44,7 @@ def speed(name: str, presets: tuple[str, ...]) -> Iterator[Row]:
 def accuracy() -> Iterator[Row]:
     """The KL from the fp32 model, in nats per token. It needs no GPU."""
     columns = {name.rpartition("/")[2]: _divergences(name) for name in LANGUAGE_MODELS}
-    for preset in PRESETS:
+    for preset in _CONFIGS:
         yield {"recipe": preset} | {name: f"{next(column):.4f}" for name, column in columns.items()}
 
 
@@ -69,6 +71,6 @@ def language_model(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
 def _divergences(name: str) -> Iterator[float | None]:
     model, rows = language_model(name)
     samples = [pretrained.arguments(model, text.for_testing(rows))]
-    for preset in PRESETS:
+    for config in _CONFIGS.values():
         torch.compiler.reset()
-        yield fx_quant.compare(model, samples, fx_quant.Config(recipe=preset)).kl
+        yield fx_quant.compare(model, samples, config).kl

@@ -3,18 +3,29 @@
 import copy
 
 import accelerate
+import peft
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import fx_quant
 from fx_quant import FallbackWarning, compress
 from fx_quant.runtime.backend import Backend
-from tests.support import SAME_BUT_FOR_ROUNDING, EagerBackend, error, rewrite, rewritten
+from tests.support import (
+    SAME_BUT_FOR_ROUNDING,
+    EagerBackend,
+    error,
+    fake_quantized,
+    letters,
+    rewrite,
+    rewritten,
+)
 from tests.test_offloading import assert_all_ran_quantized, stored
 from tests.test_warm_calls import Counting
 
 diffusers = pytest.importorskip("diffusers")
+_VAE_BLOCKS = {"down": "DownEncoderBlock2D", "up": "UpDecoderBlock2D"}
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +38,27 @@ def tiny_flux():
     sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "axes_dims_rope": (4, 4, 8)}
     inputs = {"in_channels": 16, "joint_attention_dim": 48, "pooled_projection_dim": 32}
     return diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, **sizes, **inputs).eval()
+
+
+def save_lora(folder):
+    model = tiny_flux()
+    model.add_adapter(peft.LoraConfig(r=4, target_modules=["to_v", "proj_mlp"], init_lora_weights=False))
+    diffusers.FluxPipeline.save_lora_weights(folder, peft.get_peft_model_state_dict(model))
+
+
+def save_tiny_pipeline(folder, loras=()):
+    tokenizer = letters()
+    tokenizer.pad_token, tokenizer.model_max_length = " ", 32
+    sizes = {"vocab_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2}
+    clip = transformers.CLIPTextConfig(hidden_size=32, intermediate_size=32, eos_token_id=2, **sizes)
+    t5 = transformers.T5Config(vocab_size=96, d_model=48, d_ff=32, d_kv=8, num_layers=1, num_heads=2)
+    stages = {f"{way}_block_types": (kind,) * 6 for way, kind in _VAE_BLOCKS.items()}
+    vae = diffusers.AutoencoderKL(block_out_channels=(2,) * 6, norm_num_groups=1, shift_factor=0.0, **stages)
+    encoders = transformers.CLIPTextModel(clip), tokenizer, transformers.T5EncoderModel(t5), tokenizer
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    diffusers.FluxPipeline(scheduler, vae, *encoders, tiny_flux()).save_pretrained(folder)
+    for lora in loras:
+        save_lora(lora)
 
 
 def denoise(model, device="cpu"):
@@ -147,6 +179,22 @@ def test_projections_that_are_fused_after_compressing():
         assert error(denoise(torch.compile(model, backend=EagerBackend(None))), eager) < 0.06
     assert error(denoise(torch.compile(compress(model), backend=backend)), eager) < 0.06
     assert "transformer_blocks.0.attn.to_qkv" in rewritten(backend.report())
+
+
+@pytest.mark.slow
+def test_a_hot_swapped_lora_takes_effect_with_no_new_compile(tmp_path):
+    model, backend = tiny_flux(), EagerBackend()
+    for name in "ab":
+        save_lora(tmp_path / name)
+    options = {"adapter_name": "style", "weight_name": "pytorch_lora_weights.safetensors"}
+    model.load_lora_adapter(tmp_path / "a", **options)
+    compiled = torch.compile(model, backend=backend)
+    first = denoise(compiled)
+    model.load_lora_adapter(tmp_path / "b", hotswap=True, **options)
+    second = denoise(compiled)
+    with fake_quantized():
+        assert error(second, denoise(model)) < SAME_BUT_FOR_ROUNDING < error(second, first)
+    assert len(backend.graphs) == 1
 
 
 def test_save_pretrained_is_refused(tmp_path):

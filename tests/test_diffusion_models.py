@@ -77,7 +77,9 @@ def flux_inputs():
 
 def test_flux_double_block():
     block = diffusers.models.transformers.transformer_flux.FluxTransformerBlock(64, 2, 32)
-    assert_expected_inline(launches(block, *flux_inputs()), """\
+    assert_expected_inline(
+        launches(block, *flux_inputs()),
+        """\
 activation_fp8 scaled_mm
 layernorm_fp8 layernorm_fp8 scaled_mm
 scaled_mm
@@ -86,15 +88,19 @@ layernorm_fp8 scaled_mm
 activation_fp8 scaled_mm
 layernorm_fp8 scaled_mm
 activation_fp8 scaled_mm
-scaled_mm""")
+scaled_mm""",
+    )
 
 
 def test_flux_single_block():
     block = diffusers.models.transformers.transformer_flux.FluxSingleTransformerBlock(64, 2, 32)
-    assert_expected_inline(launches(block, *flux_inputs()), """\
+    assert_expected_inline(
+        launches(block, *flux_inputs()),
+        """\
 activation_fp8 scaled_mm
 layernorm_fp8 scaled_mm
-extern quantize scaled_mm""")
+extern quantize scaled_mm""",
+    )
 
 
 def test_wan_block():
@@ -102,11 +108,14 @@ def test_wan_block():
         64, 128, 2, cross_attn_norm=True
     )
     model = Module(lambda m, *inputs: m.block(*inputs, None), block=block)
-    assert_expected_inline(launches(model, *flux_inputs()[:2], torch.randn(2, 6, 64)), """\
+    assert_expected_inline(
+        launches(model, *flux_inputs()[:2], torch.randn(2, 6, 64)),
+        """\
 layernorm_fp8 scaled_mm
 extern quantize scaled_mm
 layernorm_fp8 quantize scaled_mm
 scaled_mm
 extern quantize scaled_mm
 layernorm_fp8 scaled_mm
-activation_fp8 scaled_mm""")
+activation_fp8 scaled_mm""",
+    )

@@ -8,10 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+import fx_quant
 from fx_quant import Config, graph
 from fx_quant.cli import main
-from tests.support import save_tiny_lm, tiny_lm
+from tests.support import rewritten, save_tiny_lm, tiny_lm
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))
@@ -53,7 +55,7 @@ def test_every_block_is_of_a_kind_that_is_run_here():
     assert commands("README.md") == [["pip", "install", "."], ["make", "demo"], ["make", "test"]]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != "docs/diffusion.md"])
 def test_a_pages_code_runs(page, stand_ins, caplog, monkeypatch):
     names, code = {"__name__": "manual"}, blocks(page)
     if page == "docs/fusions.md":  # Its last block imports the example that the others quote.
@@ -62,6 +64,20 @@ def test_a_pages_code_runs(page, stand_ins, caplog, monkeypatch):
     with caplog.at_level("WARNING", "fx_quant"):  # Restores the level that one block sets.
         for block in code:
             exec(block, names)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("references_on_a_cpu")
+def test_the_diffusion_page_runs(tmp_path, monkeypatch):
+    from tests.test_diffusers import save_tiny_pipeline
+
+    monkeypatch.chdir(tmp_path)
+    save_tiny_pipeline("black-forest-labs/FLUX.1-schnell", loras=["loras/ink", "loras/clay"])
+    names = {"__name__": "manual"}
+    for block in blocks("docs/diffusion.md"):
+        torch.compiler.reset()
+        exec(block, names)
+        assert "transformer_blocks.0.ff.net.2" in rewritten(fx_quant.report(names["pipeline"].transformer))
 
 
 def test_the_excerpts_match_the_example():

@@ -14,6 +14,8 @@ from fx_quant.ops.table import OPS, is_product
 
 _PRODUCT_WORDS = {"mm", "bmm", "addmm", "baddbmm", "matmul", "mv", "addmv", "einsum", "tensordot", "inner"}
 _OPAQUE_WORDS = {"attention", "transformer", "bilinear", "lstm", "gru", "rnn"}
+# A product's input may come from parameters alone too, as learned queries do.
+_NOT_WEIGHTS = "bias", "x_data", "x_scale", "x"
 _STACKED = "it is a stack of matrices, and this is not a product of each row with one of them"
 
 
@@ -40,7 +42,7 @@ def record_leftovers(gm: GraphModule, ctx: PassContext, why: str) -> None:
                 and is_tensor(operand)
                 and value(operand).dim() > 1
                 and not (node.target in OPS and owner_of(weight, node).parameter in recorded)
-                and not (node.target in OPS and operand is named_arguments(node).get("bias"))
+                and not (node.target in OPS and operand in map(named_arguments(node).get, _NOT_WEIGHTS))
             ):
                 stacked = _STACKED if value(weight).dim() > 2 else None
                 ctx.record(owner_of(weight, node), weight, None, stacked or reason)

@@ -149,9 +149,9 @@ def test_a_convolution_with_a_kernel_of_one(engine, layout):
 @pytest.mark.parametrize("options", [{"stride": 2}, {"padding": 1}, {"groups": 2}, {"kernel_size": 3}])
 def test_other_convolutions_stay_and_count_in_the_models_share(options):
     other = nn.Conv1d(32, 32, **{"kernel_size": 1} | options)
-    _, backend = rewrite(nn.Sequential(other, nn.Conv1d(32, 16, 1)), torch.randn(2, 32, 8))
+    _, backend = rewrite(nn.Sequential(other, nn.Conv1d(32, 16, 1, bias=False)), torch.randn(2, 32, 8))
     assert rewritten(backend.report()) == ["1"] and backend.ops["scaled_mm"] == 1
-    assert str(backend.report()).endswith(f"{512 / (512 + other.weight.numel()):.1%} of the model's")
+    assert str(backend.report()).endswith(f"{512 / (512 + other.weight.numel() + 32):.1%} of the model's")
 
 
 @pytest.mark.filterwarnings("ignore:fx_quant. nothing was rewritten")
