@@ -9,6 +9,8 @@ from fx_quant.accuracy.tuning import tune
 from fx_quant.config import Config, Rule
 from fx_quant.deploy.checkpoints import load, save
 from fx_quant.deploy.compression import compress
+from fx_quant.deploy.exporting import export
+from fx_quant.deploy.pretrained import from_pretrained
 from fx_quant.model.reporting import report
 from fx_quant.numerics.quantization import quantize
 from fx_quant.numerics.spec import Spec
@@ -31,6 +33,8 @@ __all__ = [
     "compile",
     "compress",
     "default_passes",
+    "export",
+    "from_pretrained",
     "load",
     "quantize",
     "recipes",

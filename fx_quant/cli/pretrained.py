@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx_quant.deploy.checkpoints import folders, hub
+from fx_quant.deploy.checkpoints import folders, schemes
 
 _USUAL_LENGTH = 512
 _HUB_PAGE = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([^/?#]+(?:/[^/?#]+)?)")
@@ -21,7 +21,7 @@ def model(name: str, device: torch.device, dtype: torch.dtype | str) -> Any:
     _check_is_folder_or_hub_name(name)
     transformers = _transformers()
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if getattr(config, hub.SETTINGS, None) or any(Path(name).glob(f"{folders.NATIVE_STEM}.safetensors*")):
+    if getattr(config, schemes.SETTINGS, None) or any(Path(name).glob(f"{folders.NATIVE_STEM}.safetensors*")):
         raise ValueError(f"{name} is already quantized. Give the original model.")
     # The checkpoint's own class keeps its head, whatever the task.
     kind: Any = getattr(transformers, (config.architectures or [""])[0], None)

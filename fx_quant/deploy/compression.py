@@ -44,7 +44,7 @@ def compress(
 
 
 @dataclass(frozen=True)
-class _Job:
+class Job:
     """One weight to compress, with every place that holds it."""
 
     name: str
@@ -52,8 +52,13 @@ class _Job:
     calibration: Calibration
     places: list[tuple[nn.Module, str]]
 
-    def packed(self, gram: Tensor | None = None) -> Storage:
-        weight: Tensor = getattr(*self.places[0]).detach()
+    @property
+    def weight(self) -> Tensor:
+        return getattr(*self.places[0]).detach()
+
+    def packed(self, gram: Tensor | None = None, weight: Tensor | None = None) -> Storage:
+        """A loader gives the `weight`, which the model does not hold yet."""
+        weight = self.weight if weight is None else weight
         quantize = (
             quantization.quantize if gram is None else functools.partial(compensation.quantize, gram=gram)
         )
@@ -67,9 +72,10 @@ class _Job:
 class Plan:
     """What `compress` would do. Every error is raised here, before any weight is touched."""
 
-    def __init__(self, model: nn.Module, config: Config) -> None:
+    def __init__(self, model: nn.Module, config: Config, *, is_loading: bool = False) -> None:
         self._model, self._config, self._announce = model, config, Announcer(config.strict)
-        self._jobs: dict[int, _Job] = {}
+        self._is_loading = is_loading
+        self._jobs: dict[int, Job] = {}
         layers: dict[str, Layer] = {}
         names = Names(model)
         linears = [(owner, weight) for owner, weight in names.matrices if owner.is_linear]
@@ -88,16 +94,19 @@ class Plan:
                 f"nothing was compressed. {commonest_reasons(self.report) or 'No linear was found.'}"
             )
 
+    @property
+    def jobs(self) -> dict[str, Job]:
+        return {job.name: job for job in self._jobs.values()}
+
     def run(self, samples: Iterable[Any] | None = None, *, progress: bool = True) -> None:
-        jobs = {job.name: job for job in self._jobs.values()}
+        jobs = self.jobs
         with torch.inference_mode(False), torch.no_grad():
             fitted = {} if samples is None else self._fitted(jobs, samples, progress)
             for name, job in jobs.items():
-                device = getattr(*job.places[0]).device
-                job.install(fitted.pop(name).to(device) if name in fitted else job.packed())
+                job.install(fitted.pop(name).to(job.weight.device) if name in fitted else job.packed())
         libraries.after_compress(self._model)
 
-    def _fitted(self, jobs: dict[str, _Job], samples: Iterable[Any], progress: bool) -> dict[str, Storage]:
+    def _fitted(self, jobs: dict[str, Job], samples: Iterable[Any], progress: bool) -> dict[str, Storage]:
         """The model stays as it is until all are done, so they wait on the CPU."""
         if any(job.packing.spec.rounding == "stochastic" for job in jobs.values()):
             raise ValueError("Samples choose how each weight is rounded, so it cannot be rounded at random.")
@@ -130,10 +139,10 @@ class Plan:
                     f"{owner.parameter} is already compressed, without this mean or balance. "
                     "Compress the original."
                 )
-            return outcome(storage.packing.recipe)
+            return outcome(storage.packing.recipe, None, storage.packing.notes)
         if recipe is None:
             return outcome(None, choice.reason)
-        if weight.is_meta:
+        if weight.is_meta and not self._is_loading:
             raise ValueError(f"{owner.parameter} is on the meta device; fx_quant.load fills such a model.")
         if obstacle := _obstacle(names, owner, weight, self._config):
             if choice.rule:
@@ -152,7 +161,7 @@ class Plan:
         for note in notes:
             self._announce.warn(f"{note}.")
         places = [(names.modules[each.name], each.attribute) for each in names.owners(weight)]
-        self._jobs.setdefault(id(weight), _Job(owner.parameter, packing, calibration, places))
+        self._jobs.setdefault(id(weight), Job(owner.parameter, packing, calibration, places))
         return outcome(recipe, None, notes)
 
     def _objection(

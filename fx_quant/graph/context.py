@@ -134,7 +134,9 @@ class PassContext:
         notes: tuple[str, ...] = (),
     ) -> None:
         shape = tuple(size if isinstance(size, int) else size.node.hint or 0 for size in value(weight).shape)
-        shape = self.storages[owner.parameter].packing.shape if owner.is_compressed else shape
+        if owner.is_compressed:
+            packing = self.storages[owner.parameter].packing
+            shape, notes = packing.shape, (*notes, *packing.notes)
         add_layer(self._layers, Layer(owner.name, owner.parameter, shape, recipe, reason, notes))
         if ORIGIN in weight.meta:
             self.positions[owner.parameter] = weight.meta[ORIGIN].position

@@ -26,6 +26,10 @@ def retract(module: nn.Module, extension: Extension) -> None:
     module.__class__ = _subclass(*_without(type(module), extension))
 
 
+def plain_class(module: nn.Module) -> type:
+    return vars(type(module)).get(_RECIPE, (type(module),))[0]
+
+
 def blank(plain: Any, extensions: tuple[tuple[Extension, tuple[Any, ...]], ...]) -> nn.Module:
     """The instance that a pickle or a copy fills."""
     return object.__new__(_subclass(plain, extensions))

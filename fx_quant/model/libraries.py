@@ -59,6 +59,21 @@ class Library:
         """The attributes that the model takes from those files. `read` gives None for a missing one."""
         return {}
 
+    def hub_names(self, model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The model's tensors as the library would save them, which may rename, split or join them."""
+        return tensors
+
+    def rebuilt(self, model: nn.Module, contents: Any) -> nn.Module | None:
+        """A model like `model`, from contents that have the hub's names, if the library converts those."""
+        return None
+
+    def loader(self, model_class: type) -> Callable[..., tuple[Any, Any]]:
+        """What loads the class: from it, a source, a config and options, to a model and its loading info."""
+        raise TypeError(
+            f"{model_class.__name__} is not a model class of transformers or diffusers. For any other "
+            "model, use fx_quant.compress or fx_quant.load."
+        )
+
     def initializer(self, module: nn.Module) -> Callable[[nn.Module], object] | None:
         """The function with which `module` initializes its submodules."""
         return None

@@ -15,8 +15,10 @@ from fx_quant.model.naming import ATTENTION, Names, Owner, Slot, closest
 from fx_quant.recipes import Recipe
 
 NEVER_RAN = "never reached the backend: it has not run, or it ran outside the compiled code"
-# A note that only informs, so it comes with no warning.
 BACKWARD_IN_16_BITS = "its backward products keep the model's own precision"
+DYNAMIC_INPUT_SCALES = "its input gets dynamic scales, in place of the checkpoint's static one"
+# These notes only inform, so they come with no warning.
+QUIET_NOTES = BACKWARD_IN_16_BITS, DYNAMIC_INPUT_SCALES
 # `torch.compile(model)` compiles calls of the model itself, and passes any other method through.
 OTHER_METHODS = (
     "For a method other than forward, such as generate() or encode(), use fx_quant.compile(model)."
@@ -170,8 +172,7 @@ def report(model: nn.Module) -> Report:
 
 
 def _never_ran(names: Names, owner: Owner, weight: Tensor) -> Layer:
-    notes = (
-        (f"compressed as {names.storages[owner.parameter].packing.recipe}",) if owner.is_compressed else ()
-    )
+    storage = names.storages.get(owner.parameter)
+    notes = () if storage is None else (f"compressed as {storage.packing.recipe}", *storage.packing.notes)
     reason = names.obstacle(owner) or NEVER_RAN
     return Layer(owner.name, owner.parameter, names.shape(owner, weight), None, reason, notes)

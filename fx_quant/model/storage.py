@@ -7,7 +7,7 @@ shows the stored tensors, which the passes hand straight to the GEMM.
 import functools
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -42,6 +42,7 @@ class Packing:
     recipe: Recipe
     shape: tuple[int, ...]
     is_transposed: bool = False
+    notes: tuple[str, ...] = field(default=(), compare=False)  # For the report.
 
     @property
     def is_stack(self) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fx_quant._base import checks
+from fx_quant._base.fallbacks import Announcer
 from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.inductor import inductor_settings
 from fx_quant._base.torch_api.modules import compiled_inner
@@ -233,7 +234,12 @@ def _is_method(value: object, module: nn.Module, function: object) -> bool:
 
 @dynamo.never_compile_alone
 def _enter(module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if _is_exporting() or (torch.compiler.is_dynamo_compiling() and _is_traced_for_us()):
+    if _is_exporting():
+        compiler = compiler_of(module)
+        if compiler is not None:
+            _announce_export(compiler.backend.config.strict)
+        return inner(module, *args, **kwargs)
+    if torch.compiler.is_dynamo_compiling() and _is_traced_for_us():
         return inner(module, *args, **kwargs)
     if not torch.compiler.is_dynamo_compiling() and _is_overruled(module):
         return _call(module, inner, *args, **kwargs)
@@ -256,6 +262,12 @@ def _call(self: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: A
 @dynamo.never_compile_alone
 def _is_exporting() -> bool:
     return torch.compiler.is_exporting()  # Traced, this is always true in older versions.
+
+
+@torch.compiler.assume_constant_result
+@dynamo.never_compile_alone
+def _announce_export(is_strict: bool) -> None:
+    Announcer(is_strict)("torch.export sees the model in its own precision. Use fx_quant.export instead.")
 
 
 @torch.compiler.assume_constant_result

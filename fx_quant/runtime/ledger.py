@@ -69,7 +69,7 @@ class Ledger:
         self._add(outcome.run, outcome.slots)
         self._model_weights = outcome.model_weights or self._model_weights
         for note in (note for layer in outcome.run.layers for note in layer.notes):
-            if note != reporting.BACKWARD_IN_16_BITS:
+            if note not in reporting.QUIET_NOTES:
                 self.announce.warn(f"{note}.")  # The spec asks for this, so it is no error even if strict.
         for message in outcome.fallbacks:
             self.announce(message)

@@ -36,13 +36,14 @@ class Rewritten:
     positions: dict[str, int]  # Of each layer's weight.
     fallbacks: list[str]
 
+    def prepared(self, args: Sequence[Any]) -> list[Tensor]:
+        """The graph's first inputs, computed from the weights among `args` with no cache."""
+        arguments, steps = [*args, *self.given], self.hoisted.preparations
+        return [each for step in steps for each in step.run([arguments[i] for i in step.positions])]
+
     def __call__(self, *args: Any) -> Any:
-        """Run it eagerly, through the ops' references and with no cache."""
-        arguments = [*args, *self.given]
-        prepared = [step.run([arguments[i] for i in step.positions]) for step in self.hoisted.preparations]
-        return self.gm.forward(
-            *(each for part in prepared for each in part), *(args[i] for i in self.hoisted.kept)
-        )
+        """Run it eagerly, through the ops' references."""
+        return self.gm.forward(*self.prepared(args), *(args[i] for i in self.hoisted.kept))
 
 
 def rewrite(

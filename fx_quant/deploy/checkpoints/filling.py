@@ -18,6 +18,10 @@ from fx_quant.model.storage import Storage, set_weight
 Held = Tensor | Storage
 
 
+class Mismatch(ValueError):
+    """The checkpoint's tensors have other names than the model's."""
+
+
 def fill(model: nn.Module, contents: Contents, device: torch.device | None) -> None:
     slots = list(slots_of(model))
     offered: dict[str, Held] = {**contents.tensors, **contents.storages}
@@ -57,10 +61,7 @@ def _match(slots: list[Slot], offered: dict[str, Held], transient: set[str]) -> 
         if not found:
             missing.append(slot.name)
             continue
-        if _shape(found[0]) != _shape(slot.held):
-            raise ValueError(
-                f"{slot.name} is {_shape(found[0])} there, and {_shape(slot.held)} in the model."
-            )
+        check_shape(slot.name, _shape(found[0]), _shape(slot.held))
         if not all(_is_same(found[0], other) for other in found[1:]):
             raise ValueError(
                 f"{slot.name} is tied to another weight in the model, but differs from it there."
@@ -68,13 +69,21 @@ def _match(slots: list[Slot], offered: dict[str, Held], transient: set[str]) -> 
         if isinstance(found[0], Storage) and slot.attribute in own_buffers(slot.module):
             raise ValueError(f"{slot.name} is a compressed weight there, and a buffer in the model.")
         sources[slot.name] = found[0]
-    unknown = sorted(offered.keys() - names - transient)
+    check_names(missing, sorted(offered.keys() - names - transient))
+    return sources
+
+
+def check_shape(name: str, found: tuple[int, ...], needed: tuple[int, ...]) -> None:
+    if found != needed:
+        raise ValueError(f"{name} is {found} there, and {needed} in the model.")
+
+
+def check_names(missing: list[str], unknown: list[str]) -> None:
     complaints = [f"it lacks {_some(missing)}."] if missing else []
     if unknown:
         complaints.append(f"the model has no {_some(unknown)}.{checks.suggestion(unknown[0], missing)}")
     if complaints:
-        raise ValueError(" Also, ".join(complaints))
-    return sources
+        raise Mismatch(" Also, ".join(complaints))
 
 
 def _copy_for(slot: Slot, source: Held, device: torch.device | None) -> Held:

@@ -74,10 +74,15 @@ def entry_of(folder: Path, stem: str) -> Path:
 
 
 def read(folder: Path, stem: str) -> tuple[Tensors, Metadata]:
+    single, index = _entries(folder, stem)
+    return read_files([single] if single.exists() else listed_in(index))
+
+
+def read_files(paths: list[Path]) -> tuple[Tensors, Metadata]:
     """The tensors are mapped from their files, so they take no memory until they are read."""
     tensors: Tensors = {}
     first: Metadata | None = None
-    for path in _shards(folder, stem):
+    for path in paths:
         with files.reading(path), safetensors.safe_open(path, "pt") as file:
             metadata, names = file.metadata() or {}, file.keys()
             first = metadata if first is None else first
@@ -96,16 +101,15 @@ def read_json(path: Path) -> dict[str, Any]:
     raise ValueError(f"{path} is truncated, or is not a JSON object.")
 
 
-def _entries(folder: Path, stem: str) -> tuple[Path, Path]:
-    return folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
+def entry_names(stem: str) -> tuple[str, str]:
+    return f"{stem}.safetensors", f"{stem}.safetensors.index.json"
 
 
-def _shards(folder: Path, stem: str) -> list[Path]:
-    single, index = _entries(folder, stem)
-    return [single] if single.exists() else _listed_in(index)
+def _entries(folder: Path, stem: str) -> list[Path]:
+    return [folder / name for name in entry_names(stem)]
 
 
-def _listed_in(index: Path) -> list[Path]:
+def listed_in(index: Path) -> list[Path]:
     locations = read_json(index).get("weight_map")
     if not isinstance(locations, dict) or not locations:
         raise ValueError(f"{index} has no weight_map.")

@@ -1,160 +1,189 @@
-"""The two FP8 layouts of the Hugging Face hub, which config.json's `quantization_config` tells apart."""
+"""A model's contents in a layout of the Hugging Face hub, under the names that its library saves."""
 
+import json
 from collections import Counter
-from typing import Any
+from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from fx_quant import recipes
 from fx_quant._base.fallbacks import Announcer
 from fx_quant.config.calibration import effects_of
+from fx_quant.deploy.checkpoints import hub_layers, schemes
 from fx_quant.deploy.checkpoints.contents import Contents, first_names
-from fx_quant.deploy.checkpoints.folders import Tensors
-from fx_quant.deploy.checkpoints.ownership import CONFIG
-from fx_quant.model.naming import Names
+from fx_quant.deploy.checkpoints.folders import Metadata, Tensors
+from fx_quant.deploy.checkpoints.native import blaming_the_manifest
+from fx_quant.deploy.checkpoints.rows import NotRows, Rows, as_rows
+from fx_quant.deploy.checkpoints.schemes import Settings
+from fx_quant.model.libraries import library_of
+from fx_quant.model.naming import ROUTER, Names, unwrap
 from fx_quant.model.storage import Packing, Storage
 from fx_quant.numerics.references import FLOAT_DTYPES
-from fx_quant.numerics.scales import SMALLEST_SCALE
-from fx_quant.recipes import Recipe
+from fx_quant.recipes import Recipe, tables
 
-SETTINGS = "quantization_config"
-
-# For each `quant_method`, the suffix that turns a weight's name into its scale's name.
-_SCALE_SUFFIXES = {"compressed-tensors": "_scale", "fp8": "_scale_inv"}
-LAYOUTS = tuple(_SCALE_SUFFIXES)
-
-_FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
-_PER_CHANNEL = _FLOAT8 | {"strategy": "channel", "dynamic": False}
-_PER_TOKEN = _FLOAT8 | {"strategy": "token", "dynamic": True}
-_BLOCK = [128, 128]
-
-Settings = dict[str, Any]
+# In the files' metadata, for the options that the layout has no words for, such as fast_accum.
+_RECIPE = "fx_quant_recipe"
+_KV_SCALES = {"k_scale", "v_scale", "q_scale", "kv_scale", "prob_scale"}
+# vLLM runs each of these sets as one layer.
+_FUSED = {"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"}
 
 
-def pack(contents: Contents, model: nn.Module, layout: str) -> tuple[Tensors, Settings]:
-    names, contents = Names(model), _with_plain_experts(contents, layout)
-    first = first_names(contents.tensors)
-    kept = [name for name in contents.tensors if first[name] == name and name not in contents.transient]
-    tensors = {name: contents.tensors[name] for name in kept}
-    # Not only nn.Linears: a loader would take stacked experts to be quantized too.
-    linears = [owner for owner, _ in names.matrices if owner.is_linear]
-    left_alone = list(dict.fromkeys(each.name for each in linears if each.parameter not in contents.storages))
-    quantizes_inputs = next(iter(contents.storages.values())).packing.recipe.forward.left is not None
-    settings = _settings(layout, left_alone, quantizes_inputs=quantizes_inputs)
-    recipe = _recipe(settings)
+class DoesNotFit(ValueError):
+    def __init__(self, layout: str, name: str, obstacle: str) -> None:
+        super().__init__(f"The {layout} layout cannot hold {name}, which {obstacle}. The native layout can.")
+
+
+def pack(
+    contents: Contents, model: nn.Module, layout: str, *, is_exact: bool
+) -> tuple[Tensors, Metadata, Settings]:
+    """With `is_exact`, everything comes back bit for bit, or this raises `DoesNotFit`."""
+    names, first = Names(model), next(iter(contents.storages.values())).packing.recipe
+    recipe = schemes.nearest_recipe(first, layout)
     for name, storage in contents.storages.items():
-        path, _, attribute = name.rpartition(".")
-        if attribute != "weight" or not isinstance(names.modules[path], nn.Linear):
-            obstacle = "is not the weight of an nn.Linear"
-        elif _operands(storage.packing.recipe) != _operands(recipe):
-            obstacle = f"is compressed as {storage.packing.recipe}, not as {recipe}"
-        elif storage.calibration:
-            obstacle = f"is {effects_of(storage.calibration)[0]}"
-        else:
-            scale = storage.scale if layout == "fp8" else _narrowed(storage.scale, storage.dtype)
-            tensors |= {name: storage.data, name + _SCALE_SUFFIXES[layout]: scale}
-            continue
-        raise ValueError(f"The {layout} layout cannot hold {name}, which {obstacle}. The native layout can.")
-    return tensors, settings
-
-
-def _with_plain_experts(contents: Contents, layout: str) -> Contents:
-    stacks = {name: storage for name, storage in contents.storages.items() if storage.packing.is_stack}
-    others = {name: storage for name, storage in contents.storages.items() if name not in stacks}
-    if not others:
-        raise ValueError(f"The {layout} layout cannot hold compressed experts. The native layout can.")
-    if stacks:
-        Announcer(strict=False)(
-            f"the {layout} layout cannot hold compressed experts, so those such as {next(iter(stacks))} are "
-            "written dequantized, at their full size. The native layout keeps them compressed."
+        obstacle = _obstacle(name, storage, names, recipe)
+        if obstacle or (is_exact and storage.packing.recipe != first):
+            raise DoesNotFit(layout, name, obstacle or "has other options than the first layer")
+    renamed = _renamed(contents, model, layout)
+    if whole := [
+        each for each in renamed.values() if isinstance(each, Rows) and (each.dim() > 2 or each.is_transposed)
+    ]:
+        contents = _dequantized(
+            contents, {origin for each in whole for origin in each.origins()}, layout, is_exact
         )
-    plain = {name: storage.dequantized().cpu().contiguous() for name, storage in stacks.items()}
-    return Contents(contents.tensors | plain, others, contents.transient)
+        renamed = _renamed(contents, model, layout)
+    tensors, is_read_by_a_library = {}, bool(library_of(type(unwrap(model))).settings(unwrap(model)))
+    for name, tensor in renamed.items():
+        if isinstance(tensor, Rows):
+            storage = tensor.stored()
+            if obstacle := _obstacle_in_the_file(name, storage.packing, recipe, is_read_by_a_library):
+                raise DoesNotFit(layout, name, obstacle)
+            parts = hub_layers.write(storage, layout, is_exact=is_exact)
+            tensors |= {name.removesuffix("weight") + part: stored for part, stored in parts.items()}
+        elif not tensor.is_meta:
+            tensors[name] = tensor
+    is_uniform = all(each.packing.recipe == first for each in contents.storages.values())
+    metadata = {_RECIPE: json.dumps(tables.describe(first))} if is_uniform and first != recipe else {}
+    return tensors, metadata, schemes.describe(recipe, layout, _left_alone(contents, names, renamed))
 
 
-def unpack(tensors: Tensors, config: Settings, model: nn.Module) -> Contents:
-    settings = config.get(SETTINGS)
-    if not isinstance(settings, dict):
-        raise ValueError(f"{CONFIG} has no {SETTINGS}. Load such a model as usual, and compress it.")
-    recipe, suffix = _recipe(settings), _SCALE_SUFFIXES[settings["quant_method"]]
-    codes = {name: tensors.pop(name) for name in list(tensors) if tensors[name].dtype == torch.float8_e4m3fn}
-    scales = {name: tensors.pop(name + suffix, None) for name in codes}
+def unpack(tensors: Tensors, metadata: Metadata, settings: Settings, dtype: torch.dtype) -> Contents:
+    """The names stay those of the files. `dtype` is the weights', if no other tensor tells."""
+    scheme = schemes.interpret(settings)
+    if _RECIPE in metadata:
+        with blaming_the_manifest("model"):
+            own = tables.resolve_recipe(tables.recipe(json.loads(metadata[_RECIPE])))
+        if own is not None and schemes.operands_of(own) == schemes.operands_of(scheme.recipe):
+            scheme = replace(scheme, recipe=own)
+    layers = {}
+    for name in [name for name in tensors if _is_quantized(name, tensors)]:
+        layer = name[: name.rfind(".") + 1]
+        layers[layer] = {
+            part: tensors.pop(layer + part) for part in hub_layers.PARTS if layer + part in tensors
+        }
+    if stray := next((name for name, each in tensors.items() if each.dtype == torch.float8_e4m3fn), None):
+        raise ValueError(f"{stray} is in FP8, but is not the weight of a linear.")
+    if unused := [
+        name for name in tensors if name.rpartition(".")[2] in _KV_SCALES and tensors[name].numel() == 1
+    ]:
+        Announcer(strict=False)(
+            f"the KV cache stays in the model's precision, so {unused[0]} and its like are not used."
+        )
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in unused}
     sizes: Counter[torch.dtype] = Counter()
     for tensor in tensors.values():
         sizes[tensor.dtype] += tensor.numel()
-    # The layouts do not record a weight's type, so it takes that of its neighbours, or else the model's.
-    dtypes = [dtype for dtype, _ in sizes.most_common()] + [weight.dtype for weight in model.parameters()]
-    dtype = next((dtype for dtype in dtypes if dtype in FLOAT_DTYPES), torch.float32)
-    storages = {}
-    for name, data in codes.items():
-        scale = scales[name]
-        if scale is None or scale.dtype not in FLOAT_DTYPES or data.dim() != 2:
-            raise ValueError(f"{name} is in FP8, but is no matrix with a floating-point {name}{suffix}.")
-        packing, parts = (
-            Packing(recipe, (data.shape[0], data.shape[1])),
-            {"data": data, "scale": scale.float()},
-        )
-        packing.check(name, parts)
-        storages[name] = Storage(packing, dtype, **parts)
+    # The layouts do not record a weight's type, so it takes that of its neighbours.
+    dtype = next((each for each, _ in sizes.most_common() if each in FLOAT_DTYPES), dtype)
+    storages = {
+        f"{layer}weight": hub_layers.read(layer, parts, scheme, dtype) for layer, parts in layers.items()
+    }
     return Contents(tensors, storages)
 
 
-def _settings(layout: str, left_alone: list[str], *, quantizes_inputs: bool) -> Settings:
-    if layout == "fp8":
-        own = {
-            "activation_scheme": "dynamic",
-            "weight_block_size": _BLOCK,
-            "modules_to_not_convert": left_alone,
-        }
-        return {"quant_method": layout, "fmt": "e4m3", **own}
-    inputs = _PER_TOKEN if quantizes_inputs else None
-    return {
-        "quant_method": layout,
-        "format": "float-quantized",
-        "quantization_status": "compressed",
-        "config_groups": {
-            "group_0": {"targets": ["Linear"], "weights": _PER_CHANNEL, "input_activations": inputs}
-        },
-        "ignore": left_alone,
+def _is_quantized(name: str, tensors: Tensors) -> bool:
+    part = name.rpartition(".")[2]
+    return part == hub_layers.PACKED or (part == hub_layers.WEIGHT and tensors[name].itemsize == 1)
+
+
+def _obstacle(name: str, storage: Storage, names: Names, recipe: Recipe) -> str | None:
+    path, _, attribute = name.rpartition(".")
+    if not storage.packing.is_stack and (
+        attribute != "weight" or not isinstance(names.modules[path], nn.Linear)
+    ):
+        return "is not the weight of an nn.Linear"
+    if schemes.operands_of(storage.packing.recipe) != schemes.operands_of(recipe):
+        return f"is compressed as {storage.packing.recipe}, not as {recipe}"
+    return f"is {effects_of(storage.calibration)[0]}" if storage.calibration else None
+
+
+def _obstacle_in_the_file(
+    name: str, packing: Packing, recipe: Recipe, is_read_by_a_library: bool
+) -> str | None:
+    if name.rpartition(".")[2] != "weight":
+        return "is not stored as a linear's weight"
+    if schemes.operands_of(packing.recipe) != schemes.operands_of(recipe):
+        return "shares its tiles with the weight beside it"
+    across, along = recipe.forward.right.tile
+    # transformers infers a tile's size by division, and so misreads a shorter last one.
+    is_ragged = any(
+        tile and size > tile and size % tile
+        for size, tile in zip(packing.shape, (across, along), strict=True)
+    )
+    if is_read_by_a_library and (is_ragged or (across == 1 and packing.width % (along or 1))):
+        return f"is {packing.outputs} x {packing.width}, so that transformers would misread its last tile"
+    return None
+
+
+def _renamed(contents: Contents, model: nn.Module, layout: str) -> Tensors:
+    """A tensor that is stored under another name is there too, on the meta device."""
+    first, inner = first_names(contents.tensors), unwrap(model)
+    plain = {name: each.detach() for name, each in contents.tensors.items() if name not in contents.transient}
+    plain = {name: each if first[name] == name else each.to("meta") for name, each in plain.items()}
+    try:
+        return library_of(type(inner)).hub_names(inner, plain | as_rows(contents.storages))
+    except NotRows as error:
+        raise DoesNotFit(layout, type(inner).__name__, f"converts its weights: {error}".rstrip(".")) from None
+
+
+def _dequantized(contents: Contents, stacks: set[Storage], layout: str, is_exact: bool) -> Contents:
+    plain = {name: storage for name, storage in contents.storages.items() if storage in stacks}
+    others = {name: storage for name, storage in contents.storages.items() if storage not in stacks}
+    if is_exact or not others:
+        raise DoesNotFit(layout, next(iter(plain)), "the model's library does not store as separate linears")
+    Announcer(strict=False)(
+        f"the {layout} layout cannot hold these experts, so those such as {next(iter(plain))} are "
+        "written dequantized, at their full size. The native layout keeps them compressed."
+    )
+    values = {name: storage.dequantized().cpu().contiguous() for name, storage in plain.items()}
+    return Contents(contents.tensors | values, others, contents.transient)
+
+
+def _left_alone(contents: Contents, names: Names, renamed: Tensors) -> list[str]:
+    """transformers looks for a layer's name in the model, and vLLM for its name in the files."""
+    in_the_model = [
+        owner.name
+        for owner, _ in names.matrices
+        if (owner.is_linear or owner.role == ROUTER) and owner.parameter not in contents.storages
+    ]
+    tables = {
+        module.weight.data_ptr()
+        for name, module in names.modules.items()
+        if isinstance(module, nn.Embedding) and f"{name}.weight" not in contents.storages
     }
-
-
-def _recipe(settings: Settings) -> Recipe:
-    """Reject any setting that fx_quant does not implement, such as static input scales."""
-    _expect(settings, quant_method=LAYOUTS)
-    if settings["quant_method"] == "fp8":
-        _expect(settings, weight_block_size=[_BLOCK], activation_scheme=["dynamic", None])
-        _expect(settings, fmt=["e4m3", None], scale_fmt=["float", None])
-        return recipes.fp8_blockwise()
-    _expect(settings, format=["float-quantized", "naive-quantized"], kv_cache_scheme=[None])
-    _expect(settings, sparsity_config=[None, {}], transform_config=[None, {}])
-    groups = settings.get("config_groups")
-    groups = list(groups.values()) if isinstance(groups, dict) else []
-    for group in groups:
-        _expect(group, output_activations=[None])
-        _expect(group.get("weights"), **{key: [value] for key, value in _PER_CHANNEL.items()})
-        if group.get("input_activations"):
-            _expect(group["input_activations"], **{key: [value] for key, value in _PER_TOKEN.items()})
-    kinds = {bool(group.get("input_activations")) for group in groups}
-    if len(kinds) != 1:
-        raise ValueError(f"{CONFIG} must have config_groups that all quantize alike.")
-    return recipes.fp8_rowwise() if kinds.pop() else recipes.fp8_weight_only()
-
-
-def _expect(table: Any, **allowed: Any) -> None:
-    for key, values in allowed.items():
-        found = table.get(key) if isinstance(table, dict) else table
-        if not isinstance(table, dict) or found not in values:
-            options = " or ".join(map(repr, values))
-            raise ValueError(f"{CONFIG} has {found!r} for {key}, and fx_quant reads only {options}.")
-
-
-def _operands(recipe: Recipe) -> tuple[object, object]:
-    return recipe.forward.left, recipe.forward.right
-
-
-def _narrowed(scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """In the model's type, as the layout asks, unless fp16 would flush a row's scale towards zero."""
-    is_tiny = (scale < torch.finfo(dtype).tiny / 8) & (scale > SMALLEST_SCALE)
-    return scale if is_tiny.any() else scale.to(dtype)
+    in_the_files = [
+        name.removesuffix(".weight")
+        for name, each in renamed.items()
+        if name.endswith(".weight")
+        and each.dim() == 2
+        and not isinstance(each, Rows)
+        and each.data_ptr() not in tables
+    ]
+    for name in in_the_files:
+        parent, _, layer = name.rpartition(".")
+        siblings = next((each for each in _FUSED if layer in each), ())
+        if any(isinstance(renamed.get(f"{parent}.{each}.weight"), Rows) for each in siblings):
+            Announcer(strict=False)(
+                f"vLLM will refuse this checkpoint: it fuses {name}, left alone, with a quantized layer."
+            )
+            break
+    return list(dict.fromkeys([*in_the_model, *in_the_files]))

@@ -42,7 +42,7 @@ def pack(contents: Contents) -> tuple[Tensors, Metadata]:
 
 
 def unpack(tensors: Tensors, metadata: Metadata) -> Contents:
-    with _blaming_the_manifest():
+    with blaming_the_manifest(NATIVE_STEM):
         manifest = json.loads(metadata[_MANIFEST])
         version = manifest["version"]
     if version not in VERSIONS:
@@ -50,7 +50,7 @@ def unpack(tensors: Tensors, metadata: Metadata) -> Contents:
             f"{NATIVE_STEM}.safetensors has format version {reprlib.repr(version)}, and this release of "
             f"fx_quant reads versions up to {VERSIONS[-1]}. Upgrade fx_quant."
         )
-    with _blaming_the_manifest():
+    with blaming_the_manifest(NATIVE_STEM):
         storages = {name: _storage(name, layer, tensors) for name, layer in manifest["layers"].items()}
         for name, other in manifest["ties"].items():
             named: dict[str, Any] = storages if other in storages else tensors
@@ -59,13 +59,13 @@ def unpack(tensors: Tensors, metadata: Metadata) -> Contents:
 
 
 @contextlib.contextmanager
-def _blaming_the_manifest() -> Iterator[None]:
+def blaming_the_manifest(stem: str) -> Iterator[None]:
     """Any value in it may be of the wrong type or size. Deep nesting and torch both raise `RuntimeError`."""
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
         cause = textwrap.shorten(str(error) if type(error) is ValueError else repr(error), 300)
-        raise ValueError(f"the manifest in {NATIVE_STEM}.safetensors is damaged: {cause}") from None
+        raise ValueError(f"the manifest in {stem}.safetensors is damaged: {cause}") from None
 
 
 def _storage(name: str, layer: dict[str, Any], tensors: Tensors) -> Storage:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fx_quant._base.fallbacks import Announcer
-from fx_quant.deploy.checkpoints.contents import Slot
+from fx_quant.deploy.checkpoints.contents import Contents, Slot, slots_of
 from fx_quant.model.libraries import library_of
 
 NO_VALUE = "{} is on the meta device and in no checkpoint file. Build that tensor on a real device."
@@ -36,6 +36,20 @@ def value_for(slot: Slot, saved: Tensor | None, model: nn.Module, announce: Anno
     source = "the model held" if saved is None else "was saved"
     announce(f"{slot.name} is recomputed from the model's settings, which give other values than {source}.")
     return initial
+
+
+def restore(model: nn.Module, contents: Contents) -> None:
+    """Give a model that is loaded already the values that were saved, which a cast may have rounded."""
+    announce = Announcer(strict=False)
+    for slot in list(slots_of(model)):
+        saved = contents.tensors.get(slot.name)
+        if (
+            slot.is_transient
+            and isinstance(slot.held, Tensor)
+            and saved is not None
+            and saved.shape == slot.held.shape
+        ):
+            setattr(slot.module, slot.attribute, value_for(slot, saved, model, announce).to(slot.held.device))
 
 
 def _initial_value(slot: Slot, model: nn.Module) -> Tensor | None:

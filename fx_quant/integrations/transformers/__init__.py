@@ -5,8 +5,10 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
+from fx_quant.deploy import pretrained
+from fx_quant.deploy.checkpoints import schemes
+from fx_quant.model import extensions
 from fx_quant.model.libraries import Library, Table
-from fx_quant.model.storage import Storage
 
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
 _LOOP = (
@@ -52,8 +54,28 @@ class Transformers(Library):
         return _LOOP if private.loops_over_experts(module) else None
 
     def after_compress(self, module: nn.Module) -> None:
-        if _is_pretrained(module) and any(isinstance(each, Storage) for each in module.modules()):
-            vars(module)["save_pretrained"] = refuse_saving
+        if _is_pretrained(module) and pretrained.is_compressed(module):
+            vars(module).pop("save_pretrained", None)
+            extensions.extend(module, model_members)
+
+    def hub_names(self, model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        from fx_quant.integrations.transformers import private
+
+        return private.as_saved(model, tensors) if _is_pretrained(model) else tensors
+
+    def rebuilt(self, model: Any, contents: Any) -> nn.Module | None:
+        from fx_quant.integrations.transformers import loading
+
+        if not _is_pretrained(model):
+            return None
+        dtype = next((each.dtype for each in contents.storages.values()), model.dtype)
+        return loading.assemble(extensions.plain_class(model), model.config, contents, {"dtype": dtype})[0]
+
+    def loader(self, model_class: type) -> Callable[..., tuple[Any, Any]]:
+        from fx_quant.integrations.transformers import loading
+
+        is_model = hasattr(model_class, "from_config") or hasattr(model_class, "base_model_prefix")
+        return loading.load if is_model else super().loader(model_class)
 
     def mask_argument(self, model: nn.Module) -> str:
         return "decoder_attention_mask" if _is_encoder_decoder(model) else "attention_mask"
@@ -81,10 +103,27 @@ class Transformers(Library):
 LIBRARY = Transformers()
 
 
+def model_members(plain: Any) -> dict[str, Any]:
+    """What the class of a compressed model gains."""
+
+    def save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        from fx_quant.integrations.transformers import private
+
+        # With an adapter, transformers saves that alone.
+        if private.has_adapter(model) or not pretrained.is_compressed(model):
+            return plain.save_pretrained(model, save_directory, *args, **kwargs)
+        pretrained.save_pretrained(
+            model, (schemes.FP8, schemes.COMPRESSED_TENSORS), save_directory, *args, **kwargs
+        )
+        return private.save_own_code(model, save_directory)
+
+    return {"save_pretrained": save_pretrained}
+
+
 def refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:
+    """What the first release's pickles have in the place of `save_pretrained`."""
     raise RuntimeError(
-        "save_pretrained would write a checkpoint that loads with random weights in place of the compressed "
-        "ones. Use fx_quant.save(model, dir), with layout='compressed-tensors' or 'fp8' for transformers."
+        "save_pretrained would lose this unpickled model's compressed weights. Use fx_quant.save(model, dir)."
     )
 
 

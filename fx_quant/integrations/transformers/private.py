@@ -2,9 +2,10 @@
 
 import contextlib
 import inspect
+import os
 from typing import Any
 
-from transformers import GenerationMixin
+from transformers import GenerationMixin, core_model_loading, dynamic_module_utils
 
 # The decoding loop for greedy search and sampling, and the step that runs an encoder.
 SAMPLE = "_sample"
@@ -31,6 +32,22 @@ def attention_of(model: Any) -> str:
 
 def loops_over_experts(experts: Any) -> bool:
     return getattr(getattr(experts, "config", None), "_experts_implementation", "") in ("eager", None)
+
+
+def as_saved(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    """Renamed, split and joined as `save_pretrained` does it."""
+    return core_model_loading.revert_weight_conversion(model, tensors)
+
+
+def has_adapter(model: Any) -> bool:
+    return bool(model._hf_peft_config_loaded)
+
+
+def save_own_code(model: Any, folder: Any) -> None:
+    """The source files of a model that came with remote code."""
+    if model._auto_class is not None and os.path.isdir(folder):
+        for each in (model, model.config):
+            dynamic_module_utils.custom_object_save(each, folder)
 
 
 def pad_token(generation_config: Any) -> Any:

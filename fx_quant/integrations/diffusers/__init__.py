@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -9,19 +10,32 @@ import torch
 from torch import nn
 
 from fx_quant._base.torch_api import dynamo
+from fx_quant.deploy import pretrained
 from fx_quant.integrations.frames import frame_for
 from fx_quant.model import extensions
-from fx_quant.model.libraries import Library, Offloader
-from fx_quant.model.storage import Storage, storages_of
+from fx_quant.model.libraries import Library, Offloader, Table
+from fx_quant.model.storage import storages_of
 
 _REGISTRY, _GROUP_HOOK = "_diffusers_hook", "group_offloading"
 
 
 class Diffusers(Library):
     def after_compress(self, module: nn.Module) -> None:
-        is_model = any(kind.__name__ == "ModelMixin" for kind in type(module).__mro__)
-        if is_model and _is_compressed(module):
+        if _is_model(type(module)) and pretrained.is_compressed(module):
             extensions.extend(module, model_members)
+
+    def settings(self, model: Any) -> dict[str, Table]:
+        return {"config.json": json.loads(model.to_json_string())} if _is_model(type(model)) else {}
+
+    def loader(self, model_class: type) -> Callable[..., tuple[Any, Any]]:
+        from fx_quant.integrations.diffusers import loading
+
+        if not _is_model(model_class) and model_class.__name__ != "AutoModel":
+            raise TypeError(
+                f"{model_class.__name__} is not a model class. For a pipeline, load its transformer with "
+                "subfolder='transformer', and pass that to the pipeline's own from_pretrained."
+            )
+        return loading.load
 
 
 class GroupOffloading(Offloader):
@@ -47,19 +61,18 @@ def model_members(plain: type[nn.Module]) -> dict[str, Any]:
                 if storages_of(module):
                     OFFLOADER.adopt(module)
 
+    # A pipeline passes on only the options that this signature names.
+    @functools.wraps(plain.save_pretrained)  # type: ignore[attr-defined]
     def save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not _is_compressed(model):  # A new instance of the same class.
+        if not pretrained.is_compressed(model):  # A new instance of the same class.
             return plain.save_pretrained(model, *args, **kwargs)  # type: ignore[attr-defined]
-        raise RuntimeError(
-            "save_pretrained would write a checkpoint that loads without the compressed weights. Use "
-            "fx_quant.save(model, dir)."
-        )
+        return pretrained.save_pretrained(model, (), *args, **kwargs)
 
     return {"__setattr__": assign, "save_pretrained": save_pretrained}
 
 
-def _is_compressed(module: nn.Module) -> bool:
-    return any(isinstance(each, Storage) for each in module.modules())
+def _is_model(kind: type) -> bool:
+    return any(each.__name__ == "ModelMixin" for each in kind.__mro__)
 
 
 def _group_hook(module: nn.Module) -> Any:
@@ -73,7 +86,7 @@ def _restore_after_streaming(module: nn.Module) -> None:
     if hook is None or hook.group.stream is None:
         return
     group = hook.group
-    if any(map(_is_compressed, group.modules)):
+    if any(map(pretrained.is_compressed, group.modules)):
         members = nn.ModuleList(group.modules)
         # It also looks at its first parameter to see whether it is loaded, and a layer may have none.
         group.parameters = [*group.parameters, *members.parameters(), *members.buffers()]

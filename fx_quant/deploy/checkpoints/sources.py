@@ -1,0 +1,58 @@
+"""Where a checkpoint's files come from: a folder, or a name on the Hugging Face hub."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from fx_quant.deploy import checkpoints
+from fx_quant.deploy.checkpoints import folders
+from fx_quant.deploy.checkpoints.ownership import CONFIG
+
+_DOWNLOAD_OPTIONS = "cache_dir", "force_download", "local_files_only", "revision", "token"
+
+
+class Source:
+    def __init__(self, name: str | os.PathLike[str], options: dict[str, Any]) -> None:
+        """Takes the arguments that say where the files are out of `options`."""
+        self.name = os.fspath(name)
+        self.options = {key: options.pop(key) for key in (*_DOWNLOAD_OPTIONS, "subfolder") if key in options}
+        config = self.fetch(CONFIG)
+        if config is None:
+            is_pipeline = self.fetch("model_index.json") is not None
+            advice = " For a pipeline, name its model, as in subfolder='transformer'." if is_pipeline else ""
+            raise FileNotFoundError(f"{self} has no {CONFIG}.{advice}")
+        self.folder = config.parent
+
+    def __str__(self) -> str:
+        return "/".join(filter(None, (self.name, self.options.get("subfolder"))))
+
+    def fetch(self, file: str) -> Path | None:
+        """The file's path on this machine, or None if the source has no such file."""
+        if Path(self.name).is_dir():
+            return path if (path := Path(str(self), file)).is_file() else None
+        if Path(self.name).is_absolute() or self.name.startswith("."):
+            raise FileNotFoundError(f"There is no folder {self.name}.")
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, file, **self.options))
+        except errors.EntryNotFoundError:
+            return None
+
+    def fetch_weights(self, single: str, index: str) -> list[Path]:
+        """The one file, or else the shards that `index` lists, or else none."""
+        if path := self.fetch(single):
+            return [path]
+        shards = folders.listed_in(path) if (path := self.fetch(index)) else []
+        return [self.fetch(shard.name) or shard for shard in shards]
+
+    def fetch_if_quantized(self) -> bool:
+        """Whether the checkpoint is quantized already. If so, `folder` now holds all of it."""
+        self.fetch(checkpoints.MODELOPT_CONFIG)
+        if self.fetch_weights(*folders.entry_names(folders.NATIVE_STEM)):
+            return True
+        if (settings := checkpoints.hub_settings(self.folder)) is None:
+            return False
+        checkpoints.schemes.interpret(settings)  # Before a long download.
+        self.fetch_weights(*folders.entry_names(folders.HUB_STEM))
+        return True

@@ -1,0 +1,85 @@
+"""`from_pretrained`, and the `save_pretrained` of a compressed model, for Hugging Face's libraries."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from fx_quant._base import checks
+from fx_quant.config import Config
+from fx_quant.deploy import checkpoints
+from fx_quant.deploy.checkpoints.contents import contents_of
+from fx_quant.deploy.checkpoints.sources import Source
+from fx_quant.model.libraries import library_of
+from fx_quant.model.storage import Storage
+
+# The libraries' options that a compressed model's files can have only one way.
+_FIXED = {"variant": None, "safe_serialization": True, "save_original_format": True, "push_to_hub": False}
+_FIXED |= {"save_peft_format": True, "use_flashpack": False, "token": None}
+
+
+def from_pretrained(
+    model_class: type, source: str | os.PathLike[str], cfg: Config | None = None, **kwargs: Any
+) -> Any:
+    """A compressed model of a class from transformers or diffusers, from a hub name or a folder.
+
+    A checkpoint is compressed as `cfg` says while it loads, one weight at a time. One that is quantized
+    already opens as stored. `kwargs` are those of the class's own `from_pretrained`.
+    """
+    checks.instance("model_class", model_class, type, "a class, such as transformers.AutoModelForCausalLM")
+    checks.instance("source", source, str | os.PathLike, "a name on the hub, or a folder")
+    checks.instance("cfg", cfg, Config | None, "a Config or None")
+    for option in ("quantization_config", "state_dict", "gguf_file"):
+        if kwargs.get(option) is not None:
+            raise TypeError(
+                f"fx_quant.from_pretrained reads and quantizes the weights itself, so it takes no {option}."
+            )
+    load, wants_info = library_of(model_class).loader(model_class), kwargs.pop("output_loading_info", False)
+    place = Source(source, kwargs)
+    with checkpoints.loading(place):
+        model, info = load(model_class, place, cfg, kwargs)
+    return (model, info) if wants_info else model
+
+
+def is_compressed(model: nn.Module) -> bool:
+    return any(isinstance(each, Storage) for each in model.modules())
+
+
+def save_pretrained(
+    model: nn.Module,
+    layouts: tuple[str, ...],
+    save_directory: str | os.PathLike[str],
+    is_main_process: bool = True,
+    *,
+    state_dict: Mapping[str, Tensor] | None = None,
+    max_shard_size: int | str | None = None,
+    **others: Any,
+) -> None:
+    for option, value in others.items():
+        if option not in _FIXED or value != _FIXED[option]:
+            raise TypeError(f"A compressed model's save_pretrained cannot take {option}={value!r}.")
+    shard_bytes, contents = _bytes_in(max_shard_size or checkpoints.SHARD_BYTES), contents_of(model)
+    if state_dict is not None:
+        _check_is_the_models(state_dict, model)
+    if is_main_process:
+        checkpoints.save_exactly(model, contents, Path(save_directory), shard_bytes, layouts)
+
+
+def _check_is_the_models(state_dict: Mapping[str, Tensor], model: nn.Module) -> None:
+    """A Trainer may pass the model's own."""
+    own = model.state_dict()
+    for name in sorted(own.keys() | state_dict.keys()):
+        if name not in own or name not in state_dict or not own[name].cpu().equal(state_dict[name].cpu()):
+            raise ValueError(
+                f"state_dict differs from the compressed model in {name}. Load it into the model first."
+            )
+
+
+def _bytes_in(size: int | str) -> int:
+    if found := re.fullmatch(r"\s*(\d+\.?\d*)\s*([KMGT])(I?)B\s*", str(size).upper()):
+        size = int(float(found[1]) * (1024 if found[3] else 1000) ** ("KMGT".index(found[2]) + 1))
+    checks.positive("max_shard_size", size)
+    return int(size)

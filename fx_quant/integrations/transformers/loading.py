@@ -1,0 +1,197 @@
+"""`fx_quant.from_pretrained`, through transformers' own loader. It holds compressed weights as `Rows`."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from fx_quant.config import Config, or_default
+from fx_quant.deploy import checkpoints
+from fx_quant.deploy.checkpoints import folders, transients
+from fx_quant.deploy.checkpoints.contents import Contents, slots_of
+from fx_quant.deploy.checkpoints.filling import check_names, check_shape
+from fx_quant.deploy.checkpoints.rows import Rows, as_rows
+from fx_quant.deploy.checkpoints.schemes import SETTINGS
+from fx_quant.deploy.checkpoints.sources import Source
+from fx_quant.deploy.compression import Job, Plan, compress
+from fx_quant.model import libraries
+from fx_quant.model.naming import Names
+from fx_quant.model.storage import Storage, set_weight
+from fx_quant.numerics.formats import FORMATS
+
+_METHOD = "fx_quant_while_loading"
+# A config would take these for its own settings.
+_FOR_THE_MODEL = "dtype", "torch_dtype", "attn_implementation", "experts_implementation"
+
+
+def load(kind: Any, source: Source, config: Config | None, options: dict[str, Any]) -> tuple[Any, Any]:
+    options = {"trust_remote_code": False} | options
+    if not source.fetch_if_quantized():
+        return _quantizing(kind, source, or_default(config), options)
+    contents = checkpoints.read(source.folder, torch.float32)
+    settings, options = _settings(kind, source, options)
+    model, info = assemble(kind, settings, contents, options)
+    model.name_or_path = model.config.name_or_path = source.name
+    transients.restore(model, contents)
+    if "generation_config" not in options:
+        restored = libraries.library_of(kind).restored(
+            model, lambda name: (path := source.fetch(name)) and folders.read_json(path)
+        )
+        vars(model).update(restored)
+    return (model if config is None else compress(model, config)), info
+
+
+def assemble(kind: Any, settings: Any, contents: Contents, options: dict[str, Any]) -> tuple[Any, Any]:
+    """The model of a quantized checkpoint, whose tensors have either the hub's names or the model's."""
+    settings = copy.deepcopy(settings)
+    for each in (settings, settings.get_text_config(decoder=True)):
+        vars(each).pop(SETTINGS, None)
+    if not issubclass(kind, transformers.PreTrainedModel):  # An Auto class cannot load without a path.
+        with torch.device("meta"):
+            blank = kind.from_config(copy.deepcopy(settings), trust_remote_code=options["trust_remote_code"])
+        kind = type(blank)
+        settings = settings if type(blank.config) is type(settings) else settings.get_text_config()
+    state = {name: each for name, each in contents.tensors.items() if name not in contents.transient}
+    bits = max((FORMATS[each.packing.spec.format].bits for each in contents.storages.values()), default=16)
+    options = options | {"config": settings, "state_dict": state | as_rows(contents.storages)}
+    model, info = _through_the_loader(kind, None, _Request(None, bits), options)
+    # A head that the class lacks is no fault, but a block or a part of one is.
+    check_names(
+        [], sorted(name for name in info["unexpected_keys"] if any(map(str.isdigit, name.split("."))))
+    )
+    return model, info
+
+
+def _quantizing(kind: Any, source: Source, config: Config, options: dict[str, Any]) -> tuple[Any, Any]:
+    request = _Request(config)
+    try:
+        model, info = _through_the_loader(kind, source.name, request, source.options | options)
+    except SafetensorError:
+        folders.read_files(sorted(source.folder.glob("*.safetensors")))  # Its error names the file.
+        raise
+    # What is left was tied, or newly initialized.
+    return (compress(model, config) if request.jobs else model), info
+
+
+def _settings(kind: Any, source: Source, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The model's config, and the options that it did not take."""
+    options = dict(options)
+    if isinstance(given := options.pop("config", None), transformers.PreTrainedConfig):
+        return given, options
+    reader = getattr(kind, "config_class", None) or transformers.AutoConfig
+    offered = {key: value for key, value in options.items() if key not in _FOR_THE_MODEL}
+    settings, unused = reader.from_pretrained(
+        given or source.name, return_unused_kwargs=True, **source.options, **offered
+    )
+    return settings, {
+        key: value for key, value in options.items() if key in (*unused, *_FOR_THE_MODEL, "trust_remote_code")
+    }
+
+
+def _through_the_loader(
+    kind: Any, name: str | None, request: "_Request", options: dict[str, Any]
+) -> tuple[Any, Any]:
+    ours = {"quantization_config": request, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    model, info = kind.from_pretrained(name, **options | ours)
+    for key, found, needed in (
+        () if options.get("ignore_mismatched_sizes") else sorted(info["mismatched_keys"])
+    ):
+        check_shape(key, tuple(found), tuple(needed))
+    check_names(sorted(_essential(model, info["missing_keys"])), [])
+    return model, info
+
+
+def _essential(model: Any, names: Iterable[str]) -> list[str]:
+    """transformers fills a missing weight at random, which is meant for a new head."""
+    prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+    return [
+        name
+        for name in names
+        if (name.startswith(prefix) and ".pooler." not in f".{name}") or model.can_generate()
+    ]
+
+
+@register_quantization_config(_METHOD)
+class _Request(QuantizationConfigMixin):
+    """With a config, weights are compressed as they arrive. Without one, they arrive in `bits` bits."""
+
+    quant_method = _METHOD
+
+    def __init__(self, config: Config | None, bits: int = 16) -> None:
+        self.config, self.bits = config, bits
+        self.jobs: dict[str, Job] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Request":
+        return self
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": _METHOD}
+
+    def convert(self, tensors: dict[str, Any], **others: Any) -> dict[str, Tensor]:
+        """The last of a weight's conversions."""
+        weights = {name: each[0] if isinstance(each, list) else each for name, each in tensors.items()}
+        fitting = [
+            name
+            for name, each in weights.items()
+            if name in self.jobs and each.shape == self.jobs[name].packing.shape
+        ]
+        return weights | as_rows({name: self.jobs.pop(name).packed(weight=weights[name]) for name in fitting})
+
+
+@register_quantizer(_METHOD)
+class _Quantizer(HfQuantizer):
+    quantization_config: _Request
+    is_trainable = True
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **others: Any) -> None:
+        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
+        if "disk" in places or ("cpu" in places and len(places) > 1):
+            raise ValueError(
+                "this device_map offloads weights. Load the model to the CPU, and offload it afterwards."
+            )
+
+    def _process_model_before_weight_loading(self, model: Any, **others: Any) -> None:
+        request = self.quantization_config
+        self._shapes = {name: tuple(each.shape) for name, each in model.state_dict().items()}
+        if request.config is None:
+            self._bits = {
+                o.parameter: request.bits for o, _ in Names(model).matrices if o.is_linear and not o.role
+            }
+            self._waiting = {}
+            return
+        request.jobs = Plan(model, request.config, is_loading=True).jobs
+        tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+        self._waiting = {name: job for name, job in request.jobs.items() if name not in tied}
+        self._bits = {name: FORMATS[job.packing.spec.format].bits for name, job in self._waiting.items()}
+
+    def param_element_size(self, model: Any, name: str, parameter: Tensor) -> float:
+        return self._bits[name] / 8 if name in self._bits else parameter.element_size()
+
+    def param_needs_quantization(self, model: Any, name: str, **others: Any) -> bool:
+        return name in self._waiting
+
+    def get_quantize_ops(self) -> _Request:
+        return self.quantization_config
+
+    def postprocess_model(self, model: nn.Module, **others: Any) -> None:
+        """Leaves the model as `compress` would."""
+        storages: dict[int, Storage] = {}
+        for slot in list(slots_of(model)):
+            if isinstance(slot.held, Tensor) and slot.name in self._shapes:
+                # With a quantizer, transformers leaves this to it.
+                check_shape(slot.name, tuple(slot.held.shape), self._shapes[slot.name])
+            if isinstance(slot.held, Rows):
+                if id(slot.held) not in storages:
+                    storages[id(slot.held)] = slot.held.stored()
+                set_weight(slot.module, slot.attribute, storages[id(slot.held)])
+        self.remove_quantization_config(model)
+        libraries.after_compress(model)

@@ -1,0 +1,254 @@
+"""`from_pretrained` and `save_pretrained`, with transformers."""
+
+import contextlib
+import copy
+import json
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from transformers import AutoModel, AutoModelForCausalLM
+
+import fx_quant
+from fx_quant import Config, FallbackWarning, Rule, compress, from_pretrained, load, recipes
+from fx_quant.deploy.checkpoints.contents import contents_of
+from tests.checkpoints.support import TOKENS, listing, logits
+from tests.support import compressed, error, letters, rewrite, tiny_lm
+
+pytestmark = pytest.mark.stock_model
+UP = "model.layers.0.mlp.up_proj"
+SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+TEXT = SIZES | {"num_key_value_heads": 2, "vocab_size": 96, "use_cache": False}
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(**TEXT, tie_word_embeddings=True),
+    "qwen3_moe": lambda: transformers.Qwen3MoeConfig(
+        **TEXT, num_experts=3, num_experts_per_tok=2, moe_intermediate_size=128
+    ),
+    "mixtral": lambda: transformers.MixtralConfig(**TEXT, num_local_experts=3),
+    "llava": lambda: transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**SIZES, image_size=8, patch_size=4),
+        text_config=CONFIGS["llama"](),
+        image_token_index=95,
+    ),
+    "gpt_oss": lambda: transformers.GptOssConfig(**TEXT, num_local_experts=3, num_experts_per_tok=2),
+    "gpt2": lambda: transformers.GPT2Config(n_embd=64, n_layer=1, n_head=2, vocab_size=96),
+}
+HUB_FAMILIES = ["llama", "qwen3_moe", "mixtral", "llava"]
+
+
+def build(family, **changes):
+    kind = transformers.AutoModelForImageTextToText if family == "llava" else AutoModelForCausalLM
+    config = CONFIGS[family]()
+    config.update(changes)
+    return kind.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def tensors_in(folder):
+    return {
+        k: v for path in folder.glob("*.safetensors") for k, v in safetensors.torch.load_file(path).items()
+    }
+
+
+def settings_in(folder):
+    return json.loads((folder / "config.json").read_text()).get("quantization_config")
+
+
+def assert_identical(actual, expected):
+    ours, theirs = contents_of(actual), contents_of(expected)
+    assert ours.storages and {k: v.packing for k, v in ours.storages.items()} == {
+        k: v.packing for k, v in theirs.storages.items()
+    }
+    first, second = actual.state_dict(), expected.state_dict()
+    assert first.keys() == second.keys()
+    for name, tensor in first.items():
+        assert tensor.dtype == second[name].dtype and torch.equal(tensor.float(), second[name].float()), name
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_quantizing_while_loading_equals_compressing(tmp_path, family):
+    original = build(family)
+    original.save_pretrained(tmp_path, max_shard_size="100KB")
+    model = from_pretrained(type(original), tmp_path)
+    assert_identical(model, compress(original))
+    assert torch.equal(logits(model), logits(original)) and not model.training
+    assert not hasattr(model.config, "quantization_config") and not getattr(model, "is_quantized", False)
+
+
+@pytest.mark.parametrize("family", HUB_FAMILIES)
+@pytest.mark.parametrize(
+    ("recipe", "method"), [("fp8_rowwise", "compressed-tensors"), ("fp8_blockwise", "fp8")]
+)
+def test_a_round_trip_under_the_hubs_names(tmp_path, family, recipe, method):
+    model, folder = build(family), tmp_path / "small"
+    model.save_pretrained(tmp_path / "original")
+    blank = copy.deepcopy(model)
+    compress(model, Config(recipe=recipe)).save_pretrained(folder, max_shard_size="100KB")
+    names = {name for name in tensors_in(folder) if "weight_scale" not in name}
+    assert names == set(tensors_in(tmp_path / "original")) and settings_in(folder)["quant_method"] == method
+    for loaded in (from_pretrained(type(blank), folder), load(blank, folder)):
+        assert_identical(loaded, model)
+        assert torch.equal(logits(loaded), logits(model))
+    options = (
+        {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)} if method == "fp8" else {}
+    )
+    # Older versions leave the scales of renamed layers in fp32, and then cannot run them in bf16.
+    options |= {"dtype": torch.float32} if family == "llava" else {}
+    stock, found = type(build(family)).from_pretrained(folder, output_loading_info=True, **options)
+    assert not found["missing_keys"] and error(logits(stock), logits(model)) < 0.06
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "fp8_weight_only",
+        "fp8_tensorwise",
+        "mxfp8",
+        "int4",
+        recipes.int8(rotation=None),
+        recipes.fp8_rowwise(fast_accum=False),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_other_recipes_that_a_standard_layout_holds(tmp_path, recipe, family):
+    model = compress(build(family), Config(recipe=recipe))
+    model.save_pretrained(tmp_path)
+    assert settings_in(tmp_path)["quant_method"] == "compressed-tensors"
+    assert_identical(from_pretrained(AutoModelForCausalLM, tmp_path), model)
+    # transformers reads few kinds of quantized experts, but must never misread them.
+    with contextlib.suppress(*[RuntimeError] * (family == "mixtral")):
+        assert error(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model)) < 0.08
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "config"),
+    [
+        ("mixtral", {}, Config(recipe="nf4")),
+        ("llava", {}, Config(recipe="int8")),
+        ("gpt2", {}, Config()),
+        ("gpt_oss", {}, Config()),
+        (
+            "llama",
+            {},
+            Config(rules=[Rule(UP, "int4")], means={"model.layers.0.mlp.down_proj.weight": torch.ones(128)}),
+        ),
+        ("llama", {"intermediate_size": 192}, Config(recipe="fp8_blockwise")),
+    ],
+)
+def test_what_no_standard_layout_holds_comes_back_and_fails_in_transformers(
+    tmp_path, family, changes, config
+):
+    model = compress(build(family, **changes).bfloat16(), config)
+    model.generation_config.eos_token_id = [7, 9]
+    model.save_pretrained(tmp_path)
+    loaded = from_pretrained(type(build(family)), tmp_path)
+    assert_identical(loaded, model)
+    assert torch.equal(logits(loaded), logits(model)) and loaded.generation_config.eos_token_id == [7, 9]
+    with pytest.raises(OSError):
+        type(build(family)).from_pretrained(tmp_path)
+
+
+def test_the_skip_list_has_routers_and_the_hubs_names(tmp_path):
+    compress(build("mixtral"), Config(rules=[Rule("*.experts", None)])).save_pretrained(tmp_path)
+    block = "model.layers.0.block_sparse_moe"
+    assert {"lm_head", f"{block}.gate", f"{block}.experts.2.w3"} <= set(settings_in(tmp_path)["ignore"])
+    with pytest.warns(FallbackWarning, match="vLLM will refuse"):
+        compress(build("llama"), Config(rules=[Rule(UP, None)])).save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8_rowwise", "nf4"])
+def test_options_reach_the_loader(tmp_path, recipe):
+    original = build("llama")
+    (compress(original, Config(recipe=recipe)) if recipe else original).save_pretrained(tmp_path / "inner")
+    options = {
+        "dtype": torch.float32,
+        "attn_implementation": "eager",
+        "rms_norm_eps": 0.5,
+        "device_map": "cpu",
+    }
+    model, found = from_pretrained(
+        AutoModel, tmp_path, subfolder="inner", output_loading_info=True, **options
+    )
+    assert (model.config._attn_implementation, model.norm.variance_epsilon) == ("eager", 0.5)
+    assert (
+        model.layers[0].mlp.up_proj.weight.dtype == model.dtype == torch.float32 and not found["missing_keys"]
+    )
+    assert rewrite(model, TOKENS, config=None)[1].ops["scaled_mm"] == 4
+    with pytest.raises(TypeError, match="colour"):
+        from_pretrained(AutoModel, tmp_path / "inner", colour=1)
+    with pytest.raises(ValueError, match="offload it afterwards"):
+        from_pretrained(AutoModel, tmp_path / "inner", device_map={"": "disk"})
+
+
+def test_a_tied_head_is_compressed_no_more_than_by_compress(tmp_path):
+    original, config = build("llama"), Config(select="all", rules=[Rule(UP, "nf4")])
+    original.save_pretrained(tmp_path)
+    model = from_pretrained(AutoModelForCausalLM, tmp_path, config)
+    assert_identical(model, compress(original, config))
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def test_a_config_cannot_round_a_quantized_checkpoint_again(tmp_path):
+    compress(build("llama")).save_pretrained(tmp_path)
+    assert compressed(from_pretrained(AutoModelForCausalLM, tmp_path, Config()))
+    with pytest.raises(ValueError, match="already compressed"):
+        from_pretrained(AutoModelForCausalLM, tmp_path, Config(recipe="nf4"))
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8_rowwise", "nf4"])
+def test_a_truncated_or_mismatched_file_is_refused_by_name(tmp_path, recipe):
+    model = compress(build("llama"), Config(recipe=recipe)) if recipe else build("llama")
+    model.save_pretrained(tmp_path, max_shard_size="50KB")
+    with pytest.raises(ValueError, match=rf"{tmp_path}: .*mlp.\w+.weight is \(128, 128\) there"):
+        from_pretrained(AutoModelForCausalLM, tmp_path, intermediate_size=256)
+    with pytest.raises(ValueError, match=rf"{tmp_path}: it lacks model.layers.1"):
+        from_pretrained(AutoModelForCausalLM, tmp_path, num_hidden_layers=2)
+    shard = max(tmp_path.glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-9])
+    with pytest.raises(ValueError, match=f"{shard.name} is truncated"):
+        from_pretrained(AutoModelForCausalLM, tmp_path)
+
+
+def test_remote_code_runs_only_if_the_caller_asks(tmp_path):
+    (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    settings = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.C", "AutoModel": "mine.M"}}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        from_pretrained(AutoModel, tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "options", [{"variant": "fp8"}, {"push_to_hub": True}, {"state_dict": {}}, {"max_shard_size": "big"}]
+)
+def test_an_option_that_cannot_be_honoured_is_refused(tmp_path, options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        compress(build("llama")).save_pretrained(tmp_path, **options)
+    assert not listing(tmp_path)
+
+
+def test_a_trainer_saves_what_it_trained(tmp_path):
+    model, rows = compress(tiny_lm()), [{"input_ids": row, "labels": row} for row in TOKENS]
+    before = model.model.norm.weight.clone()
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=1, use_cpu=True, report_to=[], disable_tqdm=True
+    )
+    trainer = transformers.Trainer(
+        model,
+        arguments,
+        train_dataset=rows,
+        processing_class=letters(),
+        data_collator=transformers.default_data_collator,
+    )
+    trainer.train()
+    trainer.save_model()
+    for folder in (tmp_path, tmp_path / "checkpoint-1"):
+        assert_identical(from_pretrained(AutoModelForCausalLM, folder), model)
+    assert not torch.equal(model.model.norm.weight, before)
+
+
+@pytest.mark.pretrained
+def test_a_name_on_the_hub():
+    model = from_pretrained(AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert len(compressed(model)) == 210 and "compressed as fp8_rowwise" in str(fx_quant.report(model))

@@ -1,0 +1,172 @@
+"""`export`, and the packages that AOTInductor makes of its result."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.export import Dim
+
+import fx_quant
+from fx_quant import Config, FallbackError, FallbackWarning, compress, export
+from fx_quant.testing import generated_code
+from tests.support import (
+    ALL,
+    SAME_BUT_FOR_ROUNDING,
+    Module,
+    allowing_bare_ops,
+    assert_is_fp8,
+    error,
+    everywhere,
+    mlp,
+    reference,
+    rewrite,
+    tiny_lm,
+)
+
+BATCH = (({0: Dim("batch", max=4096)},),)  # For `Module`, whose forward takes *inputs.
+
+
+def matrices(program):
+    held = [*program.state_dict.values(), *program.constants.values()]
+    return [each for each in held if each.dim() > 1 and min(each.shape) > 8]
+
+
+@pytest.mark.parametrize("is_compressed", [False, True])
+@pytest.mark.parametrize("recipe", ["fp8_rowwise", "int8", "nf4"])
+def test_it_holds_only_quantized_weights_and_takes_any_batch(recipe, is_compressed, tmp_path):
+    model, config = mlp(), everywhere(recipe)
+    model, config = (compress(model, config), None) if is_compressed else (model, config)
+    torch.export.save(
+        export(model, (torch.randn(4, 32),), config=config, dynamic_shapes=BATCH), tmp_path / "m.pt2"
+    )
+    program = torch.export.load(tmp_path / "m.pt2")
+    assert [each.itemsize for each in matrices(program)] == [1, 1]
+    for x in (torch.randn(1, 32), torch.randn(9, 32)):
+        assert error(program.module()(x), rewrite(model, x, config=config)[0]) < 1e-6
+
+
+def test_it_launches_what_the_backend_does():
+    model, x = mlp(), torch.randn(40, 32)
+    with allowing_bare_ops(None):
+        code = generated_code(export(model, (x,)).module(), x, passes=[])
+        assert code.snapshot(bodies=False) == generated_code(model, x).snapshot(bodies=False)
+        assert_is_fp8(code.run(), model, x)
+
+
+def bert():
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.BertModel(transformers.BertConfig(vocab_size=96, **sizes)).eval()
+
+
+def text(batch, length, device="cpu"):
+    mask = (torch.arange(length) < length - torch.arange(batch)[:, None]).long()
+    return {"input_ids": torch.randint(96, (batch, length)).to(device), "attention_mask": mask.to(device)}
+
+
+SIZES = {name: {0: Dim.DYNAMIC, 1: Dim.DYNAMIC} for name in ("input_ids", "attention_mask")}
+
+
+@pytest.mark.stock_model
+@pytest.mark.parametrize("build", [bert, lambda: tiny_lm(num_hidden_layers=1, tie_word_embeddings=False)])
+def test_a_stock_model_with_keyword_inputs(build):
+    model = build()
+    fx_quant.compile(model, ALL)
+    program, inputs = export(model, (), text(2, 9), dynamic_shapes=SIZES), text(3, 12)
+    actual = program.module()(**inputs)
+    with torch.compiler.set_stance("force_eager"):
+        expected = reference(lambda: model(**inputs))
+    assert type(actual) is type(expected) and error(actual[0], expected[0]) < SAME_BUT_FOR_ROUNDING
+    tables = sum(isinstance(each, nn.Embedding) and len(each.weight) > 8 for each in model.modules())
+    assert sum(each.itemsize > 1 for each in matrices(program)) == tables
+
+
+def test_a_branch_on_a_size_is_never_taken_for_the_other():
+    model = Module(lambda m, x: m.fc(x) * (2 if len(x) > 6 else 3), fc=nn.Linear(32, 8))
+    with pytest.raises(torch._dynamo.exc.UserError, match="Constraints violated"):
+        export(model, (torch.randn(4, 32),), dynamic_shapes=BATCH)
+    program = export(model, (torch.randn(4, 32),), dynamic_shapes=(({0: Dim.DYNAMIC},),)).module()
+    assert_is_fp8(program(x := torch.randn(6, 32)), model, x)
+    with pytest.raises((AssertionError, RuntimeError)):
+        program(torch.randn(7, 32))
+
+
+def test_state_is_the_programs_own_and_the_model_is_unchanged():
+    model, x = (
+        Module(lambda m, x, y: (m.fc(x) * m.count.add_(1), y, None), fc=nn.Linear(32, 8)),
+        torch.randn(4, 32),
+    )
+    model.register_buffer("count", torch.zeros(()))
+    program = export(model, (x, x)).module()
+    first, same, nothing = program(x, x + 1)
+    assert torch.equal(program(x, x)[0], 2 * first) and torch.equal(same, x + 1) and nothing is None
+    assert model.count == 0 and error(first, reference(model.fc, x)) < SAME_BUT_FOR_ROUNDING
+
+
+def test_what_would_be_lost_is_refused():
+    def counting(m, x):
+        m.count = m.count + 1
+        return m.fc(x)
+
+    model = Module(counting, fc=nn.Linear(32, 8))
+    model.register_buffer("count", torch.zeros(()))
+    with pytest.raises(ValueError, match="assigns a new tensor to count"):
+        export(model, (torch.randn(4, 32),))
+    with pytest.raises(TypeError, match="use_cache=False"):
+        export(tiny_lm(num_hidden_layers=1), (torch.ones(1, 4).long(),), {"use_cache": True})
+    with pytest.raises(FallbackError, match="nothing was rewritten"):
+        export(mlp(), (torch.randn(4, 32),), config=Config(recipe=None, strict=True))
+
+
+@pytest.mark.slow
+def test_a_package_on_a_cpu(tmp_path):
+    model = compress(mlp())
+    program = export(model, (torch.randn(4, 32),), dynamic_shapes=BATCH)
+    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+    x = torch.randn(7, 32)
+    assert error(torch._inductor.aoti_load_package(path)(x), rewrite(model, x, config=None)[0]) < 1e-5
+
+
+_WITHOUT_US = """
+import sys, torch
+model, cases = torch._inductor.aoti_load_package(sys.argv[1]), torch.load(sys.argv[2])
+assert all((model(**inputs) - expected).norm() < 0.02 * expected.norm() for inputs, expected in cases)
+assert "fx_quant" not in sys.modules
+"""
+
+
+class FirstOutput(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, attention_mask):
+        return self.model(input_ids, attention_mask)[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("build", [bert, tiny_lm])
+@torch.no_grad()
+def test_a_package_runs_without_fx_quant(build, tmp_path):
+    model, paths = (
+        FirstOutput(build()).cuda().bfloat16(),
+        [str(tmp_path / name) for name in ("m.pt2", "cases.pt")],
+    )
+    program = export(model, (), text(2, 9, "cuda"), config=ALL, dynamic_shapes=SIZES)
+    torch._inductor.aoti_compile_and_package(program, package_path=paths[0])
+    fx_quant.compile(model, ALL)
+    torch.save(
+        [(inputs, model(**inputs)) for inputs in (text(3, 12, "cuda"), text(16, 40, "cuda"))], paths[1]
+    )
+    subprocess.run([sys.executable, "-c", _WITHOUT_US, *paths], check=True)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_torchs_own_export_warns_after_compile(strict):
+    model, x = mlp(), torch.randn(4, 32)
+    expected = model(x)
+    fx_quant.compile(model)
+    with pytest.warns(FallbackWarning, match=r"Use fx_quant\.export"):
+        assert torch.equal(torch.export.export(model, (x,), strict=strict).module()(x), expected)
