@@ -82,7 +82,49 @@ def test_tune_then_report_then_compress_then_load(run, folder, tmp_path):
     assert (
         saved["bytes"] < saved["bytes_before"] and len(transformers.AutoTokenizer.from_pretrained(out)) == 95
     )
-    assert "already quantized" in run("report", out)[2]
+    stored = data("report", out)
+    assert stored["kl"] is None and stored["coverage"] == after["coverage"]
+    assert "already quantized" in run("tune", out, "--out", config)[2]
+
+
+def test_calibrating_lowers_the_error_of_what_is_saved(run, folder, tmp_path):
+    def kl(*flags):
+        status, _, err = run("compress", folder, "--recipe", "int4", "--quiet", "--out", tmp_path, *flags)
+        assert (status, err) == (0, "")
+        return json.loads(run("report", folder, *SHORT, "--compressed", tmp_path, "--json")[1])["kl"]
+
+    assert 0 < kl("--calibrate", "--length", "128") < 0.8 * kl()
+
+
+def test_a_vision_model_gets_its_table_and_keeps_its_other_files(run, tmp_path):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
+    source, out = tmp_path / "model", tmp_path / "small"
+    transformers.ViTModel(transformers.ViTConfig(**sizes)).save_pretrained(source)
+    kept = {
+        "preprocessor_config.json": "{}",
+        "modules.json": '[{"path": "1_Pooling"}]',
+        "1_Pooling/config.json": "{}",
+    }
+    for name, content in (kept | {"onnx/model.onnx": "", "pytorch_model.bin": ""}).items():
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(content)
+    status, table, _ = run("report", source)
+    assert status == 0 and "7 of 7 linears rewritten" in table and "it takes pixel_values" in table
+    assert "--length does not apply" in run("report", source, "--length", "8")[2]
+    assert run("compress", source, "--out", out)[0] == 0
+    written = {path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file()}
+    assert written == {*kept, "config.json", "fx_quant.safetensors"}
+    assert run("compress", out, "--layout", "compressed-tensors", "--out", out)[0] == 0
+    assert len(compressed(fx_quant.from_pretrained(transformers.AutoModel, out))) == 7
+
+
+def test_a_diffusers_pipeline_stands_for_its_transformer(run, tmp_path):
+    from tests.test_diffusers import diffusers, save_tiny_pipeline
+
+    save_tiny_pipeline(tmp_path / "flux")
+    assert "transformer_blocks.0.attn.to_q" in run("report", tmp_path / "flux")[1]
+    assert run("compress", tmp_path / "flux", "--out", tmp_path / "small")[0] == 0
+    assert compressed(fx_quant.from_pretrained(diffusers.AutoModel, tmp_path / "small"))
 
 
 @pytest.mark.parametrize("family", ["bert", "t5"])

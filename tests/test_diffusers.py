@@ -12,6 +12,7 @@ from torch import nn
 import fx_quant
 from fx_quant import FallbackWarning, compress
 from fx_quant.runtime.backend import Backend
+from tests.checkpoints.support import assert_identical
 from tests.support import (
     SAME_BUT_FOR_ROUNDING,
     EagerBackend,
@@ -197,9 +198,24 @@ def test_a_hot_swapped_lora_takes_effect_with_no_new_compile(tmp_path):
     assert len(backend.graphs) == 1
 
 
-def test_save_pretrained_is_refused(tmp_path):
-    model = compress(tiny_flux())
-    with pytest.raises(RuntimeError, match=r"fx_quant\.save"):
-        model.save_pretrained(tmp_path)
-    fx_quant.save(model, tmp_path)
-    assert torch.equal(denoise(fx_quant.load(tiny_flux(), tmp_path)), denoise(model))
+def test_save_pretrained_comes_back_whole_and_fails_in_diffusers(tmp_path):
+    model, kind = compress(tiny_flux()), diffusers.FluxTransformer2DModel
+    Pipeline(model).save_pretrained(tmp_path, max_shard_size="20KB")
+    loaded = fx_quant.from_pretrained(kind, tmp_path, subfolder="transformer")
+    assert_identical(loaded, model)
+    assert torch.equal(denoise(fx_quant.load(tiny_flux(), tmp_path / "transformer")), denoise(loaded))
+    with pytest.raises(OSError):
+        kind.from_pretrained(tmp_path, subfolder="transformer")
+    with pytest.raises(TypeError, match="colour"):
+        fx_quant.from_pretrained(kind, tmp_path / "transformer", colour=1)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("options", [{}, {"torch_dtype": torch.bfloat16, "variant": "small"}])
+def test_quantizing_while_loading_equals_compressing(tmp_path, stored, options):
+    kind = diffusers.FluxTransformer2DModel
+    tiny_flux().to(stored).save_pretrained(tmp_path, max_shard_size="50KB", variant=options.get("variant"))
+    expected = compress(kind.from_pretrained(tmp_path, **options))
+    assert_identical(fx_quant.from_pretrained(kind, tmp_path, **options), expected)
+    with pytest.raises(ValueError, match=f"{tmp_path}: it lacks transformer_blocks.1"):
+        fx_quant.from_pretrained(kind, tmp_path, num_layers=2, **options)

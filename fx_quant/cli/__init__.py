@@ -67,9 +67,10 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--all", action="store_true", help="give every layer a line of its own")
     for each in (tune, compress):
         each.add_argument("--quiet", action="store_true", help="show no progress bars")
-    for each, sequences in ((report, 4), (tune, 4), (compress, None), (bench, 16)):
-        shown = sequences or commands.CALIBRATION_SEQUENCES
-        each.add_argument("--sequences", type=_positive, default=sequences, help=f"default: {shown}")
+    usual = commands.SEQUENCES, commands.SEQUENCES, commands.CALIBRATION_SEQUENCES, 16
+    for each, sequences in zip((report, tune, compress, bench), usual, strict=True):
+        default = sequences if each is bench else None  # The others must know whether it was given.
+        each.add_argument("--sequences", type=_positive, default=default, help=f"default: {sequences}")
         each.add_argument(
             "--length", type=_positive, help="tokens in each (default: 512, if the model takes it)"
         )

@@ -5,7 +5,7 @@ import functools
 import math
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,16 @@ import torch
 from torch import Tensor, nn
 
 import fx_quant
-from fx_quant.cli import generation, options, pretrained, text, timing
-from fx_quant.config import Config
+from fx_quant.cli import companions, generation, options, pretrained, text, timing
+from fx_quant.config import Config, or_default
 from fx_quant.config import files as config_files
 from fx_quant.deploy.compression import Plan
 from fx_quant.model import printing
+from fx_quant.model.naming import Names
 from fx_quant.model.reporting import Report, summary_of
 
-CALIBRATION_SEQUENCES = 8
+SEQUENCES, CALIBRATION_SEQUENCES = 4, 8
+_NOT_STORED = "the checkpoint does not quantize it"
 _NEW_TOKENS = 24
 _WARM_UP_CALLS = 3  # A CUDA graph is recorded on the second.
 
@@ -39,7 +41,21 @@ def report(args: Namespace) -> Result:
         raise ValueError("--prompt is empty.")
     if args.compressed and (args.recipe or args.config):
         raise ValueError("A compressed model runs as it was compressed, so leave out --recipe and --config.")
-    model, tokenizer, samples = _model_and_samples(args, text.for_testing)
+    checkpoint, device = pretrained.Checkpoint(args.model), options.device(args.device)
+    if checkpoint.is_quantized or checkpoint.is_diffusion:
+        why = "it is already quantized" if checkpoint.is_quantized else "it takes latents"
+        _check_needs_no_samples(args, why)
+        return _table_alone(args, _compressed(args, checkpoint)[1], why)
+    model = checkpoint.original(device, _exact_dtype(device))
+    if model.main_input_name != "input_ids" or pretrained.tokenizer(args.model) is None:
+        why = (
+            "it has no tokenizer"
+            if model.main_input_name == "input_ids"
+            else f"it takes {model.main_input_name}"
+        )
+        _check_needs_no_samples(args, why)
+        return _table_alone(args, Plan(model, or_default(config)).report, why)
+    tokenizer, samples = _samples(args, model, text.for_testing)
     if args.prompt is not None and not model.can_generate():
         raise ValueError(f"--prompt needs a model that generates text, and this is a {type(model).__name__}.")
     small = args.compressed and fx_quant.load(copy.deepcopy(model), args.compressed).to(model.dtype)
@@ -67,7 +83,9 @@ def tune(args: Namespace) -> Result:
     """Write a config that centres and balances activations and, given a budget, keeps within it."""
     config = options.config(args)
     _check_config_can_go_to(args.out)
-    model, _, samples = _model_and_samples(args, text.for_tuning)
+    device = options.device(args.device)
+    model = pretrained.model(args.model, device, _exact_dtype(device))
+    samples = _samples(args, model, text.for_tuning)[1]
     tuned = fx_quant.tune(model, samples, config, args.max_kl, args.min_sqnr, progress=not args.quiet)
     tuned.save(args.out)
     moved = {rule.pattern: str(rule.recipe or "none") for rule in tuned.rules if rule not in config.rules}
@@ -82,22 +100,27 @@ def tune(args: Namespace) -> Result:
 
 
 def compress(args: Namespace) -> Result:
-    """Save the model with its weights quantized, for fx_quant.load or another loader."""
-    config = options.config(args, "fp8_blockwise" if args.layout == "fp8" else None)
+    """Save the model with its weights quantized, for fx_quant.from_pretrained or another loader."""
+    default_recipe = "fp8_blockwise" if args.layout == "fp8" else None
+    config = options.config(args, default_recipe)
     if not args.calibrate and (args.text or args.sequences or args.length):
         raise ValueError(
             "--text, --sequences and --length describe the samples of --calibrate. Add that flag."
         )
-    model = pretrained.model(args.model, options.device(args.device), "auto")
-    before, plan = _bytes(model), Plan(model, config)
-    samples = _samples(args, model, text.for_tuning)[1] if args.calibrate else None
-    plan.run(samples, progress=not args.quiet)
+    checkpoint = pretrained.Checkpoint(args.model)
+    if args.calibrate:
+        model = checkpoint.original(options.device(args.device), "auto")
+        plan = Plan(model, config)
+        plan.run(_samples(args, model, text.for_tuning, CALIBRATION_SEQUENCES)[1], progress=not args.quiet)
+        found = plan.report
+    else:
+        model, found = _compressed(args, checkpoint, default_recipe)
     fx_quant.save(model, args.out, args.layout)
-    if (tokenizer := pretrained.tokenizer(args.model)) is not None:
-        tokenizer.save_pretrained(args.out)
+    companions.copy(checkpoint.source, args.out)
+    before = _bytes(model, dequantized=not checkpoint.is_quantized)
     data = {"out": str(args.out), "layout": args.layout, "bytes_before": before, "bytes": _bytes(model)}
     summary = f"Wrote {args.out}: {data['bytes'] / 1e6:.1f} MB, from {before / 1e6:.1f} MB."
-    return Result(f"{plan.report.table(fold=not args.all)}\n\n{summary}", data | _described(plan.report))
+    return Result(f"{found.table(fold=not args.all)}\n\n{summary}", data | _described(found))
 
 
 @torch.no_grad()
@@ -147,18 +170,44 @@ def _check_config_can_go_to(path: Path) -> None:
         raise FileExistsError(f"{path} exists and is no fx_quant config. Choose another --out.") from None
 
 
-def _model_and_samples(args: Namespace, pick: Callable[[Tensor, int], Tensor]) -> tuple[Any, Any, list[Any]]:
-    # In fp32, so that the error is quantization's alone, unless a GPU's memory is at stake.
-    device = options.device(args.device)
-    model = pretrained.model(args.model, device, torch.float32 if device.type == "cpu" else "auto")
-    return model, *_samples(args, model, pick)
+def _compressed(
+    args: Namespace, checkpoint: pretrained.Checkpoint, default_recipe: str | None = None
+) -> tuple[Any, Report]:
+    """A quantized checkpoint stays as it is, unless the command line gives a config."""
+    is_kept = checkpoint.is_quantized and not (args.recipe or args.config)
+    config = None if is_kept else options.config(args, default_recipe)
+    model = checkpoint.compressed(options.device(args.device), config)
+    found = Plan(model, config or Config(recipe=None)).report
+    if is_kept:
+        layers = [each if each.rewritten else replace(each, reason=_NOT_STORED) for each in found.layers]
+        found = Report(layers, found.model_weights)
+    return model, found
 
 
-def _samples(args: Namespace, model: Any, pick: Callable[[Tensor, int], Tensor]) -> tuple[Any, list[Any]]:
+def _check_needs_no_samples(args: Namespace, why: str) -> None:
+    for option in ("plot", "prompt", "compressed", "text", "sequences", "length"):
+        if getattr(args, option) is not None:
+            raise ValueError(f"--{option} does not apply to {args.model}, because {why}.")
+
+
+def _table_alone(args: Namespace, found: Report, why: str) -> Result:
+    note = f"The error is not measured, because {why}. fx_quant.compare takes samples of your own."
+    data = dict.fromkeys(("kl", "top1", "cosine", "sqnr")) | {"tokens": 0, **_described(found)}
+    return Result(f"{found.table(fold=not args.all)}\n\n{note}", data)
+
+
+def _exact_dtype(device: torch.device) -> torch.dtype | str:
+    """fp32, so that the error is quantization's alone, unless a GPU's memory is at stake."""
+    return torch.float32 if device.type == "cpu" else "auto"
+
+
+def _samples(
+    args: Namespace, model: Any, pick: Callable[[Tensor, int], Tensor], usual: int = SEQUENCES
+) -> tuple[Any, list[Any]]:
     length, tokenizer = pretrained.length_for(model, args.length), pretrained.tokenizer(args.model)
     if tokenizer is None:
         raise ValueError(f"{args.model} has no tokenizer that loads without remote code.")
-    rows = pick(text.sequences(tokenizer, length, args.text), args.sequences or CALIBRATION_SEQUENCES)
+    rows = pick(text.sequences(tokenizer, length, args.text), args.sequences or usual)
     return tokenizer, [pretrained.arguments(model, batch) for batch in rows.split(2)]
 
 
@@ -182,5 +231,8 @@ def _finite(number: float | None) -> Any:
     return number if number is not None and math.isfinite(number) else None
 
 
-def _bytes(model: nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+def _bytes(model: nn.Module, *, dequantized: bool = False) -> int:
+    size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    for storage in set(Names(model).storages.values()) if dequantized else ():
+        size += storage.packing.blank(storage.dtype).nbytes - _bytes(storage)
+    return size

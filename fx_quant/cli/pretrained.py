@@ -10,28 +10,59 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx_quant.deploy.checkpoints import folders, schemes
+from fx_quant.config import Config
+from fx_quant.deploy.checkpoints import folders
+from fx_quant.deploy.checkpoints.ownership import CONFIG
+from fx_quant.deploy.checkpoints.sources import Source
+from fx_quant.deploy.pretrained import from_pretrained
 
 _USUAL_LENGTH = 512
 _HUB_PAGE = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([^/?#]+(?:/[^/?#]+)?)")
 _WHAT_TO_GIVE = "Give a folder that holds a model's config.json, or a hub name such as openai-community/gpt2."
 
 
+class Checkpoint:
+    """A model of transformers or diffusers. For a pipeline, that is its transformer or UNet."""
+
+    def __init__(self, name: str) -> None:
+        _check_is_folder_or_hub_name(name)
+        transformers, self.source = _transformers(), _source(name)
+        self._options: dict[str, Any] = {"use_safetensors": True, **self.source.options}
+        self.is_diffusion = "_class_name" in folders.read_json(self.source.folder / CONFIG)
+        if self.is_diffusion:
+            self._kind = _diffusers().AutoModel
+        else:
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            # The checkpoint's own class keeps its head, whatever the task.
+            kind = getattr(transformers, (config.architectures or [""])[0], None)
+            is_known = transformers.PreTrainedModel in getattr(kind, "__mro__", ())
+            self._kind = kind if is_known else transformers.AutoModel
+        self.is_quantized = self.source.fetch_if_quantized()
+
+    def original(self, device: torch.device, dtype: torch.dtype | str) -> Any:
+        if self.is_quantized:
+            raise ValueError(f"{self.source} is already quantized. Give the original model.")
+        if self.is_diffusion:
+            raise ValueError(
+                "This command feeds text, and a diffusion model takes latents. Use the Python API."
+            )
+        options = self._options | {"dtype": dtype, "trust_remote_code": False, "output_loading_info": True}
+        return self._whole(*self._kind.from_pretrained(self.source.name, **options)).to(device)
+
+    def compressed(self, device: torch.device, config: Config | None) -> Any:
+        """In the checkpoint's own dtype."""
+        options = self._options | {"dtype": "auto", "output_loading_info": True}
+        options |= {} if device.type == "cpu" else {"device_map": device}
+        return self._whole(*from_pretrained(self._kind, self.source.name, config, **options))
+
+    def _whole(self, model: Any, found: dict[str, Any]) -> Any:
+        if missing := sorted(found["missing_keys"]):
+            raise ValueError(f"{self.source} lacks {len(missing)} of its weights, such as {missing[0]}.")
+        return model
+
+
 def model(name: str, device: torch.device, dtype: torch.dtype | str) -> Any:
-    _check_is_folder_or_hub_name(name)
-    transformers = _transformers()
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if getattr(config, schemes.SETTINGS, None) or any(Path(name).glob(f"{folders.NATIVE_STEM}.safetensors*")):
-        raise ValueError(f"{name} is already quantized. Give the original model.")
-    # The checkpoint's own class keeps its head, whatever the task.
-    kind: Any = getattr(transformers, (config.architectures or [""])[0], None)
-    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
-        kind = transformers.AutoModel
-    options = {"trust_remote_code": False, "use_safetensors": True, "output_loading_info": True}
-    loaded, found = kind.from_pretrained(name, config=config, dtype=dtype, **options)
-    if missing := sorted(found["missing_keys"]):
-        raise ValueError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}.")
-    return loaded.to(device)
+    return Checkpoint(name).original(device, dtype)
 
 
 def tokenizer(name: str) -> Any:
@@ -69,7 +100,7 @@ def _check_is_folder_or_hub_name(name: str) -> None:
         advice = f"Give its folder: {shlex.quote(str(path.parent))}" if is_in_a_model else _WHAT_TO_GIVE
         raise NotADirectoryError(f"{name} is a file, and a model is a folder. {advice}")
     if path.is_dir():
-        if not (path / "config.json").is_file():
+        if not any((path / each).is_file() for each in (CONFIG, "model_index.json")):
             # The hub's cache keeps a model under snapshots/.
             inside = sorted([*path.glob("*/config.json"), *path.glob("snapshots/*/config.json")])
             advice = f"Did you mean {shlex.quote(str(inside[0].parent))}?" if inside else _WHAT_TO_GIVE
@@ -78,6 +109,26 @@ def _check_is_folder_or_hub_name(name: str) -> None:
         raise ValueError(f"{name} is a web address. Give the model's name: {page[1]}")
     elif name.startswith((".", "/", "~")) or name.count("/") > 1 or path.suffix in (".json", ".safetensors"):
         raise FileNotFoundError(f"There is no folder {name}. {_WHAT_TO_GIVE}")
+
+
+def _source(name: str) -> Source:
+    errors = []
+    for subfolder in (None, "transformer", "unet"):
+        try:
+            return Source(name, {"subfolder": subfolder} if subfolder else {})
+        except FileNotFoundError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _diffusers() -> Any:
+    try:
+        import diffusers
+    except ImportError:
+        raise ImportError("This model needs diffusers: pip install diffusers.") from None
+    if not sys.stderr.isatty():
+        diffusers.utils.logging.disable_progress_bar()
+    return diffusers
 
 
 def _transformers() -> Any:

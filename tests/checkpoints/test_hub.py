@@ -8,7 +8,7 @@ from torch import nn
 
 from fx_quant import Config, FallbackWarning, Rule, compress, load, save
 from fx_quant.accuracy.metrics import kl_divergence
-from tests.checkpoints.support import TOKENS, identities, listing, logits, on_meta
+from tests.checkpoints.support import TOKENS, identities, listing, logits, on_meta, written_by_the_library
 from tests.support import compressed, error, mlp, reasons, rewrite, tiny_lm
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -20,28 +20,12 @@ CASES = [
 ]
 
 
-def written_by_the_library(model, folder):
-    from compressed_tensors import ModelCompressor, quantization
-
-    scheme = quantization.preset_name_to_scheme("FP8_DYNAMIC", ["Linear"])
-    settings = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
-    quantization.apply_quantization_config(model, settings)
-    for module in model.modules():
-        if hasattr(module, "weight_scale"):
-            extremes = module.weight.detach().aminmax(dim=1, keepdim=True)
-            module.weight_scale.data.copy_(quantization.utils.calculate_qparams(*extremes, scheme.weights)[0])
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(folder, max_shard_size="60MB")
-    compressor.update_config(folder)
-
-
 @pytest.mark.parametrize(("layout", "preset"), CASES)
 @pytest.mark.parametrize("shard_bytes", [10**9, 60_000])
 def test_a_round_trip_into_a_meta_model(tmp_path, layout, preset, shard_bytes):
-    model = compress(tiny_lm(hidden_size=192), Config(recipe=preset, rules=[Rule(UP, None)]))
+    model = compress(tiny_lm(hidden_size=256), Config(recipe=preset, rules=[Rule("*.0.mlp.down_proj", None)]))
     save(model, tmp_path, layout, shard_bytes=shard_bytes)
-    loaded = load(on_meta(hidden_size=192), tmp_path)
+    loaded = load(on_meta(hidden_size=256), tmp_path)
     assert torch.equal(loaded.model.rotary_emb.inv_freq, model.model.rotary_emb.inv_freq)
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
     assert compressed(loaded) == compressed(model) and torch.equal(logits(loaded), logits(model))
@@ -55,25 +39,37 @@ def test_a_round_trip_into_a_meta_model(tmp_path, layout, preset, shard_bytes):
     ],
 )
 def test_the_files_are_as_the_hub_has_them(tmp_path, layout, preset, scale, dtype, shape, left_alone):
-    model = compress(tiny_lm(hidden_size=192).bfloat16(), Config(recipe=preset))
+    model = compress(tiny_lm(hidden_size=256).bfloat16(), Config(recipe=preset))
     save(model, tmp_path, layout)
     tensors = safetensors.torch.load_file(tmp_path / "model.safetensors")
     settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     assert (settings["quant_method"], settings[left_alone]) == (layout, ["lm_head"])
     assert (tensors[f"{UP}.{scale}"].dtype, tensors[f"{UP}.{scale}"].shape) == (dtype, shape)
-    assert (tensors[f"{UP}.weight"].dtype, tensors[f"{UP}.weight"].shape) == (torch.float8_e4m3fn, (128, 192))
-    assert load(on_meta(hidden_size=192), tmp_path).get_submodule(UP).weight.dtype == torch.bfloat16
+    assert (tensors[f"{UP}.weight"].dtype, tensors[f"{UP}.weight"].shape) == (torch.float8_e4m3fn, (128, 256))
+    assert load(on_meta(hidden_size=256), tmp_path).get_submodule(UP).weight.dtype == torch.bfloat16
 
 
-def test_stacked_experts_are_written_dequantized_and_listed_as_left_alone(tmp_path):
-    model = tiny_lm("mixtral", num_hidden_layers=1, intermediate_size=32, num_key_value_heads=2)
+def test_experts_that_are_saved_as_a_stack_are_written_dequantized_and_listed_as_left_alone(tmp_path):
+    sizes = {
+        "num_hidden_layers": 1,
+        "intermediate_size": 32,
+        "num_local_experts": 4,
+        "num_key_value_heads": 2,
+    }
+    model = tiny_lm("gpt_oss", **sizes)
     with pytest.warns(FallbackWarning, match="written dequantized"):
         save(compress(model, Config(recipe="fp8_blockwise")), tmp_path, "fp8")
     settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    assert settings["modules_to_not_convert"] == ["model.layers.0.mlp.experts", "lm_head"]
-    blank = tiny_lm("mixtral", num_hidden_layers=1, intermediate_size=32, num_key_value_heads=2)
-    stacks = (each.model.layers[0].mlp.experts.down_proj for each in (load(blank, tmp_path), model))
-    assert torch.equal(*stacks)
+    assert "model.layers.0.mlp.experts" in settings["modules_to_not_convert"]
+    blank = tiny_lm("gpt_oss", **sizes)
+    assert torch.equal(
+        *(each.model.layers[0].mlp.experts.down_proj for each in (load(blank, tmp_path), model))
+    )
+
+
+def test_a_last_tile_that_transformers_would_misread_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="misread its last tile"):
+        save(compress(tiny_lm(hidden_size=192), Config(recipe="fp8_blockwise")), tmp_path, "fp8")
 
 
 def test_a_rotary_table_that_was_never_initialized_is_recomputed(tmp_path):

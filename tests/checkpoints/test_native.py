@@ -214,16 +214,14 @@ def test_a_damaged_save_can_be_saved_over_but_a_config_of_another_kind_cannot(tm
     assert listing(tmp_path) == before and torch.equal(load(mlp(), tmp_path).up.weight, model.up.weight)
 
 
-def test_generation_settings_come_back_and_save_pretrained_is_refused(tmp_path):
+def test_generation_settings_come_back(tmp_path):
     model = compress(tiny_lm())
     model.generation_config.eos_token_id = [2, 5]
     save(model, tmp_path / "ours")
     loaded = load(on_meta(), tmp_path / "ours")
     assert loaded.generation_config.eos_token_id == [2, 5]
-    for each in (model, loaded, loaded.model, copy.deepcopy(model)):
-        with pytest.raises(RuntimeError, match=r"Use fx_quant\.save"):
-            each.save_pretrained(tmp_path / "theirs")
-    assert not (tmp_path / "theirs").exists()
+    copy.deepcopy(loaded).save_pretrained(tmp_path / "theirs")
+    assert load(on_meta(), tmp_path / "theirs").generation_config.eos_token_id == [2, 5]
 
 
 @pytest.mark.parametrize("build", [tiny_lm, on_meta])

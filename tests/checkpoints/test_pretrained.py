@@ -8,12 +8,12 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from torch import nn
 from transformers import AutoModel, AutoModelForCausalLM
 
 import fx_quant
 from fx_quant import Config, FallbackWarning, Rule, compress, from_pretrained, load, recipes
-from fx_quant.deploy.checkpoints.contents import contents_of
-from tests.checkpoints.support import TOKENS, listing, logits
+from tests.checkpoints.support import TOKENS, assert_identical, listing, logits
 from tests.support import compressed, error, letters, rewrite, tiny_lm
 
 pytestmark = pytest.mark.stock_model
@@ -54,17 +54,6 @@ def settings_in(folder):
     return json.loads((folder / "config.json").read_text()).get("quantization_config")
 
 
-def assert_identical(actual, expected):
-    ours, theirs = contents_of(actual), contents_of(expected)
-    assert ours.storages and {k: v.packing for k, v in ours.storages.items()} == {
-        k: v.packing for k, v in theirs.storages.items()
-    }
-    first, second = actual.state_dict(), expected.state_dict()
-    assert first.keys() == second.keys()
-    for name, tensor in first.items():
-        assert tensor.dtype == second[name].dtype and torch.equal(tensor.float(), second[name].float()), name
-
-
 @pytest.mark.parametrize("family", CONFIGS)
 def test_quantizing_while_loading_equals_compressing(tmp_path, family):
     original = build(family)
@@ -92,9 +81,9 @@ def test_a_round_trip_under_the_hubs_names(tmp_path, family, recipe, method):
     options = (
         {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)} if method == "fp8" else {}
     )
-    # Older versions leave the scales of renamed layers in fp32, and then cannot run them in bf16.
-    options |= {"dtype": torch.float32} if family == "llava" else {}
     stock, found = type(build(family)).from_pretrained(folder, output_loading_info=True, **options)
+    # Older versions leave the scales of renamed layers in fp32, and then cannot run them in bf16.
+    stock = nn.Module.float(stock) if family == "llava" else stock
     assert not found["missing_keys"] and error(logits(stock), logits(model)) < 0.06
 
 

@@ -46,11 +46,15 @@ def earlier_saves(folder: Path, *, writes_config: bool) -> list[Path]:
     # A config.json that no save of ours explains is another model's, whatever format its weights are in.
     has_foreign_config = writes_config and not ours and (folder / CONFIG).exists()
     for path in (path for path in paths if path not in ours and not _VECTORS.fullmatch(path.name)):
-        if _WEIGHTS.fullmatch(path.name) or (has_foreign_config and not _NOT_WEIGHTS.fullmatch(path.name)):
+        if holds_weights(path.name) or (has_foreign_config and not _NOT_WEIGHTS.fullmatch(path.name)):
             raise FileExistsError(
                 f"{path} was not written by fx_quant, and may hold another model. Save to another folder."
             )
     return sorted(ours)
+
+
+def holds_weights(name: str) -> bool:
+    return _WEIGHTS.fullmatch(name) is not None
 
 
 def is_draft(path: Path) -> bool:

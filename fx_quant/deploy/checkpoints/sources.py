@@ -39,6 +39,20 @@ class Source:
         except errors.EntryNotFoundError:
             return None
 
+    def files(self) -> list[str]:
+        """The names of all its files, with those in folders."""
+        if Path(self.name).is_dir():
+            return [
+                path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file()
+            ]
+        from huggingface_hub import list_repo_files
+
+        names = list_repo_files(
+            self.name, revision=self.options.get("revision"), token=self.options.get("token")
+        )
+        prefix = f"{self.options.get('subfolder') or ''}/".lstrip("/")
+        return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
     def fetch_weights(self, single: str, index: str) -> list[Path]:
         """The one file, or else the shards that `index` lists, or else none."""
         if path := self.fetch(single):

@@ -33,13 +33,13 @@ def load(kind: Any, source: Source, config: Config | None, options: dict[str, An
     dtype = options.pop("torch_dtype", None) or options.get("dtype")
     device = _device(options.pop("device_map", None))
     options.pop("dtype", None)
-    if not isinstance(dtype, torch.dtype | None):
-        raise TypeError(f"dtype must be a torch.dtype; got {dtype!r}.")
+    if not isinstance(dtype, torch.dtype | None) and dtype != "auto":
+        raise TypeError(f"dtype must be a torch.dtype or 'auto'; got {dtype!r}.")
     if not source.fetch_if_quantized():
         model, info = _quantizing(kind, source, or_default(config), options, dtype or torch.float32, device)
         return model.to(device), info
     model = checkpoints.load(_skeleton(kind, source, options), source.folder, device).eval()
-    if dtype is not None:
+    if isinstance(dtype, torch.dtype):
         _cast(model, dtype, {})
     info: dict[str, Any] = {
         key: [] for key in ("missing_keys", "unexpected_keys", "mismatched_keys", "error_msgs")
@@ -48,12 +48,7 @@ def load(kind: Any, source: Source, config: Config | None, options: dict[str, An
 
 
 def _quantizing(
-    kind: Any,
-    source: Source,
-    config: Config,
-    options: dict[str, Any],
-    dtype: torch.dtype,
-    device: torch.device,
+    kind: Any, source: Source, config: Config, options: dict[str, Any], dtype: Any, device: torch.device
 ) -> tuple[Any, Any]:
     """In the files' own dtype, diffusers maps the weights and copies none. Each is cast in its turn."""
     variant = f".{options['variant']}" if options.get("variant") else ""
@@ -64,6 +59,7 @@ def _quantizing(
     for tensor in stored.values():
         sizes[tensor.dtype] += tensor.numel()
     ours = {"torch_dtype": max(sizes, key=sizes.__getitem__), "output_loading_info": True}
+    dtype = ours["torch_dtype"] if dtype == "auto" else dtype
     model, info = kind.from_pretrained(source.name, **source.options, **options, **ours)
     check_names(sorted(info["missing_keys"]), [])
     for name, found, needed in info["mismatched_keys"]:

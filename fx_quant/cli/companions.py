@@ -1,0 +1,26 @@
+"""The files that a model needs beside its weights: its tokenizer, processor, pooling and the like."""
+
+import json
+import shutil
+from pathlib import Path, PurePosixPath
+
+from fx_quant.deploy.checkpoints import MODELOPT_CONFIG, ownership
+from fx_quant.deploy.checkpoints.sources import Source
+
+# `save` writes the first two itself.
+_OUTDATED = {ownership.CONFIG, "generation_config.json", MODELOPT_CONFIG, "README.md"}
+_WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt"}
+
+
+def copy(source: Source, folder: Path) -> None:
+    modules = source.fetch("modules.json")  # sentence-transformers lists its folders there.
+    needed = {each.get("path") for each in json.loads(modules.read_bytes())} if modules else set()
+    for name in map(PurePosixPath, source.files()):
+        if len(name.parts) > 1:
+            is_needed = name.parts[0] in (*needed, "additional_chat_templates") and ".." not in name.parts
+        else:
+            is_weights = ownership.holds_weights(name.name) or not _WEIGHT_SUFFIXES.isdisjoint(name.suffixes)
+            is_needed = not (is_weights or name.name in _OUTDATED or name.name.startswith("."))
+        if is_needed and (path := source.fetch(str(name))) and path.resolve() != (folder / name).resolve():
+            (folder / name).parent.mkdir(exist_ok=True, parents=True)
+            shutil.copyfile(path, folder / name)
