@@ -20,6 +20,7 @@ from benchmarks import (
     overheads,
     processes,
     recipes,
+    shipping,
     sweep,
     training,
 )
@@ -41,6 +42,8 @@ _MODES = {
     "centring": "what centring costs in speed, after tuning has run",
     "tuning": "what tune gains on unseen text, and how long it takes (needs no GPU)",
     "rounding": "what samples gain in compress, and how long they take (needs no GPU)",
+    "loading": "the memory that from_pretrained allocates for a 4 GB checkpoint (needs no GPU)",
+    "packages": "AOTInductor's packages beside the compiled model, and their sizes",
     "sweep": "check select='auto' across widths and batch sizes",
     "overheads": "wall time without CUDA graphs, and cold compile time",
     "warm-calls": "time in fx_quant's own code, in a warm call of 300 linears (needs no GPU)",
@@ -77,9 +80,7 @@ def main() -> None:
         if getattr(args, option) is not None and args.mode not in modes.split():
             parser.error(f"--{option} does not apply to {args.mode}")
     gpu = gpu_of(torch.device("cuda")) if torch.cuda.is_available() else None
-    if args.mode not in ("passes", "warm-calls", "accuracy", "tuning", "rounding") and not (
-        gpu and gpu.has_fp8
-    ):
+    if "needs no GPU" not in _MODES[args.mode] and not (gpu and gpu.has_fp8):
         sys.exit("This benchmark needs an NVIDIA GPU with FP8 units (sm89 or later).")
     # Bare ops, and models too small to gain, are measured on purpose. Worker processes inherit this.
     os.environ["PYTHONWARNINGS"] = "ignore:fx_quant"
@@ -130,6 +131,10 @@ def main() -> None:
         output.write("tuning", deployment.tuning(args.out), args.out)
     elif args.mode == "rounding":
         output.write("rounding", deployment.rounding(), args.out)
+    elif args.mode == "loading":
+        output.write("loading", shipping.loading(), args.out)
+    elif args.mode == "packages":
+        table("packages", shipping.packages, shipping.PACKAGES)
     elif args.mode == "sweep":
         table("sweep", sweep.race, sweep.CASES)
     elif args.mode == "overheads":

@@ -71,8 +71,10 @@ def test_tune_then_report_then_compress_then_load(run, folder, tmp_path):
     before = data("report", folder, *SHORT)
     tuned = data("tune", folder, *SHORT, "--max-kl", before["kl"] / 4, "--out", config)
     after = data("report", folder, *SHORT, "--config", config)
-    assert tuned["centred"] == len(Config.load(config).means) == 7 - len(tuned["moved"])
-    assert 0 < after["kl"] < before["kl"] / 2 and after["coverage"] < before["coverage"]
+    assert tuned["centred"] == len(Config.load(config).means) == 7 and set(tuned["moved"].values()) == {
+        "int8"
+    }
+    assert 0 < after["kl"] < before["kl"] / 2 and after["coverage"] == before["coverage"]
     saved = data("compress", folder, "--config", config, "--out", out, "--device", "cpu")
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(out))

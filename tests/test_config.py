@@ -40,7 +40,7 @@ FULL = Config(
         (lambda: Rule("re:(", None), "Rule.pattern .* no regular expression"),
         (lambda: Rule(3, None), "Rule.pattern must be a glob"),
         (lambda: Rule("*", recipes.fp8_rowwise), "Rule.recipe must be one of"),
-        (lambda: Spec("int8"), "Spec.format must be one of 'e4m3', 'e5m2'"),
+        (lambda: Spec("int3"), "Spec.format must be one of 'e4m3', 'e5m2'"),
         (lambda: Spec("e4m3", tile=(1, 0)), "Spec.tile must"),
         (lambda: Recipe(forward=Spec("e4m3")), "Recipe.forward must be a Product"),
         (lambda: recipes.fp8_rowwise(fast_accum=1), "fast_accum must be True or False"),

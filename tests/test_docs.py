@@ -14,6 +14,7 @@ import fx_quant
 from fx_quant import Config, graph
 from fx_quant.cli import main
 from tests.support import rewritten, save_tiny_lm, tiny_lm
+from tests.test_diffusers import save_tiny_pipeline
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))
@@ -55,6 +56,8 @@ def test_every_block_is_of_a_kind_that_is_run_here():
     assert commands("README.md") == [["pip", "install", "."], ["make", "demo"], ["make", "test"]]
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("references_on_a_cpu")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != "docs/diffusion.md"])
 def test_a_pages_code_runs(page, stand_ins, caplog, monkeypatch):
     names, code = {"__name__": "manual"}, blocks(page)
@@ -69,8 +72,6 @@ def test_a_pages_code_runs(page, stand_ins, caplog, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.usefixtures("references_on_a_cpu")
 def test_the_diffusion_page_runs(tmp_path, monkeypatch):
-    from tests.test_diffusers import save_tiny_pipeline
-
     monkeypatch.chdir(tmp_path)
     save_tiny_pipeline("black-forest-labs/FLUX.1-schnell", loras=["loras/ink", "loras/clay"])
     names = {"__name__": "manual"}
@@ -78,6 +79,16 @@ def test_the_diffusion_page_runs(tmp_path, monkeypatch):
         torch.compiler.reset()
         exec(block, names)
         assert "transformer_blocks.0.ff.net.2" in rewritten(fx_quant.report(names["pipeline"].transformer))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("references_on_a_cpu", "stand_ins")
+def test_the_readme_runs():
+    save_tiny_pipeline("black-forest-labs/FLUX.1-schnell")
+    names = {"__name__": "manual"}
+    exec("".join(blocks("README.md")), names)
+    assert names["tokens"].shape == (1, 11) and "scaled_mm" in str(names["program"])
+    assert rewritten(fx_quant.report(names["pipeline"].transformer))
 
 
 def test_the_excerpts_match_the_example():

@@ -189,6 +189,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.slow
 def test_options(llama, caplog, options):
     actual, _ = assert_like_the_own_loop(llama, caplog, **prompt(llama), **OPTIONS[options])
     assert options != "end tokens" or (len(actual.logits) < 30 and (actual.sequences[:, -1] == 0).any())

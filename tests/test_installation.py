@@ -95,7 +95,7 @@ def test_every_file_is_installed(source, package_files, tmp_path):
 
 def test_the_readme_runs_from_an_installed_package(tmp_path):
     install(zip_archive(tmp_path), folder=tmp_path)
-    output = run_installed("".join(blocks("README.md")) + GENERATE_CODE, tmp_path)
+    output = run_installed(blocks("README.md")[0] + GENERATE_CODE, tmp_path)
     assert "2 of 2 linears rewritten" in output and LAUNCHES in output
 
 

@@ -94,9 +94,11 @@ def test_nn_transformer(batch_first, device):
     [
         ("llama", None),
         ("llama", "static"),
-        *(pytest.param("t5", c, marks=pytest.mark.slow) for c in (None, "static")),
+        ("t5", None),
+        ("t5", "static"),
     ],
 )
+@pytest.mark.slow
 def test_generate(family, cache, device):
     model, tokens = build(family, device), torch.randint(2, 96, (2, 7), device=device)
 

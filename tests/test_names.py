@@ -52,6 +52,7 @@ def test_two_models_share_a_graph_but_not_their_weights(device):
 
 
 @pytest.mark.parametrize("how", ["Module.compile", "torch.compile"])
+@pytest.mark.slow
 def test_forty_blocks_compiled_one_by_one(device, how):
     # ReLU, which the kernels compute exactly, so that every one of the 200 outputs can be held this close.
     model, backend = stack(40, lambda: mlp(activation=torch.relu)).to(device), fx_quant.backend(SPARE_BLOCK_3)
@@ -167,7 +168,7 @@ def test_the_report_of_a_model_lists_what_never_ran():
             "layer    weight  runs as",
             "used    24 x 32  fp8_rowwise",
             f"unused   8 x 32  left alone: {NEVER_RAN}",
-            "1 of 2 linears rewritten, 75.0% of their weights",
+            "1 of 2 linears rewritten, 75.0% of their weights and 72.7% of the model's",
         ]
 
 

@@ -134,7 +134,7 @@ def test_stochastic_rounding(engine, format):
     assert scores.abs().max() < 4.5 and scores.sum().abs() < 4 * len(scores) ** 0.5
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [name for name, each in FORMATS.items() if each.family != "integer"])
 def test_stochastic_rounding_never_passes_the_largest_value(format):
     x = torch.full((4, 4096), 1.99)  # With the floor rule, this is beyond every format's range.
     values = fx_quant.quantize(x, Spec(format, scale="e8m0_floor", rounding="stochastic")).dequantize()

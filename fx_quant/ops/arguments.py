@@ -69,7 +69,7 @@ def stored_spec(
     name = format or _DEFAULT_FORMATS.get(data)
     if name not in FORMATS or FORMATS[name].dtype != data or scale not in _READ_AS:
         raise ValueError(
-            "The op takes FP8 or INT8 data, or 4-bit data as bytes with its format, and fp32 or byte scales; "
+            "The op takes FP8 data, INT8, or 4-bit data as bytes with its format, and fp32 or byte scales; "
             f"got {data} in the format {format!r}, and {scale}."
         )
     return spec_of(name, tile, _READ_AS[scale], rotation)

@@ -57,7 +57,7 @@ class Product:
         if self.fast_accum and not is_offered:
             raise ValueError(
                 f"fast_accum needs two FP8 operands, with fp32 scales in tiles that are a multiple of "
-                f"{2 * INSTRUCTION_DEPTH} long. {self} is always summed exactly or in fp32."
+                f"{2 * INSTRUCTION_DEPTH} long. {self} is always summed in fp32 or int32."
             )
 
     def __str__(self) -> str:

@@ -56,7 +56,7 @@ def test_only_a_mean_that_pays_for_its_time_is_subtracted(width, expected):
 def test_the_predicted_costs_follow_the_measured_kl():
     model, x = branches(), torch.randn(2048, 32)
     (sample,) = as_samples([x], model)
-    found = Sensitivities(Probe(model, Config(), [sample]), {}, lambda recipe: [])
+    found = Sensitivities(Probe(model, Config(), [sample]), lambda *_: {}, lambda recipe: [], of_logits=True)
     found.add(sample)
     for index in (0, 4):
         alone = compare(model, [x], Config(recipe=None, rules=[Rule(f"layers.{index}", "fp8_rowwise")]))
@@ -64,26 +64,33 @@ def test_the_predicted_costs_follow_the_measured_kl():
         assert predicted == pytest.approx(alone.kl, rel=0.2)
 
 
-@pytest.mark.parametrize(("share", "expected"), [(2, []), (0.5, [4]), (0.1, [4, 1]), (0.01, [4, 1, 3])])
+@pytest.mark.parametrize(
+    ("share", "expected"),
+    [
+        (2, {}),
+        (0.5, {4: "int8"}),
+        (0.1, {4: "int8", 1: "int8"}),
+        (0.01, {4: None, 1: None, 3: "int8", 0: "int8", 2: "int8"}),
+    ],
+)
 def test_a_budget_moves_the_fewest_and_most_sensitive_layers(share, expected):
     model, (seen, unseen) = branches(), torch.randn(2, 512, 32)
     budget = share * compare(model, [seen]).kl
     config = tune(model, [seen], max_kl=budget)
-    assert moved(config) == {f"layers.{index}": None for index in expected}
-    assert (
-        len(config.means) == len(GAINS) - len(expected) and 0 < compare(model, [unseen], config).kl < budget
-    )
+    assert moved(config) == {f"layers.{index}": recipe for index, recipe in expected.items()}
+    assert len(config.means) == len(GAINS) - list(expected.values()).count(None)
+    assert 0 < compare(model, [unseen], config).kl < budget
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
-@pytest.mark.parametrize(("coarse", "finer"), [("nf4", "fp8_weight_only"), ("mxfp4", "fp8_rowwise")])
-def test_a_finer_recipe_is_preferred_where_it_does_nearly_as_well(coarse, finer, device):
+@pytest.mark.parametrize("coarse", ["nf4", "mxfp4"])
+def test_a_finer_recipe_is_preferred_where_it_does_nearly_as_well(coarse, device):
     model, x = branches().to(device).requires_grad_(False), torch.randn(512, 32, device=device)
     config = Config(recipe=None, rules=[Rule("layers.*", coarse)])
     budget = 0.5 * compare(model, [x], config).kl
     with torch.inference_mode():
         tuned = tune(model, [x.clone()], config, budget)
-    assert moved(tuned) == {"layers.4": finer, "layers.*": coarse} and compare(model, [x], tuned).kl < budget
+    assert moved(tuned) == {"layers.4": "int8", "layers.*": coarse} and compare(model, [x], tuned).kl < budget
 
 
 def test_a_language_model_meets_its_budget_through_the_backend():
@@ -93,7 +100,7 @@ def test_a_language_model_meets_its_budget_through_the_backend():
     actual, backend = rewrite(model, tokens, config=config)
     expected, found = (each.logits.log_softmax(-1) for each in (model(tokens), actual))
     assert 0 < (expected.exp() * (expected - found)).sum(-1).mean() < 1.05 * budget
-    assert 0 < len(rewritten(backend.report())) == len(config.means) < 14
+    assert len(rewritten(backend.report())) == len(config.means) == 14 > len(config.rules) > 0
 
 
 def test_a_budget_that_cannot_be_met_is_announced():

@@ -108,6 +108,7 @@ def test_only_compressed_experts_need_the_newer_format(rules, version, tmp_path)
 
 @pytest.mark.parametrize("is_compressed", [False, True])
 @pytest.mark.usefixtures("references_on_a_cpu")
+@pytest.mark.slow
 def test_generate_takes_the_fast_path(is_compressed, device, caplog):
     model = tiny_moe("qwen3_moe").to(device)
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}

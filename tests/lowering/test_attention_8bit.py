@@ -49,6 +49,7 @@ def test_any_lengths_and_widths(engine, queries, keys, width, value_width, is_ca
     check(engine, attention(is_causal=is_causal), *operands(queries, keys, 2, 1, width, value_width))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["left padding", "holes for each head", "two axes", "-inf", "a bias"])
 def test_masks(engine, name):
     check(engine, attention(), *operands(70, 170, dtype=torch.float32), _in_fp32(MASKS[name](70, 170)))
@@ -58,6 +59,7 @@ def _in_fp32(mask):
     return mask.float() if mask.is_floating_point() else mask
 
 
+@pytest.mark.slow
 def test_lengths_that_vary(kernels):
     first, second = operands(9, 150, 2, 2), operands(70, 20, 2, 2)
     for each in first:

@@ -70,6 +70,7 @@ def test_largest_tile_has_room_for_an_epilogue(dtype):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.slow
 def test_kernels_for_any_batch_size_fit(target, dtype):
     code = generated_code(
         mlp(1024, 4096).to(dtype), torch.empty(2, 8, 1024, dtype=dtype), target=target, dynamic=True

@@ -1,4 +1,4 @@
-"""`save` and `load`: compressed models as safetensors files. docs/deployment.md gives the formats."""
+"""`save` and `load`: compressed models as safetensors files. docs/checkpoints.md gives the formats."""
 
 import contextlib
 import logging

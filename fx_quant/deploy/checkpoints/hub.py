@@ -51,7 +51,8 @@ def pack(
             contents, {origin for each in whole for origin in each.origins()}, layout, is_exact
         )
         renamed = _renamed(contents, model, layout)
-    tensors, is_read_by_a_library = {}, bool(library_of(type(unwrap(model))).settings(unwrap(model)))
+    tensors: Tensors = {}
+    is_read_by_a_library = bool(library_of(type(unwrap(model))).settings(unwrap(model)))
     for name, tensor in renamed.items():
         if isinstance(tensor, Rows):
             storage = tensor.stored()

@@ -39,6 +39,9 @@ class Source:
         except errors.EntryNotFoundError:
             return None
 
+    def table(self, file: str) -> dict[str, Any] | None:
+        return folders.read_json(path) if (path := self.fetch(file)) else None
+
     def files(self) -> list[str]:
         """The names of all its files, with those in folders."""
         if Path(self.name).is_dir():

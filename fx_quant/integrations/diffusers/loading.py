@@ -35,15 +35,17 @@ def load(kind: Any, source: Source, config: Config | None, options: dict[str, An
     options.pop("dtype", None)
     if not isinstance(dtype, torch.dtype | None) and dtype != "auto":
         raise TypeError(f"dtype must be a torch.dtype or 'auto'; got {dtype!r}.")
+    if kind is diffusers.AutoModel:
+        kind = getattr(diffusers, str(folders.read_json(source.folder / CONFIG).get("_class_name")), None)
+        if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
+            raise ValueError(f"{CONFIG} names no model of diffusers' own. Pass the model's class.")
     if not source.fetch_if_quantized():
         model, info = _quantizing(kind, source, or_default(config), options, dtype or torch.float32, device)
         return model.to(device), info
     model = checkpoints.load(_skeleton(kind, source, options), source.folder, device).eval()
     if isinstance(dtype, torch.dtype):
         _cast(model, dtype, {})
-    info: dict[str, Any] = {
-        key: [] for key in ("missing_keys", "unexpected_keys", "mismatched_keys", "error_msgs")
-    }
+    info = {key: [] for key in ("missing_keys", "unexpected_keys", "mismatched_keys", "error_msgs")}
     return (model if config is None else compress(model, config)), info
 
 
@@ -74,10 +76,6 @@ def _quantizing(
 
 def _skeleton(kind: Any, source: Source, options: dict[str, Any]) -> Any:
     settings = folders.read_json(source.folder / CONFIG)
-    if kind is diffusers.AutoModel:
-        kind = getattr(diffusers, str(settings.get("_class_name")), None)
-        if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
-            raise ValueError(f"{CONFIG} names no model of diffusers' own. Pass the model's class.")
     options = {key: value for key, value in options.items() if (key, value) not in _GRANTED}
     with accelerate.init_empty_weights(include_buffers=False):
         model, unused = kind.from_config(settings, return_unused_kwargs=True, **options)

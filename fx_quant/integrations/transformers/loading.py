@@ -40,9 +40,7 @@ def load(kind: Any, source: Source, config: Config | None, options: dict[str, An
     model.name_or_path = model.config.name_or_path = source.name
     transients.restore(model, contents)
     if "generation_config" not in options:
-        restored = libraries.library_of(kind).restored(
-            model, lambda name: (path := source.fetch(name)) and folders.read_json(path)
-        )
+        restored = libraries.library_of(kind).restored(model, source.table)
         vars(model).update(restored)
     return (model if config is None else compress(model, config)), info
 
