@@ -93,6 +93,15 @@ def test_a_branch_on_a_size_is_never_taken_for_the_other():
         program(torch.randn(7, 32))
 
 
+def test_an_input_whose_size_alone_is_read():
+    model = Module(lambda m, x, y: m.fc(x) * (len(y) if len(y) > 4 else 0), fc=nn.Linear(32, 8))
+    x, sizes = torch.randn(4, 32), ((None, {0: Dim.DYNAMIC}),)
+    program = export(model, (x, torch.ones(6)), dynamic_shapes=sizes).module()
+    assert_is_fp8(program(x, torch.ones(9)), model, x, torch.ones(9))
+    with pytest.raises((AssertionError, RuntimeError)):
+        program(x, torch.ones(3))
+
+
 def test_state_is_the_programs_own_and_the_model_is_unchanged():
     model, x = (
         Module(lambda m, x, y: (m.fc(x) * m.count.add_(1), y, None), fc=nn.Linear(32, 8)),

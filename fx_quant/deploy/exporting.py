@@ -7,6 +7,7 @@ module that holds the result and its quantized weights is what gets exported.
 import copy
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -75,7 +76,7 @@ class _Shell(nn.Module):
 
 
 class _Tracer(Backend):
-    """Keeps the one graph of a call. It runs on a copy of the model, which shares only its parameters."""
+    """Keeps the one graph of a call. It runs on a copy of the model, which shares only its weights."""
 
     def __init__(self, model: nn.Module, config: Config | None) -> None:
         super().__init__(config, None, None, is_trial=True)
@@ -87,7 +88,7 @@ class _Tracer(Backend):
         self._arguments: Sequence[Any] = ()
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
-        self._graph, self._arguments = subgraphs.copy_graph(gm), ()
+        self._graph = subgraphs.copy_graph(gm)
         self._examples = [value(node) for node in self._graph.graph.find_nodes(op="placeholder")]
 
         def run(*arguments: Any) -> Any:
@@ -136,7 +137,9 @@ class _Tracer(Backend):
         before = {slot: slot.tensor() for slot in names.slots.values()}
         function = types.FunctionType(_call.__code__, _call.__globals__)
         dynamo.isolate(function)
-        output = torch.compile(function, backend=self, fullgraph=True, dynamic=False)(self._model, *call)
+        tensors = [each for each in tree_leaves(call) if isinstance(each, Tensor)]
+        compiled = torch.compile(function, backend=self, fullgraph=True, dynamic=False)
+        output, _ = compiled(self._model, *call, tensors)
         if not self._arguments:
             raise ValueError("The call computes nothing that could be exported.")
         if assigned := [slot.name for slot, tensor in before.items() if slot.tensor() is not tensor]:
@@ -147,9 +150,7 @@ class _Tracer(Backend):
         """None for a tensor that does not come from the call."""
         argument, example = self._arguments[position], self._examples[position]
         if isinstance(argument, Tensor):
-            return next(
-                (lambda given, i=i: given[i] for i, each in enumerate(inputs) if each is argument), None
-            )  # type: ignore[misc]
+            return next((operator.itemgetter(i) for i, each in enumerate(inputs) if each is argument), None)
         for other, tensor in enumerate(self._examples):
             for axis, size in enumerate(tensor.shape if isinstance(tensor, Tensor) else ()):
                 if str(size) == str(example) and (source := self._source(other, inputs)):
@@ -159,7 +160,7 @@ class _Tracer(Backend):
     def _picker(self, output: Any, inputs: Sequence[Any]) -> Argument:
         for index, each in enumerate([*self._results, *inputs]):
             if each is output:
-                return lambda results: results[index]
+                return operator.itemgetter(index)
         if output is None or isinstance(output, bool | int | float | str):
             return lambda results: output
         raise TypeError(
@@ -172,8 +173,9 @@ class _Tracer(Backend):
         return f"{owners[0].parameter if owners else 'constant'}_{position}".replace(".", "_")
 
 
-def _call(self: nn.Module, args: Any, kwargs: Any) -> Any:
-    return self(*args, **kwargs)
+def _call(self: nn.Module, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+    """Every tensor enters the graph, so that one whose size alone is read keeps its guards."""
+    return self(*args, **kwargs), [each.new_empty(0) for each in tensors]
 
 
 def _size(source: Argument, axis: int, given: Sequence[Any]) -> Any:
