@@ -212,6 +212,7 @@ def test_bench_times_stock_and_quantized_generation_of_a_fixed_length(folder, mo
         ("tune MODEL --out MODEL/config.json", 1, "exists and is no fx_quant config"),
         ("report MODEL --prompt=", 1, "--prompt is empty"),
         ("compress MODEL --out MODEL", 1, "was not written by fx_quant"),
+        ("compress ./absent --out MODEL", 1, "was not written by fx_quant"),  # Before it loads anything.
         ("compress MODEL --out MODEL/new --layout fp8 --recipe nf4", 1, "cannot hold"),
         ("bench MODEL --device cpu", 1, "needs an NVIDIA GPU"),
     ],

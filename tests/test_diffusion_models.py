@@ -8,6 +8,8 @@ from fx_quant.testing import generated_code
 from tests.support import SAME_BUT_FOR_ROUNDING, Module, error, reasons, reference, rewrite
 
 diffusers = pytest.importorskip("diffusers")
+transformer_flux = pytest.importorskip("diffusers.models.transformers.transformer_flux")
+transformer_wan = pytest.importorskip("diffusers.models.transformers.transformer_wan")
 
 pytestmark = [pytest.mark.stock_model, pytest.mark.slow]
 HEADS = {"attention_head_dim": 16, "num_attention_heads": 2}
@@ -76,7 +78,7 @@ def flux_inputs():
 
 
 def test_flux_double_block():
-    block = diffusers.models.transformers.transformer_flux.FluxTransformerBlock(64, 2, 32)
+    block = transformer_flux.FluxTransformerBlock(64, 2, 32)
     assert_expected_inline(
         launches(block, *flux_inputs()),
         """\
@@ -93,7 +95,7 @@ scaled_mm""",
 
 
 def test_flux_single_block():
-    block = diffusers.models.transformers.transformer_flux.FluxSingleTransformerBlock(64, 2, 32)
+    block = transformer_flux.FluxSingleTransformerBlock(64, 2, 32)
     assert_expected_inline(
         launches(block, *flux_inputs()),
         """\
@@ -104,9 +106,7 @@ extern quantize scaled_mm""",
 
 
 def test_wan_block():
-    block = diffusers.models.transformers.transformer_wan.WanTransformerBlock(
-        64, 128, 2, cross_attn_norm=True
-    )
+    block = transformer_wan.WanTransformerBlock(64, 128, 2, cross_attn_norm=True)
     model = Module(lambda m, *inputs: m.block(*inputs, None), block=block)
     assert_expected_inline(
         launches(model, *flux_inputs()[:2], torch.randn(2, 6, 64)),

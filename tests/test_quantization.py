@@ -114,7 +114,7 @@ def test_a_tile_that_does_not_divide_becomes_the_whole_axis():
 @pytest.mark.slow
 def test_stochastic_rounding(engine, format):
     levels = torch.tensor(FORMATS[format].values)
-    levels = levels[levels.isfinite()].unique()
+    levels = levels[levels.abs() <= FORMATS[format].largest].unique()  # Not NaN, nor int8's -128.
     # Each row has every value of the format, and a point at a random share of each gap.
     shares = torch.rand(len(levels) - 1)
     rows = 400

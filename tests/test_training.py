@@ -61,7 +61,7 @@ def fake_backward(recipe, x, weight, upstream):
 
     dgrad, wgrad = recipe.dgrad, recipe.wgrad
     if dgrad is None:
-        d_x = upstream @ fake(weight, recipe.forward.right)
+        d_x = upstream @ (weight if recipe.forward.left else fake(weight, recipe.forward.right))
     else:
         d_x = fake(upstream, dgrad.left) @ fake(weight.T, dgrad.right).T
     if wgrad is None:

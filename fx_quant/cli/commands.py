@@ -16,6 +16,7 @@ import fx_quant
 from fx_quant.cli import companions, generation, options, pretrained, text, timing
 from fx_quant.config import Config, or_default
 from fx_quant.config import files as config_files
+from fx_quant.deploy.checkpoints import ownership
 from fx_quant.deploy.compression import Plan
 from fx_quant.model import printing
 from fx_quant.model.naming import Names
@@ -107,6 +108,8 @@ def compress(args: Namespace) -> Result:
         raise ValueError(
             "--text, --sequences and --length describe the samples of --calibrate. Add that flag."
         )
+    if args.out.is_dir():  # Before minutes of work, as well as in the save.
+        ownership.earlier_saves(args.out, writes_config=True)
     checkpoint = pretrained.Checkpoint(args.model)
     if args.calibrate:
         model = checkpoint.original(options.device(args.device), "auto")
