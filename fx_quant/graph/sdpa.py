@@ -73,6 +73,7 @@ class Replacer:
         self._effects = Effects(gm.graph)
         self._patterns: dict[Node, str | None] = {}
         self._summaries: dict[object, Node] = {}
+        self._extents: dict[Node, list[Node]] = {}
 
     def operands(self, call: Node) -> list[Node]:
         """The query, and the keys and values with each head once."""
@@ -88,7 +89,11 @@ class Replacer:
     def with_extents(self, mask: Node, call: Node) -> list[Node]:
         """The mask with four axes, and its `mask_extents`."""
         extents = self.summary(ops.mask_extents, mask, call)
-        return [operand(extents), *(Builder(call).call(operator.getitem, extents, i) for i in range(3))]
+        if extents not in self._extents:
+            # Unpacked at once, because a graph cannot be cut into blocks across a tuple.
+            build = Builder(extents.next)
+            self._extents[extents] = [build.call(operator.getitem, extents, i) for i in range(3)]
+        return [operand(extents), *self._extents[extents]]
 
     def summary(self, op: Any, mask: Node, call: Node) -> Node:
         """`op` of the mask with four axes."""

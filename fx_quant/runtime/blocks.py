@@ -5,6 +5,7 @@ piece too, so no fusion is cut.
 """
 
 import itertools
+import logging
 import operator
 import re
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ from fx_quant.graph.nodes import module_path, op_name, value
 from fx_quant.ops.table import is_product
 from fx_quant.runtime.inductor import Compile, Compiled
 
+log = logging.getLogger("fx_quant")
+
 _FEWEST_BLOCKS = 3
 _BLOCK = re.compile(r".*?\.\d+(?=\.)")
 
@@ -29,6 +32,7 @@ def compile_in_pieces(gm: GraphModule, inputs: Sequence[Any], compile: Compile) 
     pieces = _pieces(gm.graph)
     mode: Any = dynamo.detect_fake_mode(inputs)
     if not pieces or not _can_be_cut(gm.graph, pieces, mode):
+        log.info("A graph is compiled whole: it has no repeated blocks that can be compiled apart.")
         return compile(gm, inputs)
     driver, compiled = Graph(), {}
     copies = {node: driver.placeholder(node.name) for node in gm.graph.find_nodes(op="placeholder")}
