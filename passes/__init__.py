@@ -9,6 +9,7 @@ from fx_quant.passes.fuse_activations import fuse_activations
 from fx_quant.passes.fuse_concatenations import fuse_concatenations
 from fx_quant.passes.fuse_norms import fuse_norms
 from fx_quant.passes.identities import drop_identities
+from fx_quant.passes.join_norms import join_norms
 from fx_quant.passes.linears import canonicalize_linears
 from fx_quant.passes.masked_attention import speed_up_masks
 from fx_quant.passes.merge import merge_siblings
@@ -31,6 +32,7 @@ __all__ = [
     "fuse_concatenations",
     "fuse_norms",
     "inline_regions",
+    "join_norms",
     "localize_shards",
     "merge_siblings",
     "quantize_attention",
@@ -60,6 +62,7 @@ def default_passes() -> list[Pass]:
         fuse_norms,
         fuse_activations,
         fuse_concatenations,
+        join_norms,
         store_rotary_tables,
         unfold_patches,
     ]

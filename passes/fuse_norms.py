@@ -19,6 +19,7 @@ from fx_quant.graph.nodes import (
     is_float_cast,
     op_name,
     operand,
+    steps_to,
     value,
 )
 from fx_quant.graph.weights import Weights
@@ -53,7 +54,7 @@ def fuse_norms(gm: GraphModule, ctx: PassContext) -> None:
 
 def _can_fuse(found: Modulated, site: Site, effects: Effects) -> bool:
     # In ``n * sigmoid(n)``, the factor needs the very norm that the op would replace.
-    steps = set(site.steps(found.inputs))
+    steps = set(steps_to(site.producer, found.inputs))
     is_circular = any(steps & _later_sources(each, min(steps).prev) for each in found.parameters)
     return not is_circular and site.can_fuse(found.inputs, effects)
 

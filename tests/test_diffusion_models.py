@@ -105,6 +105,22 @@ extern quantize scaled_mm""",
     )
 
 
+@pytest.mark.parametrize(
+    ("kind", "others"),
+    [
+        ("FluxSingleTransformerBlock", 0),
+        ("FluxTransformerBlock", 3),
+    ],  # Two tables of weights, and the values.
+)
+def test_qk_norm_and_the_rotary_embedding_take_one_pass(kind, others):
+    block = getattr(transformer_flux, kind)(256, 2, 128).eval().bfloat16()
+    model = Module(lambda m, x, text, time, *angles: m.block(x, text, time, angles), block=block)
+    inputs = [torch.randn(1, *size, 256).bfloat16() for size in ([48], [16], [])]
+    kinds = [launch.kind for launch in generated_code(model, *inputs, *torch.randn(2, 64, 128)).launches]
+    before_attention = kinds[kinds.index("layernorm_fp8") : kinds.index("extern")]
+    assert before_attention.count("reduction") == 1 and before_attention.count("pointwise") <= others
+
+
 def test_wan_block():
     block = transformer_wan.WanTransformerBlock(64, 128, 2, cross_attn_norm=True)
     model = Module(lambda m, *inputs: m.block(*inputs, None), block=block)

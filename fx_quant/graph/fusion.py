@@ -10,7 +10,15 @@ from fx_quant import ops
 from fx_quant.graph.builder import Builder
 from fx_quant.graph.edits import erase_unused, move_before, replace
 from fx_quant.graph.effects import Effects
-from fx_quant.graph.nodes import before_casts, calls_to, is_contiguous, named_arguments, operand, value
+from fx_quant.graph.nodes import (
+    before_casts,
+    calls_to,
+    is_contiguous,
+    named_arguments,
+    operand,
+    steps_to,
+    value,
+)
 
 
 @dataclass(frozen=True)
@@ -21,16 +29,9 @@ class Site:
     encoding: dict[str, Any]  # Its other arguments, which the fused ops take too.
     producer: Node
 
-    def steps(self, inputs: Sequence[Any]) -> list[Node]:
-        """The nodes that lead from `inputs` to the producer, in order."""
-        found = [self.producer]
-        for node in found:
-            found += [source for source in node.all_input_nodes if source not in (*inputs, *found)]
-        return sorted(found)
-
     def can_fuse(self, inputs: Sequence[Any], effects: Effects) -> bool:
         """Whether one op, in the producer's place, would compute what the steps and the `quantize` do."""
-        steps = self.steps(inputs)
+        steps = steps_to(self.producer, inputs)
         return (
             is_contiguous(self.producer)
             and effects.can_move([*inputs, *steps], steps[0], self.producer)
@@ -46,7 +47,7 @@ class Site:
 
     def replace_with(self, outputs: Sequence[Node], inputs: Sequence[Any]) -> None:
         """Take the data, the scale and the unquantized result from a fused op's `outputs`."""
-        steps = self.steps(inputs)
+        steps = steps_to(self.producer, inputs)
         for item in list(self.quantize.users):
             replace(item, outputs[item.args[1]])  # type: ignore[index]
         erase_unused([self.quantize, *self._casts()])

@@ -128,6 +128,14 @@ def rows_of(x: Node) -> Node:
     return x
 
 
+def steps_to(result: Node, inputs: Sequence[Any]) -> list[Node]:
+    """The nodes that lead from `inputs` to `result`, in order."""
+    found = [result]
+    for node in found:
+        found += [source for source in node.all_input_nodes if source not in (*inputs, *found)]
+    return sorted(found)
+
+
 def module_path(node: Node) -> str:
     """Where the node was traced, such as ``layers.0.mlp``, relative to the compiled frame."""
     stack = list(node.meta.get("nn_module_stack", {}).values())

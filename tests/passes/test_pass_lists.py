@@ -116,7 +116,16 @@ def concatenation():
     return Module(lambda m, x: m.fc(torch.cat([x, -x], 1)), fc=nn.Linear(64, 8)), torch.randn(4, 32), None
 
 
+def normed_streams():
+    def forward(m, x):
+        return m.fc(torch.cat([m.first(x), m.second(-x)]).sin())
+
+    parts = {"first": nn.RMSNorm(32), "second": nn.RMSNorm(32), "fc": nn.Linear(32, 8)}
+    return Module(forward, **parts), torch.randn(4, 32), None
+
+
 CASES = {
+    passes.join_norms: normed_streams,
     passes.share_inputs: repeated_input,
     passes.fuse_concatenations: concatenation,
     passes.quantize_attention: masked_attention,
