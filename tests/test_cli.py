@@ -307,3 +307,57 @@ def test_it_names_the_extra_that_it_needs(run, folder, monkeypatch):
 def test_help(run, command):
     status, out, _ = run(command, "--help")
     assert status == 0 and f"usage: fx-quant {command}" in out and "--json" in out
+
+
+SMALL = {
+    "vocab_size": 256,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+
+
+@pytest.mark.parametrize(
+    ("build", "expected"),
+    [
+        (
+            lambda: transformers.RobertaModel(
+                transformers.RobertaConfig(**SMALL, max_position_embeddings=34)
+            ),
+            "over 128 tokens",
+        ),
+        (
+            lambda: transformers.LlamaForSequenceClassification(
+                transformers.LlamaConfig(**SMALL, max_position_embeddings=32)
+            ),
+            "over 128 tokens",
+        ),
+        (
+            lambda: transformers.CLIPModel(transformers.CLIPConfig(text_config=SMALL, vision_config=SMALL)),
+            "takes images or sound as well",
+        ),
+    ],
+    ids=["positions from the padding", "no padding token", "two towers"],
+)
+def test_report_makes_samples_that_the_model_takes(run, tmp_path, build, expected):
+    build().save_pretrained(tmp_path)
+    letters().save_pretrained(tmp_path)
+    status, out, err = run("report", tmp_path, "--device", "cpu")
+    assert status == 0 and expected in out, err
+
+
+def test_compress_mixes_no_files_of_two_models(run, folder, tmp_path):
+    chat = shutil.copytree(folder, tmp_path / "chat")
+    (chat / "chat_template.jinja").write_text("{{ messages }}")
+    out = "--out", tmp_path / "out", "--device", "cpu"
+    assert run("compress", chat, *out)[0] == run("compress", chat, *out)[0] == 0
+    assert "chat_template.jinja is not a file of" in run("compress", folder, *out)[2]
+    (chat / "adapter_config.json").write_text("{}")
+    assert "has an adapter" in run("compress", chat, *out)[2]
+
+
+def test_a_layout_that_cannot_hold_the_recipe_is_refused_before_calibrating(run, folder, tmp_path):
+    flags = "--recipe", "int8", "--layout", "compressed-tensors", "--calibrate", "--out", tmp_path
+    status, _, err = run("compress", folder, *flags, *SHORT)
+    assert status == 1 and "with a rotation" in err and "Rounding" not in err

@@ -219,3 +219,14 @@ def test_quantizing_while_loading_equals_compressing(tmp_path, stored, options):
     assert_identical(fx_quant.from_pretrained(kind, tmp_path, **options), expected)
     with pytest.raises(ValueError, match=f"{tmp_path}: it lacks transformer_blocks.1"):
         fx_quant.from_pretrained(kind, tmp_path, num_layers=2, **options)
+
+
+def test_projections_that_are_fused_before_compressing_come_back(tmp_path):
+    model = tiny_flux()
+    model.fuse_qkv_projections()
+    compress(model).save_pretrained(tmp_path)
+    loaded = fx_quant.from_pretrained(diffusers.FluxTransformer2DModel, tmp_path)
+    assert_identical(loaded, model)
+    assert torch.equal(denoise(loaded), denoise(model))
+    with pytest.raises(ValueError, match=r"^Cannot load(?!.*Cannot load)"):
+        fx_quant.from_pretrained(diffusers.FluxTransformer2DModel, tmp_path, num_layers=5)

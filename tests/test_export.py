@@ -15,6 +15,7 @@ from fx_quant.testing import generated_code
 from tests.support import (
     ALL,
     SAME_BUT_FOR_ROUNDING,
+    EagerBackend,
     Module,
     allowing_bare_ops,
     assert_is_fp8,
@@ -179,3 +180,39 @@ def test_torchs_own_export_warns_after_compile(strict):
     fx_quant.compile(model)
     with pytest.warns(FallbackWarning, match=r"Use fx_quant\.export"):
         assert torch.equal(torch.export.export(model, (x,), strict=strict).module()(x), expected)
+
+
+@pytest.mark.parametrize("is_compressed", [False, True])
+@torch.no_grad()
+def test_the_program_keeps_all_its_weights_when_the_model_changes(is_compressed):
+    model, other = (compress(mlp()) if is_compressed else mlp() for _ in range(2))
+    program, x = export(model, (torch.randn(4, 32),)).module(), torch.randn(4, 32)
+    before = program(x)
+    model.load_state_dict(other.state_dict())
+    assert torch.equal(program(x), before) and error(model(x), before) > 0.5
+
+
+def test_it_follows_the_backend_of_a_wrapper():
+    wrapper = torch.compile(mlp(), backend=fx_quant.backend(everywhere("int8")))
+    assert [each.dtype for each in matrices(export(wrapper, (torch.randn(4, 32),)))] == [torch.int8] * 2
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_part_of_a_compiled_model_needs_a_config(in_place):
+    model, x = nn.Sequential(mlp()), torch.randn(4, 32)
+    if in_place:
+        fx_quant.compile(model, everywhere("int8"))
+    else:
+        torch.compile(model, backend=EagerBackend(everywhere("int8")))(x)
+    with pytest.warns(FallbackWarning, match="uses the default config"):
+        export(model[0], (x,))
+
+
+def test_8_bit_attention_takes_any_length_over_one_tile_of_keys():
+    model, config = tiny_lm(num_hidden_layers=1, use_cache=False), Config(attention="8bit")
+    program, inputs = export(model, (), text(2, 130), config=config, dynamic_shapes=SIZES), text(3, 300)
+    expected = rewrite(lambda: model(**inputs).logits, config=config)[0]
+    assert "attention_8bit" in str(program.graph)
+    assert error(program.module()(**inputs).logits, expected) < SAME_BUT_FOR_ROUNDING
+    with pytest.raises((AssertionError, RuntimeError)):
+        program.module()(**text(2, 128))

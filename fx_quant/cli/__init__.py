@@ -37,6 +37,13 @@ class _Parser(argparse.ArgumentParser):
         sys.exit(2)
 
 
+class _Sequences(argparse.Action):
+    """Notes that the option was given, so that a command with no use for it can refuse it."""
+
+    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, option: str | None = None) -> None:
+        args.sequences, args.gives_sequences = value, True
+
+
 def _complain(kind: str, message: object) -> None:
     print(f"fx-quant: {kind}: {' '.join(str(message).removeprefix('fx_quant: ').split())}", file=sys.stderr)
 
@@ -67,10 +74,11 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--all", action="store_true", help="give every layer a line of its own")
     for each in (tune, compress):
         each.add_argument("--quiet", action="store_true", help="show no progress bars")
-    usual = commands.SEQUENCES, commands.SEQUENCES, commands.CALIBRATION_SEQUENCES, 16
-    for each, sequences in zip((report, tune, compress, bench), usual, strict=True):
-        default = sequences if each is bench else None  # The others must know whether it was given.
-        each.add_argument("--sequences", type=_positive, default=default, help=f"default: {sequences}")
+    for each, sequences in ((report, 4), (tune, 4), (compress, 8), (bench, 16)):
+        each.add_argument(
+            "--sequences", action=_Sequences, type=_positive, default=sequences, help="default: %(default)s"
+        )
+        each.set_defaults(gives_sequences=False)
         each.add_argument(
             "--length", type=_positive, help="tokens in each (default: 512, if the model takes it)"
         )

@@ -13,16 +13,18 @@ import torch
 from torch import Tensor, nn
 
 import fx_quant
+from fx_quant._base.fallbacks import Announcer
 from fx_quant.cli import companions, generation, options, pretrained, text, timing
 from fx_quant.config import Config, or_default
 from fx_quant.config import files as config_files
-from fx_quant.deploy.checkpoints import ownership
+from fx_quant.deploy.checkpoints import hub, ownership
+from fx_quant.deploy.checkpoints.sources import ADAPTER_CONFIG
 from fx_quant.deploy.compression import Plan
 from fx_quant.model import printing
+from fx_quant.model.libraries import ATTENTION_IS_NOT_STORED
 from fx_quant.model.naming import Names
 from fx_quant.model.reporting import Report, summary_of
 
-SEQUENCES, CALIBRATION_SEQUENCES = 4, 8
 _NOT_STORED = "the checkpoint does not quantize it"
 _NEW_TOKENS = 24
 _WARM_UP_CALLS = 3  # A CUDA graph is recorded on the second.
@@ -48,12 +50,8 @@ def report(args: Namespace) -> Result:
         _check_needs_no_samples(args, why)
         return _table_alone(args, _compressed(args, checkpoint)[1], why)
     model = checkpoint.original(device, _exact_dtype(device))
-    if model.main_input_name != "input_ids" or pretrained.tokenizer(args.model) is None:
-        why = (
-            "it has no tokenizer"
-            if model.main_input_name == "input_ids"
-            else f"it takes {model.main_input_name}"
-        )
+    if (other := pretrained.other_input(model)) or pretrained.tokenizer(args.model) is None:
+        why = f"it takes {other}" if other else "it has no tokenizer"
         _check_needs_no_samples(args, why)
         return _table_alone(args, Plan(model, or_default(config)).report, why)
     tokenizer, samples = _samples(args, model, text.for_testing)
@@ -104,17 +102,24 @@ def compress(args: Namespace) -> Result:
     """Save the model with its weights quantized, for fx_quant.from_pretrained or another loader."""
     default_recipe = "fp8_blockwise" if args.layout == "fp8" else None
     config = options.config(args, default_recipe)
-    if not args.calibrate and (args.text or args.sequences or args.length):
+    if not args.calibrate and (args.text or args.gives_sequences or args.length):
         raise ValueError(
             "--text, --sequences and --length describe the samples of --calibrate. Add that flag."
         )
     if args.out.is_dir():  # Before minutes of work, as well as in the save.
         ownership.earlier_saves(args.out, writes_config=True)
     checkpoint = pretrained.Checkpoint(args.model)
+    if checkpoint.source.fetch(ADAPTER_CONFIG):
+        raise ValueError(f"{args.model} has an adapter. Merge it into the model first, or move it elsewhere.")
+    companions.check_none_is_stale(checkpoint.source, args.out)
+    if config.attention != "exact":
+        Announcer(config.strict)(ATTENTION_IS_NOT_STORED)
     if args.calibrate:
         model = checkpoint.original(options.device(args.device), "auto")
         plan = Plan(model, config)
-        plan.run(_samples(args, model, text.for_tuning, CALIBRATION_SEQUENCES)[1], progress=not args.quiet)
+        if args.layout != "native":
+            hub.check_recipes({name: job.packing.recipe for name, job in plan.jobs.items()}, args.layout)
+        plan.run(_samples(args, model, text.for_tuning)[1], progress=not args.quiet)
         found = plan.report
     else:
         model, found = _compressed(args, checkpoint, default_recipe)
@@ -188,9 +193,9 @@ def _compressed(
 
 
 def _check_needs_no_samples(args: Namespace, why: str) -> None:
-    for option in ("plot", "prompt", "compressed", "text", "sequences", "length"):
-        if getattr(args, option) is not None:
-            raise ValueError(f"--{option} does not apply to {args.model}, because {why}.")
+    names = ("plot", "prompt", "compressed", "text", "length", *["sequences"] * args.gives_sequences)
+    if given := next((option for option in names if getattr(args, option) is not None), None):
+        raise ValueError(f"--{given} does not apply to {args.model}, because {why}.")
 
 
 def _table_alone(args: Namespace, found: Report, why: str) -> Result:
@@ -204,14 +209,14 @@ def _exact_dtype(device: torch.device) -> torch.dtype | str:
     return torch.float32 if device.type == "cpu" else "auto"
 
 
-def _samples(
-    args: Namespace, model: Any, pick: Callable[[Tensor, int], Tensor], usual: int = SEQUENCES
-) -> tuple[Any, list[Any]]:
+def _samples(args: Namespace, model: Any, pick: Callable[[Tensor, int], Tensor]) -> tuple[Any, list[Any]]:
     length, tokenizer = pretrained.length_for(model, args.length), pretrained.tokenizer(args.model)
     if tokenizer is None:
         raise ValueError(f"{args.model} has no tokenizer that loads without remote code.")
-    rows = pick(text.sequences(tokenizer, length, args.text), args.sequences or usual)
-    return tokenizer, [pretrained.arguments(model, batch) for batch in rows.split(2)]
+    rows = pick(text.sequences(tokenizer, length, args.text), args.sequences)
+    return tokenizer, [
+        pretrained.arguments(model, batch) for batch in rows.split(pretrained.batch_for(model))
+    ]
 
 
 def _continued(model: Any, tokenizer: Any, prompt: str) -> str:

@@ -1,6 +1,7 @@
 """The files that a model needs beside its weights: its tokenizer, processor, pooling and the like."""
 
 import json
+import re
 import shutil
 from pathlib import Path, PurePosixPath
 
@@ -10,6 +11,20 @@ from fx_quant.deploy.checkpoints.sources import Source
 # `save` writes the first two itself.
 _OUTDATED = {ownership.CONFIG, "generation_config.json", MODELOPT_CONFIG, "README.md"}
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt"}
+_READ_BY_LOADERS = re.compile(
+    r"(chat_template|tokenizer|special_tokens_map|added_tokens|\w*processor_config|modules)\w*\.(json|jinja|model)"
+    r"|additional_chat_templates"
+)
+
+
+def check_none_is_stale(source: Source, folder: Path) -> None:
+    """What another model left in `folder` would be loaded with this one."""
+    present = sorted(path.name for path in folder.glob("*") if _READ_BY_LOADERS.fullmatch(path.name))
+    own = {PurePosixPath(name).parts[0] for name in source.files()} if present else set()
+    if stale := next((name for name in present if name not in own), None):
+        raise FileExistsError(
+            f"{folder / stale} is not a file of {source}. Delete it, or choose another --out."
+        )
 
 
 def copy(source: Source, folder: Path) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from fx_quant.config import Config
 from fx_quant.deploy.checkpoints import folders
 from fx_quant.deploy.checkpoints.ownership import CONFIG
-from fx_quant.deploy.checkpoints.sources import Source
+from fx_quant.deploy.checkpoints.sources import ADAPTER_CONFIG, Source
 from fx_quant.deploy.pretrained import from_pretrained
 
 _USUAL_LENGTH = 512
@@ -75,12 +75,26 @@ def tokenizer(name: str) -> Any:
     return found if len(found) > len(found.all_special_ids) else None
 
 
-def length_for(model: Any, asked: int | None) -> int:
+def other_input(model: Any) -> str | None:
+    """What the model needs besides text."""
     if model.main_input_name != "input_ids":
-        raise ValueError(
-            f"This command feeds text, and the model takes {model.main_input_name}. Use the Python API."
-        )
+        return model.main_input_name
+    return "images or sound as well" if hasattr(model, "get_text_features") else None
+
+
+def batch_for(model: Any) -> int:
+    """A decoder's classifier finds each sequence's end by the padding token, unless there is one sequence."""
+    return 1 if hasattr(model, "score") and getattr(model.config, "pad_token_id", None) is None else 2
+
+
+def length_for(model: Any, asked: int | None) -> int:
+    if other := other_input(model):
+        raise ValueError(f"This command feeds text, and the model takes {other}. Use the Python API.")
     most = getattr(model.config, "max_position_embeddings", None) or sys.maxsize
+    # RoBERTa and its like count positions from the padding index.
+    positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if (padding := getattr(positions, "padding_idx", None)) is not None:
+        most -= padding + 1
     if asked is not None and asked > most:
         raise ValueError(f"--length is {asked}, and the model takes at most {most} tokens.")
     return asked or min(_USUAL_LENGTH, most)
@@ -100,7 +114,7 @@ def _check_is_folder_or_hub_name(name: str) -> None:
         advice = f"Give its folder: {shlex.quote(str(path.parent))}" if is_in_a_model else _WHAT_TO_GIVE
         raise NotADirectoryError(f"{name} is a file, and a model is a folder. {advice}")
     if path.is_dir():
-        if not any((path / each).is_file() for each in (CONFIG, "model_index.json")):
+        if not any((path / each).is_file() for each in (CONFIG, "model_index.json", ADAPTER_CONFIG)):
             # The hub's cache keeps a model under snapshots/.
             inside = sorted([*path.glob("*/config.json"), *path.glob("snapshots/*/config.json")])
             advice = f"Did you mean {shlex.quote(str(inside[0].parent))}?" if inside else _WHAT_TO_GIVE

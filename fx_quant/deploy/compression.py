@@ -105,6 +105,7 @@ class Plan:
             for name, job in jobs.items():
                 job.install(fitted.pop(name).to(job.weight.device) if name in fitted else job.packed())
         libraries.after_compress(self._model)
+        libraries.note_attention(self._model, self._config.attention)
 
     def _fitted(self, jobs: dict[str, Job], samples: Iterable[Any], progress: bool) -> dict[str, Storage]:
         """The model stays as it is until all are done, so they wait on the CPU."""

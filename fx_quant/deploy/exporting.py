@@ -18,6 +18,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from fx_quant._base import checks
+from fx_quant._base.fallbacks import Announcer
 from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.exporting import guards_of, tree_flatten, tree_unflatten
 from fx_quant._base.torch_api.tensors import tree_leaves, tree_map_only
@@ -26,8 +27,9 @@ from fx_quant.graph import subgraphs
 from fx_quant.graph.nodes import value
 from fx_quant.lowering.registration import register_lowerings
 from fx_quant.model.naming import Names, unwrap
+from fx_quant.model.reporting import report
 from fx_quant.runtime.backend import Backend
-from fx_quant.runtime.in_place import compiler_of
+from fx_quant.runtime.in_place import compiler_of, is_inside_compiled
 from fx_quant.runtime.ledger import outcome_of
 from fx_quant.runtime.rewrite import rewrite
 
@@ -45,21 +47,40 @@ def export(
 ) -> ExportedProgram:
     """Like `torch.export.export`, for inference, with the layers rewritten and their weights quantized.
 
-    With no `config`, the model runs as it was compiled by `fx_quant.compile`, or as it was compressed.
+    With no `config`, the model runs as it was compiled, or as it was compressed.
     """
     checks.instance("model", model, nn.Module, "an nn.Module")
     checks.instance("args", args, tuple, "a tuple of the model's positional inputs")
-    model, signature = unwrap(model), inspect.signature(unwrap(model).forward)
+    tracer, signature = (
+        _Tracer(unwrap(model), _settings(model, config)),
+        inspect.signature(unwrap(model).forward),
+    )
     # Copies, since the model may write to its inputs, and one tensor may be given twice.
     args, kwargs = _copied((args, dict(kwargs or {})))
     with torch.inference_mode(False), torch.no_grad():
         shapes = torch.export.export(
             _Shell(signature, lambda *_: None), args, kwargs, dynamic_shapes=dynamic_shapes
         )
-        shell = _Tracer(model, config).shell(signature, _marked(_copied((args, kwargs)), shapes))
+        shell = tracer.shell(signature, _marked(_copied((args, kwargs)), shapes))
         program = torch.export.export(shell, args, kwargs, dynamic_shapes=dynamic_shapes)
     register_lowerings()
     return program
+
+
+def _settings(model: nn.Module, config: Config | None) -> dict[str, Any]:
+    """The arguments of a backend."""
+    compiler = compiler_of(unwrap(model))
+    for backend in (dynamo.backend_of(model), compiler and compiler.backend) if config is None else ():
+        if isinstance(backend, Backend):
+            return backend.__getstate__()
+    if config is None and not Names(model).storages:
+        recipes = {layer.recipe for layer in report(model).layers if layer.rewritten}
+        if is_inside_compiled(model) or recipes - {Config().recipe}:
+            Announcer(strict=False)(
+                "export uses the default config, and not the one that this module was compiled with as a "
+                "part of another, or through a wrapper. Pass config=."
+            )
+    return {"config": config, "passes": None, "model": None}
 
 
 class _Shell(nn.Module):
@@ -78,10 +99,8 @@ class _Shell(nn.Module):
 class _Tracer(Backend):
     """Keeps the one graph of a call. It runs on a copy of the model, which shares only its weights."""
 
-    def __init__(self, model: nn.Module, config: Config | None) -> None:
-        super().__init__(config, None, None, is_trial=True)
-        if config is None and (compiler := compiler_of(model)):
-            Backend.__init__(self, **compiler.backend.__getstate__(), is_trial=True)
+    def __init__(self, model: nn.Module, settings: dict[str, Any]) -> None:
+        super().__init__(**settings, is_trial=True)
         storages = Names(model).storages.values()
         shared = [*model.parameters(), *(part for each in storages for part in each.buffers())]
         self._model = copy.deepcopy(model, {id(each): each for each in shared})
@@ -129,8 +148,9 @@ class _Tracer(Backend):
             return tree_unflatten([pick([*results, *given]) for pick in pickers], structure)
 
         shell = _Shell(signature, run)
+        shared = {each.untyped_storage().data_ptr() for each in self._arguments if isinstance(each, Tensor)}
         for name, tensor in buffers.items():
-            shell.register_buffer(name, _alone(tensor))
+            shell.register_buffer(name, _alone(tensor, shared))
         return shell
 
     def _trace(self, call: tuple[Any, Any], names: Names) -> Any:
@@ -207,6 +227,7 @@ def _marked(call: Any, shapes: ExportedProgram) -> Any:
     return call
 
 
-def _alone(tensor: Tensor) -> Tensor:
-    """A view would take all of its base into the package."""
-    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
+def _alone(tensor: Tensor, shared: set[int]) -> Tensor:
+    """A view would take all of its base into the package, and `shared` memory would follow the model."""
+    memory = tensor.untyped_storage()
+    return tensor if memory.nbytes() == tensor.nbytes and memory.data_ptr() not in shared else tensor.clone()

@@ -13,7 +13,7 @@ from fx_quant.config import Config
 from fx_quant.deploy import checkpoints
 from fx_quant.deploy.checkpoints.contents import contents_of
 from fx_quant.deploy.checkpoints.sources import Source
-from fx_quant.model.libraries import library_of
+from fx_quant.model.libraries import library_of, note_attention
 from fx_quant.model.storage import Storage
 
 # The libraries' options that a compressed model's files can have only one way.
@@ -41,6 +41,8 @@ def from_pretrained(
     place = Source(source, kwargs)
     with checkpoints.loading(place):
         model, info = load(model_class, place, cfg, kwargs)
+    if cfg is not None:
+        note_attention(model, cfg.attention)
     return (model, info) if wants_info else model
 
 

@@ -10,7 +10,10 @@ from torch import Tensor, nn
 
 Table = dict[str, Any]
 
-_CONSIDERED = "_fx_quant_considered"
+ATTENTION_IS_NOT_STORED = (
+    "attention='8bit' is not kept with compressed weights. Give the same config when you compile the model."
+)
+_CONSIDERED, _WANTS_ATTENTION = "_fx_quant_considered", "_fx_quant_wants_8bit_attention"
 
 # By the package that a model's class comes from.
 _INTEGRATIONS = dict.fromkeys(["transformers", "peft"], "fx_quant.integrations.transformers:LIBRARY")
@@ -116,3 +119,13 @@ def after_compress(model: nn.Module) -> None:
 def was_considered(module: nn.Module) -> bool:
     """Whether the module was part of a model when that was compressed or loaded."""
     return _CONSIDERED in vars(module)
+
+
+def note_attention(model: nn.Module, attention: str) -> None:
+    """What the config that compressed `model` said, so that compiling it with none can warn."""
+    if attention != "exact":
+        vars(model)[_WANTS_ATTENTION] = True
+
+
+def wants_8bit_attention(model: nn.Module) -> bool:
+    return _WANTS_ATTENTION in vars(model)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import types
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
@@ -37,6 +38,9 @@ _OUTER_COMPILE = (
 )
 
 
+_compiled: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+
 def compile(model: nn.Module, cfg: Config | None = None, **torch_compile_kwargs: Any) -> Backend:
     """Compile `model` in place, so that `model(...)` and `model.generate(...)` run in FP8."""
     checks.instance("model", model, nn.Module, "an nn.Module")
@@ -50,11 +54,16 @@ def compile(model: nn.Module, cfg: Config | None = None, **torch_compile_kwargs:
         if compiler_of(module) is None:
             _adopt(module)
         vars(module)[_COMPILER] = compiler
+    _compiled[id(model)] = model
     return shared
 
 
 def compiler_of(module: nn.Module) -> "Compiler | None":
     return vars(module).get(_COMPILER)
+
+
+def is_inside_compiled(module: nn.Module) -> bool:
+    return any(each is module for model in list(_compiled.values()) for each in model.modules())
 
 
 def plain_forward(module: nn.Module) -> Callable[..., Any]:

@@ -15,6 +15,10 @@ from fx_quant.model.reporting import Layer, Report, Run
 from fx_quant.runtime.rewrite import Rewritten
 
 _PASS_THE_MODEL = "fx_quant.backend(cfg, model=model)"
+_NO_ATTENTION = (
+    "attention='8bit' has no effect, because the model does not call scaled_dot_product_attention. In "
+    "transformers, load it with attn_implementation='sdpa'."
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,12 @@ def outcome_of(
     )
     if first := next(blocked, None):
         fallbacks.append(f"{first.name} keeps the model's own precision, because {names.obstacle(first)}.")
+    if (
+        covers_model
+        and config.attention != "exact"
+        and not any(each.is_attention for each in rewritten.layers)
+    ):
+        fallbacks.append(_NO_ATTENTION)
     elsewhere = set() if covers_model else {owner.parameter for owner in owners if owner.is_linear}
     if not covers_model and not any(owner.is_linear for owner in owners):
         elsewhere = {"a model that this graph does not show"}

@@ -12,6 +12,7 @@ from fx_quant._base.gpus import Gpu
 from fx_quant.config import Config
 from fx_quant.graph import Pass, PassContext, subgraphs
 from fx_quant.graph.weights import ORIGIN, Origin
+from fx_quant.model.libraries import ATTENTION_IS_NOT_STORED, wants_8bit_attention
 from fx_quant.model.naming import Names
 from fx_quant.model.reporting import Layer
 from fx_quant.runtime.hoisting import Hoisted, hoist
@@ -63,6 +64,8 @@ def rewrite(
         follows_storage=settings.follows_storage,
     )
     run_passes(gm, settings.passes, ctx)
+    if settings.follows_storage and any(map(wants_8bit_attention, names.modules.values())):
+        ctx.fallbacks.append(ATTENTION_IS_NOT_STORED)
     return Rewritten(
         gm, hoist(gm), ctx.arguments[len(args) :], ctx.report.layers, ctx.positions, ctx.fallbacks
     )

@@ -3,16 +3,20 @@
 import contextlib
 import copy
 import json
+from typing import ClassVar
 
+import peft
 import pytest
 import safetensors.torch
 import torch
 import transformers
 from torch import nn
 from transformers import AutoModel, AutoModelForCausalLM
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 import fx_quant
 from fx_quant import Config, FallbackWarning, Rule, compress, from_pretrained, load, recipes
+from fx_quant.deploy.checkpoints.contents import contents_of
 from tests.checkpoints.support import TOKENS, assert_identical, listing, logits
 from tests.support import compressed, error, letters, rewrite, tiny_lm
 
@@ -241,3 +245,79 @@ def test_a_trainer_saves_what_it_trained(tmp_path):
 def test_a_name_on_the_hub():
     model = from_pretrained(AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct")
     assert len(compressed(model)) == 210 and "compressed as fp8_rowwise" in str(fx_quant.report(model))
+
+
+@pytest.mark.parametrize(
+    ("saved", "opened"),
+    [
+        (AutoModel, AutoModelForCausalLM),
+        (AutoModelForCausalLM, AutoModel),
+        (AutoModelForCausalLM, transformers.AutoModelForSequenceClassification),
+    ],
+)
+@pytest.mark.parametrize("recipe", ["fp8_rowwise", "fp8_blockwise"])
+@torch.no_grad()
+def test_transformers_opens_a_folder_with_another_class(tmp_path, saved, opened, recipe):
+    settings = transformers.LlamaConfig(
+        **TEXT | {"num_hidden_layers": 2}, tie_word_embeddings=True, pad_token_id=95
+    )
+    model = saved.from_config(settings, dtype=torch.bfloat16).eval()
+    compress(model, Config(recipe=recipe, rules=[Rule("*.0.mlp.down_proj", None)])).save_pretrained(tmp_path)
+    stock = opened.from_pretrained(tmp_path)
+    actual, expected = (each(TOKENS, output_hidden_states=True).hidden_states[-1] for each in (stock, model))
+    assert error(actual, expected) < 0.06
+    if opened is AutoModelForCausalLM:
+        assert error(logits(stock), logits(from_pretrained(opened, tmp_path))) < 0.06
+    if recipe == "fp8_blockwise":  # The list counts only on a GPU, where the weights stay in FP8.
+        listed = settings_in(tmp_path)["modules_to_not_convert"]
+        linears = {name for name, each in stock.named_modules() if isinstance(each, nn.Linear)}
+        converted = {name.removeprefix("model.") for name in linears if should_convert_module(name, listed)}
+        assert {f"{name}.weight" for name in converted} == set(compressed(model.base_model))
+
+
+@pytest.mark.parametrize("recipe", [None, "fp8_rowwise", "nf4"])
+def test_an_adapter_beside_the_weights_is_loaded(tmp_path, recipe):
+    original, config = build("llama"), Config(recipe=recipe or "fp8_rowwise")
+    model = compress(copy.deepcopy(original), config)
+    (model if recipe else original).save_pretrained(tmp_path / "both")
+    before = logits(model)
+    model.add_adapter(peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False))
+    for folder in ("both", "alone"):
+        model.save_pretrained(tmp_path / folder)
+    loaded = from_pretrained(AutoModelForCausalLM, tmp_path / "both")
+    assert error(logits(loaded), logits(model)) < 0.01 < error(before, logits(model)) / 5
+    with pytest.raises(FileNotFoundError, match="holds an adapter"):
+        from_pretrained(AutoModelForCausalLM, tmp_path / "alone")
+
+
+def test_other_weights_beside_a_native_save_are_pointed_out(tmp_path):
+    compress(build("llama"), Config(recipe="nf4")).save_pretrained(tmp_path)
+    build("llama").save_pretrained(tmp_path)
+    with pytest.warns(FallbackWarning, match=r"and not model\.safetensors beside it"):
+        from_pretrained(AutoModelForCausalLM, tmp_path)
+
+
+@torch.no_grad()
+def test_8_bit_attention_is_never_dropped_in_silence(tmp_path):
+    build("llama").save_pretrained(tmp_path)
+    config = Config(attention="8bit")
+    for model in (from_pretrained(AutoModelForCausalLM, tmp_path, config), compress(build("llama"), config)):
+        assert rewrite(model, TOKENS, config=config)[1].ops["attention_8bit"] == 1
+        with pytest.warns(FallbackWarning, match="Give the same config when you compile"):
+            rewrite(model, TOKENS, config=None)
+    model.set_attn_implementation("eager")
+    with pytest.warns(FallbackWarning, match="does not call scaled_dot_product_attention"):
+        rewrite(model, TOKENS, config=config)
+
+
+class TiedLinears(transformers.LlamaModel):
+    _tied_weights_keys: ClassVar = {"layers.0.mlp.up_proj.weight": "layers.0.mlp.gate_proj.weight"}
+
+
+@pytest.mark.parametrize("recipe", ["fp8_rowwise", "nf4"])
+def test_compressed_weights_that_are_tied_come_back_tied(tmp_path, recipe):
+    model = compress(TiedLinears(CONFIGS["llama"]()), Config(recipe=recipe))
+    model.save_pretrained(tmp_path)
+    loaded = from_pretrained(TiedLinears, tmp_path)
+    assert_identical(loaded, model)
+    assert len(set(contents_of(loaded).storages.values())) == 6

@@ -91,9 +91,18 @@ def never_compile_alone(function: Callable[..., Any]) -> Callable[..., Any]:
 def active_backend() -> object:
     """The backend that the user gave to the innermost `torch.compile` that is tracing or running."""
     tracers = frames_being_traced()
-    backend: Any = (
+    return _users_backend(
         tracers[0].output.compiler_fn if tracers else torch._C._dynamo.eval_frame.get_eval_frame_callback()
     )
+
+
+def backend_of(module: object) -> object:
+    """The backend in what `torch.compile(model)` returns, or None for any other module."""
+    context = vars(module).get("dynamo_ctx")
+    return context and _users_backend(context.callback)
+
+
+def _users_backend(backend: Any) -> object:
     while True:
         owner = getattr(backend, "__self__", backend)  # Under DDP, it is a method of the splitter.
         held = getattr(owner, "__dict__", {})

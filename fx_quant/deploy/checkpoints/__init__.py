@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from fx_quant._base import checks
-from fx_quant.deploy.checkpoints import folders, hub, native, schemes
+from fx_quant._base.fallbacks import Announcer
+from fx_quant.deploy.checkpoints import folders, hub, native, ownership, schemes
 from fx_quant.deploy.checkpoints.contents import Contents, contents_of, first_fault
 from fx_quant.deploy.checkpoints.filling import Mismatch, fill
 from fx_quant.deploy.checkpoints.ownership import CONFIG
@@ -25,6 +26,7 @@ log = logging.getLogger("fx_quant")
 LAYOUTS = ("native", *schemes.LAYOUTS)
 SHARD_BYTES = 5 * 10**9
 MODELOPT_CONFIG = "hf_quant_config.json"
+_CANNOT_LOAD = "Cannot load"
 
 
 def save(
@@ -88,6 +90,11 @@ def read(folder: Path, dtype: torch.dtype) -> Contents:
     tensors, metadata = folders.read(folder, stem)
     if stem == folders.NATIVE_STEM:
         contents = native.unpack(tensors, metadata)
+        if others := ownership.foreign_weights(folder):
+            Announcer(strict=False)(
+                f"{folders.entry_of(folder, stem)} is loaded, and not {others[0].name} beside it, which "
+                "fx_quant did not write. Keep each model in a folder of its own."
+            )
     elif (settings := hub_settings(folder)) is not None:
         contents = hub.unpack(tensors, metadata, settings, dtype)
     else:
@@ -118,7 +125,8 @@ def loading(source: object) -> Iterator[None]:
         with torch.inference_mode(False), torch.no_grad():
             yield
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"Cannot load {source}: {error}") from None
+        is_named = str(error).startswith(_CANNOT_LOAD)
+        raise ValueError(error if is_named else f"{_CANNOT_LOAD} {source}: {error}") from None
 
 
 def _write(

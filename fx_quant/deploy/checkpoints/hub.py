@@ -9,14 +9,14 @@ from torch import nn
 
 from fx_quant._base.fallbacks import Announcer
 from fx_quant.config.calibration import effects_of
-from fx_quant.deploy.checkpoints import hub_layers, schemes
+from fx_quant.deploy.checkpoints import hub_layers, schemes, skip_lists
 from fx_quant.deploy.checkpoints.contents import Contents, first_names
 from fx_quant.deploy.checkpoints.folders import Metadata, Tensors
 from fx_quant.deploy.checkpoints.native import blaming_the_manifest
 from fx_quant.deploy.checkpoints.rows import NotRows, Rows, as_rows
 from fx_quant.deploy.checkpoints.schemes import Settings
 from fx_quant.model.libraries import library_of
-from fx_quant.model.naming import ROUTER, Names, unwrap
+from fx_quant.model.naming import Names, unwrap
 from fx_quant.model.storage import Packing, Storage
 from fx_quant.numerics.references import FLOAT_DTYPES
 from fx_quant.recipes import Recipe, tables
@@ -24,8 +24,6 @@ from fx_quant.recipes import Recipe, tables
 # In the files' metadata, for the options that the layout has no words for, such as fast_accum.
 _RECIPE = "fx_quant_recipe"
 _KV_SCALES = {"k_scale", "v_scale", "q_scale", "kv_scale", "prob_scale"}
-# vLLM runs each of these sets as one layer.
-_FUSED = {"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"}
 
 
 class DoesNotFit(ValueError):
@@ -33,14 +31,25 @@ class DoesNotFit(ValueError):
         super().__init__(f"The {layout} layout cannot hold {name}, which {obstacle}. The native layout can.")
 
 
+def check_recipes(recipes: dict[str, Recipe], layout: str) -> None:
+    """The layout holds one recipe, of those that it has words for."""
+    held = None
+    for name, recipe in recipes.items():
+        held = held or schemes.nearest_recipe(recipe, layout)
+        if schemes.operands_of(recipe) != schemes.operands_of(held):
+            how = "with a rotation" if recipe.forward.right.rotation else f"not as {held}"
+            raise DoesNotFit(layout, name, f"is compressed as {recipe}, {how}")
+
+
 def pack(
     contents: Contents, model: nn.Module, layout: str, *, is_exact: bool
 ) -> tuple[Tensors, Metadata, Settings]:
     """With `is_exact`, everything comes back bit for bit, or this raises `DoesNotFit`."""
+    check_recipes({name: each.packing.recipe for name, each in contents.storages.items()}, layout)
     names, first = Names(model), next(iter(contents.storages.values())).packing.recipe
     recipe = schemes.nearest_recipe(first, layout)
     for name, storage in contents.storages.items():
-        obstacle = _obstacle(name, storage, names, recipe)
+        obstacle = _obstacle(name, storage, names)
         if obstacle or (is_exact and storage.packing.recipe != first):
             raise DoesNotFit(layout, name, obstacle or "has other options than the first layer")
     renamed = _renamed(contents, model, layout)
@@ -64,7 +73,11 @@ def pack(
             tensors[name] = tensor
     is_uniform = all(each.packing.recipe == first for each in contents.storages.values())
     metadata = {_RECIPE: json.dumps(tables.describe(first))} if is_uniform and first != recipe else {}
-    return tensors, metadata, schemes.describe(recipe, layout, _left_alone(contents, names, renamed))
+    skipped, patterns = skip_lists.left_alone(contents, names, renamed), []
+    if prefix := getattr(unwrap(model), "base_model_prefix", None):
+        quantized = [*contents.storages, *(name for name, each in renamed.items() if isinstance(each, Rows))]
+        patterns = skip_lists.for_other_classes(skipped, quantized, prefix)
+    return tensors, metadata, schemes.describe(recipe, layout, skipped, patterns)
 
 
 def unpack(tensors: Tensors, metadata: Metadata, settings: Settings, dtype: torch.dtype) -> Contents:
@@ -106,14 +119,12 @@ def _is_quantized(name: str, tensors: Tensors) -> bool:
     return part == hub_layers.PACKED or (part == hub_layers.WEIGHT and tensors[name].itemsize == 1)
 
 
-def _obstacle(name: str, storage: Storage, names: Names, recipe: Recipe) -> str | None:
+def _obstacle(name: str, storage: Storage, names: Names) -> str | None:
     path, _, attribute = name.rpartition(".")
     if not storage.packing.is_stack and (
         attribute != "weight" or not isinstance(names.modules[path], nn.Linear)
     ):
         return "is not the weight of an nn.Linear"
-    if schemes.operands_of(storage.packing.recipe) != schemes.operands_of(recipe):
-        return f"is compressed as {storage.packing.recipe}, not as {recipe}"
     return f"is {effects_of(storage.calibration)[0]}" if storage.calibration else None
 
 
@@ -157,34 +168,3 @@ def _dequantized(contents: Contents, stacks: set[Storage], layout: str, is_exact
     )
     values = {name: storage.dequantized().cpu().contiguous() for name, storage in plain.items()}
     return Contents(contents.tensors | values, others, contents.transient)
-
-
-def _left_alone(contents: Contents, names: Names, renamed: Tensors) -> list[str]:
-    """transformers looks for a layer's name in the model, and vLLM for its name in the files."""
-    in_the_model = [
-        owner.name
-        for owner, _ in names.matrices
-        if (owner.is_linear or owner.role == ROUTER) and owner.parameter not in contents.storages
-    ]
-    tables = {
-        module.weight.data_ptr()
-        for name, module in names.modules.items()
-        if isinstance(module, nn.Embedding) and f"{name}.weight" not in contents.storages
-    }
-    in_the_files = [
-        name.removesuffix(".weight")
-        for name, each in renamed.items()
-        if name.endswith(".weight")
-        and each.dim() == 2
-        and not isinstance(each, Rows)
-        and each.data_ptr() not in tables
-    ]
-    for name in in_the_files:
-        parent, _, layer = name.rpartition(".")
-        siblings = next((each for each in _FUSED if layer in each), ())
-        if any(isinstance(renamed.get(f"{parent}.{each}.weight"), Rows) for each in siblings):
-            Announcer(strict=False)(
-                f"vLLM will refuse this checkpoint: it fuses {name}, left alone, with a quantized layer."
-            )
-            break
-    return list(dict.fromkeys([*in_the_model, *in_the_files]))

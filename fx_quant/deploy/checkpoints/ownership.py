@@ -53,6 +53,12 @@ def earlier_saves(folder: Path, *, writes_config: bool) -> list[Path]:
     return sorted(ours)
 
 
+def foreign_weights(folder: Path) -> list[Path]:
+    """Those of a whole model, which an adapter's are not."""
+    paths = (path for path in sorted(folder.iterdir()) if path.is_file() and holds_weights(path.name))
+    return [path for path in paths if not path.name.startswith("adapter_") and not _is_ours(path)]
+
+
 def holds_weights(name: str) -> bool:
     return _WEIGHTS.fullmatch(name) is not None
 

@@ -62,6 +62,8 @@ class Rows(Tensor):
         if name in _COPIES:
             like = first.blank().to(kwargs.get("dtype") or first.dtype)
             return Rows(first.ids, first.sources, like, kwargs.get("device") or first.device)
+        if name == "equal":  # A loader ties two stored weights only if they are the same.
+            return torch.equal(*tree_map_only(Rows, lambda rows: rows.stored().dequantized(), args))
         refusal = NotRows(f"the model's weight conversion applies {name} to a quantized weight's values.")
         if name not in _RESHAPES | _MOVES or any(
             each.is_floating_point() and not isinstance(each, Rows) for each in inputs

@@ -43,14 +43,15 @@ def is_packed(recipe: Recipe) -> bool:
     return is_integer(recipe.forward.right) and recipe.forward.left is None
 
 
-def describe(recipe: Recipe, layout: str, left_alone: list[str]) -> Settings:
+def describe(recipe: Recipe, layout: str, left_alone: list[str], patterns: list[str]) -> Settings:
+    """`patterns` are regular expressions for more layers that are left alone."""
     if layout == FP8:
         own = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
-        # Older releases of vLLM read only the second list.
+        # vLLM reads the second list, and takes no patterns.
         return {
             "quant_method": layout,
             **own,
-            "modules_to_not_convert": left_alone,
+            "modules_to_not_convert": [*left_alone, *patterns],
             "ignored_layers": left_alone,
         }
     inputs, weight = operands_of(recipe)
@@ -62,7 +63,7 @@ def describe(recipe: Recipe, layout: str, left_alone: list[str]) -> Settings:
         "format": format,
         "quantization_status": "compressed",
         "config_groups": {"group_0": {"targets": ["Linear"], "format": format, **group}},
-        "ignore": left_alone,
+        "ignore": [*left_alone, *(f"re:{each}" for each in patterns)],
     }
 
 

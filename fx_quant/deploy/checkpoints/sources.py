@@ -8,7 +8,12 @@ from fx_quant.deploy import checkpoints
 from fx_quant.deploy.checkpoints import folders
 from fx_quant.deploy.checkpoints.ownership import CONFIG
 
+ADAPTER_CONFIG = "adapter_config.json"
 _DOWNLOAD_OPTIONS = "cache_dir", "force_download", "local_files_only", "revision", "token"
+_IN_PLACE_OF_A_MODEL = {
+    "model_index.json": " For a pipeline, name its model, as in subfolder='transformer'.",
+    ADAPTER_CONFIG: " It holds an adapter. Load its base model, and then call that model's load_adapter.",
+}
 
 
 class Source:
@@ -18,8 +23,7 @@ class Source:
         self.options = {key: options.pop(key) for key in (*_DOWNLOAD_OPTIONS, "subfolder") if key in options}
         config = self.fetch(CONFIG)
         if config is None:
-            is_pipeline = self.fetch("model_index.json") is not None
-            advice = " For a pipeline, name its model, as in subfolder='transformer'." if is_pipeline else ""
+            advice = next((text for file, text in _IN_PLACE_OF_A_MODEL.items() if self.fetch(file)), "")
             raise FileNotFoundError(f"{self} has no {CONFIG}.{advice}")
         self.folder = config.parent
 

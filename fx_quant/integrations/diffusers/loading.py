@@ -1,5 +1,6 @@
 """`fx_quant.from_pretrained` for diffusers' models."""
 
+import re
 from collections import Counter
 from typing import Any
 
@@ -20,6 +21,7 @@ from fx_quant.model import libraries
 from fx_quant.model.storage import Storage
 
 _STEM = "diffusion_pytorch_model"
+_FUSED = re.compile(r"\bto_q?kv$")
 # These options ask for what is done anyway.
 _GRANTED = [
     ("use_safetensors", True),
@@ -42,7 +44,10 @@ def load(kind: Any, source: Source, config: Config | None, options: dict[str, An
     if not source.fetch_if_quantized():
         model, info = _quantizing(kind, source, or_default(config), options, dtype or torch.float32, device)
         return model.to(device), info
-    model = checkpoints.load(_skeleton(kind, source, options), source.folder, device).eval()
+    model = _skeleton(kind, source, options)
+    if _has_fused_projections(source):
+        model.fuse_qkv_projections()
+    checkpoints.load(model, source.folder, device).eval()
     if isinstance(dtype, torch.dtype):
         _cast(model, dtype, {})
     info = {key: [] for key in ("missing_keys", "unexpected_keys", "mismatched_keys", "error_msgs")}
@@ -82,6 +87,14 @@ def _skeleton(kind: Any, source: Source, options: dict[str, Any]) -> Any:
     if strangers := sorted(options.keys() & unused.keys()):
         raise TypeError(f"{strangers[0]} does not apply to a compressed {kind.__name__}.")
     return model
+
+
+def _has_fused_projections(source: Source) -> bool:
+    """Those that `fuse_qkv_projections()` adds beside the separate ones. The config does not record them."""
+    layers = {
+        name.partition(".weight")[0] for name in folders.read(source.folder, folders.find(source.folder))[0]
+    }
+    return any(_FUSED.sub("to_k", name) in layers for name in layers if _FUSED.search(name))
 
 
 def _cast(model: Any, dtype: torch.dtype, stored: dict[str, Tensor]) -> None:

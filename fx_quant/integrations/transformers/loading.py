@@ -18,7 +18,7 @@ from fx_quant.deploy.checkpoints.contents import Contents, slots_of
 from fx_quant.deploy.checkpoints.filling import check_names, check_shape
 from fx_quant.deploy.checkpoints.rows import Rows, as_rows
 from fx_quant.deploy.checkpoints.schemes import SETTINGS
-from fx_quant.deploy.checkpoints.sources import Source
+from fx_quant.deploy.checkpoints.sources import ADAPTER_CONFIG, Source
 from fx_quant.deploy.compression import Job, Plan, compress
 from fx_quant.model import libraries
 from fx_quant.model.naming import Names
@@ -35,6 +35,7 @@ def load(kind: Any, source: Source, config: Config | None, options: dict[str, An
     if not source.fetch_if_quantized():
         return _quantizing(kind, source, or_default(config), options)
     contents = checkpoints.read(source.folder, torch.float32)
+    adapter_name = options.pop("adapter_name", "default")
     settings, options = _settings(kind, source, options)
     model, info = assemble(kind, settings, contents, options)
     model.name_or_path = model.config.name_or_path = source.name
@@ -42,7 +43,10 @@ def load(kind: Any, source: Source, config: Config | None, options: dict[str, An
     if "generation_config" not in options:
         restored = libraries.library_of(kind).restored(model, source.table)
         vars(model).update(restored)
-    return (model if config is None else compress(model, config)), info
+    model = model if config is None else compress(model, config)
+    if source.fetch(ADAPTER_CONFIG):  # As transformers does for a checkpoint that is not quantized.
+        model.load_adapter(source.name, adapter_name, adapter_kwargs=dict(source.options))
+    return model, info
 
 
 def assemble(kind: Any, settings: Any, contents: Contents, options: dict[str, Any]) -> tuple[Any, Any]:
