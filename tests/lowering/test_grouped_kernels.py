@@ -10,7 +10,7 @@ from fx_quant import Spec, recipes
 from fx_quant._base.gpus import GPUS
 from fx_quant.testing import generated_code
 from tests.experts.support import Experts
-from tests.support import error, everywhere
+from tests.support import allowing_bare_ops, error, everywhere
 
 ops = torch.ops.fx_quant
 E4M3 = Spec("e4m3")
@@ -128,3 +128,16 @@ def compiled(target, recipe, tokens, dynamic=None):
 def test_kernels_fit_and_use_tensor_cores(target, recipe, tokens, dynamic):
     instruction = {"sm90": r"wgmma\S*e4m3\.e4m3", "sm89": r"mma\.sync\S*e4m3", "sm80": r"mma\.sync\S*bf16"}
     assert re.search(instruction[target], compiled(target, recipe, tokens, dynamic)[-1].ptx)
+
+
+@pytest.mark.slow
+def test_int8_spills_nothing_at_the_size_of_a_real_model():
+    def product(*tensors):
+        formats = {"x_format": "int8", "x_tile": [1, 0], "weight_format": "int8", "weight_tile": [1, 0]}
+        return ops.grouped_mm(*tensors[:4], None, tensors[4], 8, 1536, torch.bfloat16, **formats)
+
+    x, weight = (torch.empty(*shape, 2048, dtype=torch.int8) for shape in [(4096,), (128, 1536)])
+    inputs = x, torch.empty(4096, 1), weight, torch.empty(128, 1536, 1), torch.zeros(8 * 4096).long()
+    with allowing_bare_ops(None):
+        binaries = generated_code(product, *inputs).compile()
+    assert {each.spilled for each in binaries if each.kind == "grouped_mm"} == {0}
