@@ -193,9 +193,12 @@ def _compressed(
 
 
 def _check_needs_no_samples(args: Namespace, why: str) -> None:
-    names = ("plot", "prompt", "compressed", "text", "length", *["sequences"] * args.gives_sequences)
-    if given := next((option for option in names if getattr(args, option) is not None), None):
-        raise ValueError(f"--{given} does not apply to {args.model}, because {why}.")
+    names = "plot", "prompt", "compressed", "text", "length"
+    given = [name for name in names if getattr(args, name) is not None]
+    if args.gives_sequences:
+        given.append("sequences")
+    if given:
+        raise ValueError(f"--{given[0]} does not apply to {args.model}, because {why}.")
 
 
 def _table_alone(args: Namespace, found: Report, why: str) -> Result:

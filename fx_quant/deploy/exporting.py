@@ -51,36 +51,34 @@ def export(
     """
     checks.instance("model", model, nn.Module, "an nn.Module")
     checks.instance("args", args, tuple, "a tuple of the model's positional inputs")
-    tracer, signature = (
-        _Tracer(unwrap(model), _settings(model, config)),
-        inspect.signature(unwrap(model).forward),
-    )
+    settings = _own_settings(model) if config is None else {"config": config}
+    model, signature = unwrap(model), inspect.signature(unwrap(model).forward)
     # Copies, since the model may write to its inputs, and one tensor may be given twice.
     args, kwargs = _copied((args, dict(kwargs or {})))
     with torch.inference_mode(False), torch.no_grad():
         shapes = torch.export.export(
             _Shell(signature, lambda *_: None), args, kwargs, dynamic_shapes=dynamic_shapes
         )
-        shell = tracer.shell(signature, _marked(_copied((args, kwargs)), shapes))
+        shell = _Tracer(model, **settings).shell(signature, _marked(_copied((args, kwargs)), shapes))
         program = torch.export.export(shell, args, kwargs, dynamic_shapes=dynamic_shapes)
     register_lowerings()
     return program
 
 
-def _settings(model: nn.Module, config: Config | None) -> dict[str, Any]:
-    """The arguments of a backend."""
+def _own_settings(model: nn.Module) -> dict[str, Any]:
+    """The config and the passes that the model was compiled with, if it was."""
     compiler = compiler_of(unwrap(model))
-    for backend in (dynamo.backend_of(model), compiler and compiler.backend) if config is None else ():
+    for backend in (dynamo.backend_of(model), compiler and compiler.backend):
         if isinstance(backend, Backend):
-            return backend.__getstate__()
-    if config is None and not Names(model).storages:
+            return {key: backend.__getstate__()[key] for key in ("config", "passes")}
+    if not Names(model).storages:
         recipes = {layer.recipe for layer in report(model).layers if layer.rewritten}
         if is_inside_compiled(model) or recipes - {Config().recipe}:
             Announcer(strict=False)(
                 "export uses the default config, and not the one that this module was compiled with as a "
                 "part of another, or through a wrapper. Pass config=."
             )
-    return {"config": config, "passes": None, "model": None}
+    return {}
 
 
 class _Shell(nn.Module):
@@ -99,8 +97,8 @@ class _Shell(nn.Module):
 class _Tracer(Backend):
     """Keeps the one graph of a call. It runs on a copy of the model, which shares only its weights."""
 
-    def __init__(self, model: nn.Module, settings: dict[str, Any]) -> None:
-        super().__init__(**settings, is_trial=True)
+    def __init__(self, model: nn.Module, config: Config | None = None, passes: Any = None) -> None:
+        super().__init__(config, passes, None, is_trial=True)
         storages = Names(model).storages.values()
         shared = [*model.parameters(), *(part for each in storages for part in each.buffers())]
         self._model = copy.deepcopy(model, {id(each): each for each in shared})

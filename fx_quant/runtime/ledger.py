@@ -16,8 +16,8 @@ from fx_quant.runtime.rewrite import Rewritten
 
 _PASS_THE_MODEL = "fx_quant.backend(cfg, model=model)"
 _NO_ATTENTION = (
-    "attention='8bit' has no effect, because the model does not call scaled_dot_product_attention. In "
-    "transformers, load it with attn_implementation='sdpa'."
+    "attention='8bit' has no effect: the model does not call scaled_dot_product_attention, or the passes "
+    "lack quantize_attention. In transformers, load the model with attn_implementation='sdpa'."
 )
 
 

@@ -171,7 +171,7 @@ def test_any_pass_can_be_dropped(dropped):
         ]
 
     _, all_calls = run(fx_quant.default_passes())
-    is_all_lost = dropped is passes.quantize_linears
+    is_all_lost = dropped in (passes.quantize_linears, passes.quantize_attention)
     with pytest.warns(fx_quant.FallbackWarning) if is_all_lost else contextlib.nullcontext():
         result, calls = run([each for each in fx_quant.default_passes() if each is not dropped])
     assert calls != all_calls
