@@ -264,6 +264,8 @@ def test_transformers_opens_a_folder_with_another_class(tmp_path, saved, opened,
     model = saved.from_config(settings, dtype=torch.bfloat16).eval()
     compress(model, Config(recipe=recipe, rules=[Rule("*.0.mlp.down_proj", None)])).save_pretrained(tmp_path)
     stock = opened.from_pretrained(tmp_path)
+    if transformers.__version__.startswith("5.17."):  # It cannot run renamed layers' fp32 scales in bf16.
+        nn.Module.float(stock)
     actual, expected = (each(TOKENS, output_hidden_states=True).hidden_states[-1] for each in (stock, model))
     assert error(actual, expected) < 0.06
     if opened is AutoModelForCausalLM:
