@@ -35,7 +35,7 @@ def test_a_round_trip_into_a_meta_model(tmp_path, layout, preset, shard_bytes):
     ("layout", "preset", "scale", "dtype", "shape", "left_alone"),
     [
         ("compressed-tensors", "fp8_rowwise", "weight_scale", torch.bfloat16, (128, 1), "ignore"),
-        ("fp8", "fp8_blockwise", "weight_scale_inv", torch.float32, (1, 2), "ignored_layers"),
+        ("fp8", "fp8_blockwise", "weight_scale_inv", torch.float32, (1, 2), "modules_to_not_convert"),
     ],
 )
 def test_the_files_are_as_the_hub_has_them(tmp_path, layout, preset, scale, dtype, shape, left_alone):
@@ -43,8 +43,9 @@ def test_the_files_are_as_the_hub_has_them(tmp_path, layout, preset, scale, dtyp
     save(model, tmp_path, layout)
     tensors = safetensors.torch.load_file(tmp_path / "model.safetensors")
     settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    names = [each for each in settings[left_alone] if not each.startswith("re:")]
-    assert (settings["quant_method"], names) == (layout, ["lm_head"])
+    outside_the_blocks = ("" if layout == "fp8" else "re:") + r"(?!.*\.\d+\.).+$"
+    assert (settings["quant_method"], settings[left_alone]) == (layout, ["lm_head", outside_the_blocks])
+    assert layout != "fp8" or settings["ignored_layers"] == ["lm_head"]
     assert (tensors[f"{UP}.{scale}"].dtype, tensors[f"{UP}.{scale}"].shape) == (dtype, shape)
     assert (tensors[f"{UP}.weight"].dtype, tensors[f"{UP}.weight"].shape) == (torch.float8_e4m3fn, (128, 256))
     assert load(on_meta(hidden_size=256), tmp_path).get_submodule(UP).weight.dtype == torch.bfloat16
