@@ -49,7 +49,10 @@ class Agreement:
 def kl_divergence(exact_logits: Tensor, logits: Tensor) -> Tensor:
     """For each row, from the exact distribution, in nats."""
     expected, found = (each.float().log_softmax(-1) for each in (exact_logits, logits))
-    return (expected.exp() * (expected - found)).masked_fill(expected == -math.inf, 0).sum(-1)
+    p, q, gap = expected.exp(), found.exp(), found - expected
+    # Adding q - p, which sums to 0, makes each term positive, so a small KL does not drown in rounding.
+    terms = torch.where(gap < 1, p * (gap.expm1() - gap), q - p - p * gap)
+    return torch.where(expected == -math.inf, q, terms).sum(-1)
 
 
 def without_masked(logits: Tensor) -> Tensor:

@@ -175,3 +175,15 @@ def test_a_config_that_changes_nothing_is_announced():
 def test_bad_input(model, samples, message):
     with pytest.raises((TypeError, ValueError), match=message):
         compare(model(), samples)
+
+
+@pytest.mark.parametrize("noise", [1e-4, 0.1, 50])
+def test_the_kl_is_right_however_small(noise):
+    exact = torch.randn(8, 100)
+    actual = exact + noise * torch.randn(8, 100)
+    exact[:, 0] = -torch.inf
+    actual[:, 0] = -torch.inf if noise < 0.1 else 0
+    expected = torch.nn.functional.kl_div(
+        actual.double().log_softmax(-1)[:, 1:], exact.double().softmax(-1)[:, 1:], reduction="none"
+    )
+    torch.testing.assert_close(kl_divergence(exact, actual).double(), expected.sum(-1), rtol=0.01, atol=0)
