@@ -133,6 +133,21 @@ def test_offloading_from_a_gpu(way, options, monkeypatch):
     assert_all_ran_quantized(model, backend)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("references_on_a_cpu")
+def test_the_hooks_that_a_stream_adds_cost_no_layer_and_no_warning():
+    model = compress(tiny_flux())
+    offload(Pipeline(model), "leaf_level", "cpu")
+    grouping, cpu = diffusers.hooks.group_offloading, torch.device("cpu")
+    config = model.x_embedder._diffusers_hook.get_hook("group_offloading").config
+    grouping._apply_lazy_group_offloading_hook(
+        model, grouping.ModuleGroup([], cpu, cpu, model, model), config=config
+    )
+    eager, backend = denoise(model), fx_quant.compile(model)
+    assert all(1e-3 < error(denoise(model), eager) < 0.06 for _ in range(2))
+    assert_all_ran_quantized(model, backend)
+
+
 def test_a_group_with_a_stream_offloads_the_compressed_weights_too():
     """With a stand-in for the stream, this runs diffusers' own code for the way back."""
     model = compress(tiny_flux())

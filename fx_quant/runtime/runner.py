@@ -28,6 +28,7 @@ from fx_quant.model import naming
 from fx_quant.model.libraries import offloaders_of
 from fx_quant.model.naming import Names
 from fx_quant.model.reporting import Run
+from fx_quant.model.storage import storages_of
 from fx_quant.runtime.bindings import Binding, Plan, signature_of
 from fx_quant.runtime.cache import watch
 from fx_quant.runtime.hoisting import Hoisted
@@ -186,7 +187,8 @@ def _is_held_by_a_module(placeholder: Node) -> bool:
 
 def _can_spare(rewritten: Rewritten, names: Names, settings: Settings) -> bool:
     """Whether this frame's recompile limit costs no layer, since hooked ones have frames of their own."""
-    are_hooked = bool(names.storages) and all(map(offloaders_of, names.storages.values()))
+    layers = [layer for layer in names.modules.values() if storages_of(layer)]
+    are_hooked = bool(layers) and all(offloaders_of(each, *storages_of(each).values()) for each in layers)
     return settings.follows_storage and are_hooked and not any(each.rewritten for each in rewritten.layers)
 
 
