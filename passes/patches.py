@@ -15,8 +15,10 @@ _CONVOLUTION = "input", "weight", "bias", "stride", "padding", "dilation", "grou
 
 
 def unfold_patches(gm: GraphModule, ctx: PassContext) -> None:
-    """On a GPU, turn each 16-bit `conv2d` over patches that tile the image into a 16-bit product."""
-    for node in [node for node in gm.graph.nodes if op_name(node) == "conv2d" and is_tensor(node)]:
+    """On a GPU, turn each 16-bit convolution over patches that tile an image or a video into a product."""
+    for node in [
+        node for node in gm.graph.nodes if op_name(node) in ("conv2d", "conv3d") and is_tensor(node)
+    ]:
         if ctx.gpu(value(node).device) and _embeds_patches(node):
             _unfold(node)
 
@@ -25,27 +27,29 @@ def _embeds_patches(node: Node) -> bool:
     given = arguments(node, *_CONVOLUTION, stride=1, padding=0, dilation=1, groups=1)
     image, weight, _, stride, padding, dilation, groups = given
     patch, sides = tuple(value(weight).shape[2:]), tuple(value(image).shape[2:])
+
+    def on_each_axis(setting: Any) -> tuple[Any, ...]:
+        return tuple(setting) if isinstance(setting, list | tuple) else (setting,) * len(patch)
+
     return (
-        value(image).dim() == 4
+        len(sides) == len(patch)
         and value(image).dtype == value(node).dtype in (torch.float16, torch.bfloat16)
         and is_contiguous(node)
         and all(isinstance(length, int) for length in (*patch, *sides))
-        and (_pair(stride), _pair(dilation), groups) == (patch, (1, 1), 1)
-        and _pair(padding) in ((0, 0), ("valid", "valid"))
-        and patch != (1, 1)
+        and (on_each_axis(stride), set(on_each_axis(dilation)), groups) == (patch, {1}, 1)
+        and set(on_each_axis(padding)) <= {0, "valid"}
+        and set(patch) != {1}
         and not any(side % length for side, length in zip(sides, patch, strict=True))
     )
 
 
 def _unfold(node: Node) -> None:
-    image, weight, bias = arguments(node, *_CONVOLUTION[:3])
-    build, (height, width) = Builder(node), value(weight).shape[2:]
-    grid = build.call("unflatten", build.call("unflatten", image, 3, (-1, width)), 2, (-1, height))
-    patches = build.call("flatten", build.call("permute", grid, 0, 2, 4, 1, 3, 5), 3)
+    grid, weight, bias = arguments(node, *_CONVOLUTION[:3])
+    build, patch = Builder(node), value(weight).shape[2:]
+    for axis in reversed(range(len(patch))):
+        grid = build.call("unflatten", grid, 2 + axis, (-1, patch[axis]))
+    axes = range(value(grid).dim())
+    patches = build.call("flatten", build.call("permute", grid, *axes[::2], *axes[1::2]), 1 + len(patch))
     product = build.linear(patches, build.call("flatten", weight, 1), bias)
     keep_unreported(product)  # The model has no such linear.
-    replace(node, build.call("contiguous", build.call("permute", product, 0, 3, 1, 2)))
-
-
-def _pair(setting: Any) -> tuple[Any, ...]:
-    return tuple(setting) if isinstance(setting, list | tuple) else (setting, setting)
+    replace(node, build.call("contiguous", build.call("movedim", product, -1, 1)))

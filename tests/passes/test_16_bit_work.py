@@ -45,6 +45,8 @@ def test_stored_tables_leave_the_result_as_it_was():
     [
         ({"kernel_size": (4, 2), "stride": (4, 2)}, 8, True),
         ({"kernel_size": 4, "stride": 4, "padding": "valid", "bias": False}, 8, True),
+        ({"kernel_size": (1, 2, 4), "stride": (1, 2, 4)}, 8, True),
+        ({"kernel_size": (2, 2, 4), "stride": (1, 2, 4)}, 8, False),
         ({"kernel_size": 4, "stride": 4}, 9, False),
         ({"kernel_size": 4, "stride": 2}, 8, False),
         ({"kernel_size": 4, "stride": 4, "padding": 2}, 8, False),
@@ -57,11 +59,14 @@ def test_a_patch_embedding_becomes_a_16_bit_product(options, side, unfolds):
         embedded = m.embed(image)
         return embedded, m.fc(embedded.flatten(2).mT)
 
-    model = Module(forward, embed=nn.Conv2d(3, 24, **options), fc=nn.Linear(24, 8)).bfloat16()
-    image, backend = torch.randn(2, 3, side, side).bfloat16(), EagerBackend()
+    axes = max(torch.tensor(options["stride"]).numel(), 2)
+    model = Module(
+        forward, embed=getattr(nn, f"Conv{axes}d")(3, 24, **options), fc=nn.Linear(24, 8)
+    ).bfloat16()
+    image, backend = torch.randn(2, 3, *[side] * axes).bfloat16(), EagerBackend()
     backend.settings = dataclasses.replace(backend.settings, simulated=GPUS["sm90"])
     result, expected = torch.compile(model, backend=backend)(image)[0], model.embed(image)
-    assert ("conv2d" not in backend.graphs[0].code) == unfolds
+    assert (f"conv{axes}d" not in backend.graphs[0].code) == unfolds
     assert error(result, expected) < 0.004 and result.stride() == expected.stride()
     assert [layer.name for layer in backend.report().layers] == rewritten(backend.report()) == ["fc"]
     gradients = (torch.autograd.grad(y.square().sum(), model.embed.weight)[0] for y in (result, expected))
