@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from fx_quant._base.torch_api.inductor import TensorBox, V, ir
-from fx_quant.lowering import encoding, template
+from fx_quant.lowering import encoding, inlining, template
 from fx_quant.lowering.operands import Side, ceil_div
 from fx_quant.numerics import quantization
 from fx_quant.ops.arguments import spec_of
@@ -101,9 +101,9 @@ def _lower(
 ) -> tuple[TensorBox, ...]:
     device = x.get_device_or_error()
     spread = [copy for copy in copies if not copy.is_local]
-    if spread and len(template.Operand(x).buffer_names) > 1:
+    if spread and len(inlining.Operand(x).buffer_names) > 1:
         x.realize()  # It is read twice, which costs more than storing it.
-    operand = template.Operand(x)
+    operand = inlining.Operand(x)
     settings = {"kind": kind, "x": operand, "hadamard": hadamard, "signs": quantization.HADAMARD_SIGNS}
     settings |= grid.settings | encoding.SETTINGS
 
@@ -111,7 +111,7 @@ def _lower(
         (_, first), *others = layouts.items()
         written = {name: template.allocate(layout) for name, layout in others}
         own = {"copies": these, "finds_peaks": these is spread}
-        inputs, programs = template.buffers_of([operand]) | given, grid.sequences * grid.bands * grid.stripes
+        inputs, programs = inlining.buffers_of([operand]) | given, grid.sequences * grid.bands * grid.stripes
         options: dict[str, Any] = {"programs": programs, "warps": _WARPS, "also_writes": written}
         return [template.run("blocks", settings | own, inputs, first, **options), *written.values()]
 

@@ -1,4 +1,4 @@
-"""The lowering of `scaled_mm`."""
+"""The lowering of `scaled_mm` and `gated_mm`."""
 
 import math
 from collections.abc import Sequence
@@ -7,30 +7,36 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import Node
 
 from fx_quant._base.gpus import Gpu
 from fx_quant._base.torch_api.inductor import (
     CeilDiv,
     TensorBox,
     V,
-    can_allocate_tma_scratch,
     config,
     fastest,
     ir,
     lowering,
 )
-from fx_quant.lowering import dequantize, library, template, tiles
+from fx_quant.lowering import dequantize, inlining, library, template, tiles
 from fx_quant.lowering.operands import Side
 from fx_quant.lowering.tiles import Regime, Tile
 from fx_quant.numerics.methods import DECODE, Method, method_for
 from fx_quant.numerics.spec import Spec
 from fx_quant.ops.arguments import stored_spec, summed_length
-from fx_quant.ops.table import OPS
 
 _ALIGNMENT = 16  # The alignment in bytes that TMA and cuBLASLt need.
 # From this many rows on, decoding the operands once costs less than doing so in every tile.
 _DECODE_AHEAD_ROWS = 512
+_PREFETCHED = 1024  # Bytes of each row of the weight, by a kernel that starts early.
+# With a longer K, the library's faster main loop gains more than a fused epilogue saves.
+_LONGEST_FUSED_SUM = 12288
+
+
+@dataclass(frozen=True)
+class _Gate:
+    kind: str
+    is_first: bool
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,8 @@ class _Problem:
     weight: Side
     method: Method
     fast_accum: bool
-    has_epilogue: bool
+    gate: _Gate | None
+    has_epilogue: bool = False
 
     @property
     def k(self) -> Any:
@@ -56,17 +63,24 @@ class _Problem:
         return _are_aligned(self.x, self.weight, self.inputs)
 
     @property
+    def table(self) -> list[Tile]:
+        needs = tile_needs(self.x, self.weight, self.inputs, self.layout.dtype, fast_accum=self.fast_accum)
+        return tiles.gemm_tiles(self.gpu, self.method, needs)
+
+    @property
     def decoded_dtype(self) -> torch.dtype:
         return decoded_dtype(self.x, self.layout.dtype)
 
     @property
     def can_store_by_tma(self) -> bool:
-        return not self.has_epilogue and self.n * self.layout.dtype.itemsize % _ALIGNMENT == 0
+        return (
+            not self.has_epilogue and int(self.layout.size[-1]) * self.layout.dtype.itemsize % _ALIGNMENT == 0
+        )
 
     @property
     def may_use_library(self) -> bool:
         return isinstance(self.k, int) and not (
-            V.graph.current_node.meta.get(template.TEMPLATES_ONLY) or V.graph.cpp_wrapper
+            self.gate or V.graph.current_node.meta.get(template.TEMPLATES_ONLY) or V.graph.cpp_wrapper
         )
 
 
@@ -82,6 +96,7 @@ def scaled_mm(
     x_tile: Sequence[int] | None,
     weight_format: str | None,
     weight_tile: Sequence[int] | None,
+    gate: _Gate | None = None,
     **for_gradients: Any,
 ) -> TensorBox:
     device = x_data.get_device_or_error()
@@ -94,7 +109,7 @@ def scaled_mm(
     # Only a padded K stays symbolic: with no known alignment, the main loop would lose its pipelining.
     if k.is_number or not V.graph.sizevars.statically_known_multiple_of(k, 2 * _ALIGNMENT):
         k = V.graph.sizevars.guard_int(k)
-    size = [*leading, sympy.Integer(n)]
+    size = [*leading, sympy.Integer(n // 2 if gate else n)]
     if m * n == 0:
         return lowering.empty_strided(size, None, dtype=out_dtype, device=device)
 
@@ -109,15 +124,23 @@ def scaled_mm(
     }
     tensors = {name: tensor for name, tensor in given.items() if tensor is not None}
     inputs = {name: template.contiguous(tensor) for name, tensor in tensors.items()}
-    has_epilogue = config.epilogue_fusion and _has_epilogue(V.graph.current_node)
-    # A view between the template and pointwise work would keep Inductor from fusing them.
-    layout = ir.FixedLayout(device, out_dtype, size if has_epilogue else [m, size[-1]])
-    result = _choose(
-        _Problem(gpu, tensors, inputs, layout, m, n, x, weight, method, fast_accum, has_epilogue)
-    )
-    if not has_epilogue:
+    layout = ir.FixedLayout(device, out_dtype, [m, size[-1]])
+    problem = _Problem(gpu, tensors, inputs, layout, m, n, x, weight, method, fast_accum, gate)
+    if (
+        config.epilogue_fusion
+        and inlining.has_epilogue(V.graph.current_node)
+        and not _is_faster_unfused(problem)
+    ):
+        # A view between the template and pointwise work would keep Inductor from fusing them.
+        problem = replace(problem, layout=ir.FixedLayout(device, out_dtype, size), has_epilogue=True)
+    result = _choose(problem)
+    if not problem.has_epilogue:
         template.forbid_epilogue(result)
     return lowering.view(result, size)
+
+
+def gated_mm(kind: str, gate_first: bool, **operands: Any) -> TensorBox:
+    return scaled_mm(**operands, gate=_Gate(kind, gate_first))
 
 
 def sides(gpu: Gpu, left: Spec | None, right: Spec, k: Any) -> tuple[Method, Side, Side]:
@@ -145,13 +168,7 @@ def decoded_dtype(x: Side, result: torch.dtype) -> torch.dtype:
 
 
 def _choose(problem: _Problem) -> TensorBox:
-    operands = tile_needs(
-        problem.x, problem.weight, problem.inputs, problem.layout.dtype, fast_accum=problem.fast_accum
-    )
-    table = tiles.gemm_tiles(problem.gpu, problem.method, operands)
-    if not can_allocate_tma_scratch() and any(tile.tma for tile in table):
-        library.log.warning("With cpp_wrapper, this version of torch cannot run TMA, so GEMMs are slower.")
-        table = [tile for tile in table if not tile.tma]
+    table = problem.table
     if not problem.m.is_number:
         # Measuring would favour whichever batch size came first, so the kernel picks at run time.
         return _template(problem, tiles.regimes(table, problem.gpu, problem.n)).output_node()
@@ -164,11 +181,20 @@ def _choose(problem: _Problem) -> TensorBox:
         if _suits_library(problem) and problem.x.across and problem.weight.across:
             choices.append(_library(problem))
         return fastest("fx_quant_gemm", choices, list(problem.inputs.values()), problem.layout)
-    tile = tiles.pick(table, problem.gpu, m, problem.n)
-    # cuBLASLt has a high fixed cost, so it wins only on shapes that need the largest tile.
-    if tile == table[-1] and _suits_library(problem):
+    if _library_wins(problem):
         return _library(problem).output_node()
-    return _template(problem, [Regime(tile)]).output_node()
+    return _template(problem, [Regime(tiles.pick(table, problem.gpu, m, problem.n))]).output_node()
+
+
+def _library_wins(problem: _Problem) -> bool:
+    """cuBLASLt has a high fixed cost, so it wins only on shapes that need the largest tile."""
+    tile = tiles.pick(problem.table, problem.gpu, int(problem.m), problem.n)
+    return tile == problem.table[-1] and _suits_library(problem)
+
+
+def _is_faster_unfused(problem: _Problem) -> bool:
+    is_long = problem.may_use_library and problem.k > _LONGEST_FUSED_SUM
+    return is_long and problem.m.is_number and _library_wins(problem)
 
 
 def _template(problem: _Problem, regimes: list[Regime]) -> Any:
@@ -182,12 +208,19 @@ def _template(problem: _Problem, regimes: list[Regime]) -> Any:
         return not size.is_number or size % tile.extent(side.name) != 0
 
     settings = {
-        name: getattr(problem, name) for name in ("m", "n", "k", "x", "weight", "method", "fast_accum")
+        name: getattr(problem, name)
+        for name in ("m", "n", "k", "x", "weight", "method", "fast_accum", "gate")
     }
     settings |= {"regimes": regimes, "is_ragged": is_ragged, "store_by_tma": problem.can_store_by_tma}
     settings |= {"leading": problem.layout.size[:-1], "dtype": problem.decoded_dtype}
     settings |= {"out_dtype": problem.layout.dtype, "uses_tma": largest.tma}
+    can_prefetch = (
+        smallest.kind == "small_m" and isinstance(problem.k, int) and problem.weight.length >= _PREFETCHED
+    )
+    settings["prefetched"] = _PREFETCHED if can_prefetch and problem.is_aligned else 0
     options = {"programs": programs, "warps": largest.warps, "stages": largest.stages}
+    # Kernels that decode, with several programs on each SM, measure slower when they start early.
+    options["may_start_early"] = not problem.method.decodes_on(problem.gpu)
     return template.choice("gemm", settings, problem.inputs, problem.layout, **options)
 
 
@@ -243,24 +276,6 @@ def _fills_blocks(problem: _Problem) -> bool:
     """The library reads tile scales four at a time, and has no exact accumulation within a tile."""
     is_whole = not (problem.m % 4 or problem.n % library.BLOCK or problem.k % (4 * library.BLOCK))
     return is_whole and problem.fast_accum and None not in (problem.x.across, problem.weight.across)
-
-
-def _has_epilogue(node: Node) -> bool:
-    """Whether pointwise work follows that would otherwise be a kernel of its own."""
-    chain = [node]
-    for step in chain:
-        for user in step.users:
-            tags = getattr(user.target, "tags", ())
-            if step is not node and (torch.Tag.reduction in tags or _inlines_input(user)):
-                return False  # That kernel inlines the work.
-            is_cast = user.target is torch.ops.prims.convert_element_type.default
-            if (torch.Tag.pointwise in tags or is_cast) and user not in chain:
-                chain.append(user)
-    return len(chain) > 1
-
-
-def _inlines_input(node: Node) -> bool:
-    return node.target in OPS and OPS[node.target].inlines_input
 
 
 def _are_aligned(x: Side, weight: Side, inputs: dict[str, Any]) -> bool:

@@ -74,10 +74,17 @@ def grouped_mm(
     settings |= {"count": count, "stored_rows": stored_rows, "repeats": static(repeats), "regimes": regimes}
     settings |= {"is_sorted": is_sorted, "dtype": gemm.decoded_dtype(x, out_dtype)}
     # Indices past an edge are clamped, so no load needs a mask for its rows.
-    settings |= {"is_ragged": lambda side, tile: False}
+    settings |= {"is_ragged": lambda side, tile: False, "gate": None}
     tile = regimes[-1].tile
     return template.run(
-        "grouped", settings, inputs, layout, programs=programs, warps=tile.warps, stages=tile.stages
+        "grouped",
+        settings,
+        inputs,
+        layout,
+        programs=programs,
+        warps=tile.warps,
+        stages=tile.stages,
+        may_start_early=False,
     )
 
 

@@ -4,9 +4,12 @@ import functools
 import pkgutil
 from typing import Any
 
+import torch
+
 from fx_quant._base import gpus
 from fx_quant._base.torch_api.inductor import TensorBox, V, convert_shape_to_inductor, lowering
 from fx_quant._base.torch_api.tensors import tree_leaves
+from fx_quant.lowering import library  # noqa: F401 (Code from Inductor's cache calls it by name.)
 from fx_quant.lowering.outside import Kernel
 from fx_quant.ops.arguments import by_name
 from fx_quant.ops.table import OPS
@@ -24,8 +27,7 @@ def _register(op: Any) -> None:
     @lowering.register_lowering(op, type_promotion_kind=None)
     def lower(*args: Any, **kwargs: Any) -> Any:
         row, arguments = OPS[op], by_name(op, args, kwargs)
-        first = next(each for each in tree_leaves(arguments) if isinstance(each, TensorBox))
-        device = first.get_device_or_error()
+        device = _device_of(op, arguments)
         if (gpu := gpus.gpu_of(device)) is None or gpus.obstacle(device, gpu):
             return call_reference(*args, **kwargs)
         if isinstance(row.lowering, str):
@@ -34,6 +36,15 @@ def _register(op: Any) -> None:
         result = row.lowering(Kernel(op.name(), row.template, device), **arguments)
         _check_against_reference(op, result)
         return result
+
+
+def _device_of(op: Any, arguments: dict[str, Any]) -> torch.device:
+    tensors = [each for each in tree_leaves(arguments) if isinstance(each, TensorBox)]
+    # As in torch's own ops, a scalar on the CPU goes with tensors on any device.
+    devices = {each.get_device_or_error() for each in [t for t in tensors if t.get_size()] or tensors[:1]}
+    if len(devices) > 1:
+        raise ValueError(f"{op.name()} needs its tensors on one device; got {sorted(map(str, devices))}.")
+    return devices.pop()
 
 
 def _check_against_reference(op: Any, result: Any) -> None:

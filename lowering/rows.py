@@ -11,7 +11,7 @@ import torch
 
 from fx_quant import ops
 from fx_quant._base.torch_api.inductor import CeilDiv, TensorBox, V, ir, lowering
-from fx_quant.lowering import encoding, template, tiles
+from fx_quant.lowering import encoding, inlining, template, tiles
 from fx_quant.lowering.operands import Side
 from fx_quant.numerics.formats import FORMATS
 from fx_quant.ops.arguments import spec_of
@@ -29,8 +29,11 @@ def quantize(x: TensorBox, **how: Any) -> Outputs:
     return _lower({"kind": "quantize"}, {"x": x}, [], **how)
 
 
-def quantize_joined(parts: Sequence[TensorBox], **how: Any) -> Outputs:
-    return _lower({"kind": "quantize"}, {"x": template.Joined(parts)}, [], **how)
+def quantize_joined(
+    parts: Sequence[TensorBox], kind: str | None, activated: Sequence[int] | None, **how: Any
+) -> Outputs:
+    kinds = [kind if index in (activated or ()) else None for index in range(len(parts))]
+    return _lower({"kind": "quantize"}, {"x": inlining.Joined(parts, kinds)}, [], **how)
 
 
 def _norm(
@@ -117,7 +120,7 @@ def _lower(
     group = side.group(plan.chunk) if side.scales_per_row > 1 else None
     tensors = tensors | {"mean": mean, "balance": balance}
     operands = {
-        name: tensor if isinstance(tensor, template.Joined) else template.Operand(tensor)
+        name: tensor if isinstance(tensor, inlining.Joined) else inlining.Operand(tensor)
         for name, tensor in tensors.items()
         if tensor is not None
     }
@@ -135,7 +138,7 @@ def _lower(
 @dataclass(frozen=True)
 class _RowKernel:
     settings: dict[str, Any]
-    operands: dict[str, template.Operand | template.Joined]
+    operands: dict[str, inlining.Operand | inlining.Joined]
     plan: tiles.RowPlan
     rows: sympy.Expr
     sms: int
@@ -155,7 +158,7 @@ class _RowKernel:
         return template.run(
             "rows" if plan.fits_in_registers else "rows_wide",
             self.settings | shape,
-            template.buffers_of(self.operands.values()) | (given or {}),
+            inlining.buffers_of(self.operands.values()) | (given or {}),
             layout,
             programs=programs if loops else rows,
             warps=plan.warps,

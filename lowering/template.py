@@ -10,7 +10,7 @@ import itertools
 import math
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -29,11 +29,12 @@ from fx_quant._base.torch_api.inductor import (
     TritonTemplateKernel,
     V,
     WrapperHandler,
-    allow_tma_scratch_in_next_launch,
     ir,
     lowering,
+    provide_tma_scratch,
     triton_type,
 )
+from fx_quant.lowering.inlining import Joined, Operand
 from fx_quant.lowering.operands import code_offset, look_up, spread_codes
 
 environment = jinja2.Environment(
@@ -45,60 +46,12 @@ environment = jinja2.Environment(
 environment.globals |= {"look_up": look_up, "spread_codes": spread_codes, "code_offset": code_offset}
 environment.filters["triton_type"] = triton_type
 
-# A key in each node's metadata: true if no library kernel may be used.
-TEMPLATES_ONLY = "fx_quant_templates_only"
+# Keys in each node's metadata: no library kernel may be used; a kernel may start before the last has ended.
+TEMPLATES_ONLY, STARTS_EARLY = "fx_quant_templates_only", "fx_quant_starts_early"
+# Such a kernel reads and writes nothing before this, which waits for the last one and lets the next start.
+_HANDSHAKE = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
 
 _ROW, _COLUMN = sympy.symbols("row column", integer=True, nonnegative=True)
-
-# Pointwise ops that do not care where in the tensor an element lies, and so can be inlined.
-_INLINABLE_OPS = frozenset(
-    "load constant identity to_dtype add sub mul truediv neg abs square reciprocal pow fma sqrt rsqrt exp "  # noqa: SIM905
-    "expm1 log log1p sin cos tanh erf sigmoid relu maximum minimum where lt le gt ge eq ne isnan isinf "
-    "logical_and logical_or logical_not bitwise_and bitwise_or floor ceil round sign".split()
-)
-
-
-class Operand:
-    """An input that a kernel reads row by row: any view of any buffers, with any pointwise work on them."""
-
-    def __init__(self, tensor: ir.TensorBox) -> None:
-        if not _INLINABLE_OPS.issuperset(_inspect(tensor).used_ops):
-            tensor = ir.ExternKernel.realize_input(tensor)  # type: ignore[assignment]
-        self.size = tensor.get_size()
-        self.load = tensor.make_loader()
-        self.buffer_names = list(_inspect(tensor).read_buffers)
-
-
-class Joined:
-    """Operands side by side, which a kernel reads as one row."""
-
-    def __init__(self, tensors: Sequence[ir.TensorBox]) -> None:
-        self.parts = [Operand(tensor) for tensor in tensors]
-        widths = (V.graph.sizevars.guard_int(part.size[-1]) for part in self.parts)
-        self.edges = [0, *itertools.accumulate(widths)]
-        self.buffer_names = [name for part in self.parts for name in part.buffer_names]
-        self.get_device = tensors[0].get_device
-
-    def get_size(self) -> list[Any]:
-        return [*self.parts[0].size[:-1], sympy.Integer(self.edges[-1])]
-
-
-def buffers_of(operands: Iterable[Operand | Joined]) -> dict[str, ir.IRNode]:
-    """What the operands read, with layouts fixed so that a template can index them."""
-    names = dict.fromkeys(name for operand in operands for name in operand.buffer_names)
-    buffers: list[Any] = [V.graph.get_buffer(name) for name in names]
-    for buffer in buffers:
-        if isinstance(buffer, ir.ComputedBuffer):
-            buffer.decide_layout()
-        buffer.freeze_layout()
-    return {f"IN{index}": buffer for index, buffer in enumerate(buffers)}
-
-
-def _inspect(tensor: ir.IRNode) -> Any:
-    device, dtype, size = tensor.get_device_or_error(), tensor.get_dtype(), tensor.get_size()
-    return ir.Pointwise(
-        device=device, dtype=dtype, inner_fn=tensor.make_loader(), ranges=size
-    ).inner_fn_opcount()
 
 
 def choice(
@@ -111,10 +64,14 @@ def choice(
     warps: int,
     stages: int = 1,
     also_writes: Sequence[ir.IRNode] = (),
+    may_start_early: bool = True,
 ) -> Any:
     """One way to compute `layout`: ``templates/<name>.py.jinja`` with these settings."""
     template: Any = copy.copy(_template(name))
-    common = {"inputs": list(inputs), "has_fp8": gpu(layout.device).has_fp8}
+    target = gpu(layout.device)
+    is_wanted = may_start_early and V.graph.current_node.meta.get(STARTS_EARLY, False)
+    starts_early = is_wanted and target.capability >= 90
+    common = {"inputs": list(inputs), "has_fp8": target.has_fp8, "starts_early": starts_early}
     template.kernel_type = functools.partial(_Kernel, {**settings, **common})
     return template.generate(
         tuple(inputs.values()),
@@ -136,9 +93,11 @@ def run(
     warps: int,
     stages: int = 1,
     also_writes: Mapping[str, ir.TensorBox] = MappingProxyType({}),
+    may_start_early: bool = True,
 ) -> ir.TensorBox:
     """Run a template without autotuning. It must store its result through `output()`."""
     options: dict[str, Any] = {"programs": programs, "warps": warps, "stages": stages}
+    options["may_start_early"] = may_start_early
     written = list(also_writes.values())
     result = choice(
         name, settings, {**inputs, **also_writes}, layout, also_writes=written, **options
@@ -191,15 +150,29 @@ class _Kernel(TritonTemplateKernel):
         }
         return super().render(template, {**kwargs, **self._settings, **helpers}, *args, **options)
 
+    def def_kernel(self, *names: str, while_waiting: str = "") -> str:
+        """With programmatic dependent launch, `while_waiting` overlaps the kernel before."""
+        header: str = super().def_kernel(*names)
+        if not self._settings["starts_early"]:
+            return header
+        asm = f'tl.inline_asm_elementwise("{_HANDSHAKE}", "=r", [], tl.int32, False, 1)'
+        return "\n    ".join([header, *while_waiting.splitlines(), asm])
+
     def call_kernel(self, *args: Any, **kwargs: Any) -> Any:
         if self._settings.get("uses_tma"):
-            allow_tma_scratch_in_next_launch()
+            provide_tma_scratch()
         return super().call_kernel(*args, **kwargs)
 
     def jit_lines(self) -> str:
         lines = super().jit_lines()
+        if self._settings["starts_early"]:
+            lines = lines.replace("triton_meta={", "triton_meta={'launch_pdl': True, ", 1)
         # Triton refuses even a pointer to FP8 on a GPU that has none, so there kernels see bytes.
         return lines if self._settings["has_fp8"] else re.sub(r"'\*fp8\w+'", "'*u8'", lines)
+
+    def triton_tensor_ndim(self) -> int:
+        """Inlined constants get this rank, which must be that of the template's `column`."""
+        return self._settings.get("column_rank") or super().triton_tensor_ndim()
 
     def expression(self, size: sympy.Expr) -> str:
         """A size as Triton code. Its symbols become arguments of the kernel."""
@@ -221,13 +194,14 @@ class _Kernel(TritonTemplateKernel):
             return self._read_part(variable, operand, mask, 0)
         span = span or range(sys.maxsize)
         lines: list[str] = []
-        for part, (start, end) in zip(operand.parts, itertools.pairwise(operand.edges), strict=True):
+        parts = zip(operand.parts, operand.activations, itertools.pairwise(operand.edges), strict=True)
+        for part, kind, (start, end) in parts:
             if start <= span.start and span.stop <= end:
-                return self._read_part(variable, part, None, start)
+                return self._read_part(variable, part, None, start) + _activation(variable, kind)
             if start < span.stop and span.start < end:
                 before = variable if lines else 0.0
                 lines.append(f"in_part = (column >= {start}) & (column < {end})")
-                lines.append(self._read_part("part", part, "in_part", start))
+                lines.append(self._read_part("part", part, "in_part", start) + _activation("part", kind))
                 lines.append(f"{variable} = tl.where(in_part, part, {before})")
         return "\n".join(lines)
 
@@ -247,6 +221,11 @@ class _Kernel(TritonTemplateKernel):
         return f"whole = column\ncolumn = whole - {start}\n{code}\ncolumn = whole" if start else code
 
 
+def _activation(variable: str, kind: str | None) -> str:
+    macros: Any = environment.get_template("activations.py.jinja").module
+    return f"\n{macros.activate(variable, kind)}" if kind else ""
+
+
 def _axis_index(sizes: Sequence[sympy.Expr], axis: int) -> sympy.Expr:
     inner = math.prod(sizes[axis + 1 :], start=sympy.S.One)
     return FloorDiv(_ROW, inner) if axis == 0 else ModularIndexing(_ROW, inner, sizes[axis])
@@ -261,7 +240,9 @@ class _MaskedLoads(WrapperHandler):
         index = V.graph.sizevars.simplify_with_ranges(index, self._ranges)
         is_vector = _COLUMN in index.free_symbols
         mask = f", {self._mask}, other=0.0" if self._mask and is_vector else ""
-        line = f"tl.load({self._kernel.args.input(name)} + ({self._kernel.expression(index)}){mask})"
+        line = self._kernel.args.input(name)
+        if not V.graph.is_unspec_arg(name):  # Inductor passes a scalar on the CPU by value.
+            line = f"tl.load({line} + ({self._kernel.expression(index)}){mask})"
         dtype = V.graph.get_dtype(name)
         if dtype in (torch.float16, torch.bfloat16):
             line, dtype = f"{line}.to(tl.float32)", torch.float32

@@ -73,7 +73,9 @@ _UNALIGNED = [Tile(16, 64, 64, warps=4, stages=2), Tile(64, 64, 32, warps=4, sta
 _DECODED = [
     Tile(8, 16, 1024, warps=4, stages=3, residents=4, splits=4),
     Tile(8, 32, 512, warps=4, stages=3, splits=4),
-    Tile(16, 32, 512, warps=4, stages=4, splits=4),
+    Tile(16, 16, 1024, warps=4, stages=3, residents=2, splits=4),
+    Tile(16, 16, 512, warps=4, stages=3, residents=4, splits=4),
+    Tile(16, 32, 512, warps=4, stages=3, splits=4),
     Tile(32, 64, 128, warps=4, stages=4),
     Tile(64, 64, 64, warps=4, stages=4),
     Tile(64, 128, 64, warps=4, stages=4),

@@ -7,9 +7,10 @@ from fx_quant.passes.attention_8bit import quantize_attention
 from fx_quant.passes.experts import quantize_experts
 from fx_quant.passes.fuse_activations import fuse_activations
 from fx_quant.passes.fuse_concatenations import fuse_concatenations
+from fx_quant.passes.fuse_gates import fuse_gates
 from fx_quant.passes.fuse_norms import fuse_norms
+from fx_quant.passes.fuse_rotary import fuse_rotary
 from fx_quant.passes.identities import drop_identities
-from fx_quant.passes.join_norms import join_norms
 from fx_quant.passes.linears import canonicalize_linears
 from fx_quant.passes.masked_attention import speed_up_masks
 from fx_quant.passes.merge import merge_siblings
@@ -30,9 +31,10 @@ __all__ = [
     "expand_attention",
     "fuse_activations",
     "fuse_concatenations",
+    "fuse_gates",
     "fuse_norms",
+    "fuse_rotary",
     "inline_regions",
-    "join_norms",
     "localize_shards",
     "merge_siblings",
     "quantize_attention",
@@ -60,9 +62,10 @@ def default_passes() -> list[Pass]:
         quantize_experts,
         merge_siblings,
         fuse_norms,
+        fuse_gates,
         fuse_activations,
         fuse_concatenations,
-        join_norms,
+        fuse_rotary,
         store_rotary_tables,
         unfold_patches,
     ]

@@ -93,6 +93,16 @@ def test_the_compile_cache_tells_configs_and_releases_apart(device, monkeypatch)
     assert not torch.equal(cold[0][0], cold[1][0])
 
 
+def test_cached_code_finds_the_library_kernels_in_a_new_process():
+    script = """
+from torch._inductor.select_algorithm import extern_kernels
+import fx_quant
+fx_quant.backend()
+assert extern_kernels.fx_quant_scaled_mm and extern_kernels.fx_quant_linear
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("gemm", ["auto", "triton"])
 def test_max_autotune_measures_the_candidates(gemm):

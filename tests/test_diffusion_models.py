@@ -4,8 +4,11 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
+from fx_quant import ops
+from fx_quant._base.gpus import GPUS
+from fx_quant.graph.nodes import calls_to, named_arguments
 from fx_quant.testing import generated_code
-from tests.support import SAME_BUT_FOR_ROUNDING, Module, error, reasons, reference, rewrite
+from tests.support import SAME_BUT_FOR_ROUNDING, EagerBackend, Module, error, reasons, reference, rewrite
 
 diffusers = pytest.importorskip("diffusers")
 transformer_flux = pytest.importorskip("diffusers.models.transformers.transformer_flux")
@@ -105,20 +108,14 @@ extern quantize scaled_mm""",
     )
 
 
-@pytest.mark.parametrize(
-    ("kind", "others"),
-    [
-        ("FluxSingleTransformerBlock", 0),
-        ("FluxTransformerBlock", 3),
-    ],  # Two tables of weights, and the values.
-)
-def test_qk_norm_and_the_rotary_embedding_take_one_pass(kind, others):
-    block = getattr(transformer_flux, kind)(256, 2, 128).eval().bfloat16()
-    model = Module(lambda m, x, text, time, *angles: m.block(x, text, time, angles), block=block)
-    inputs = [torch.randn(1, *size, 256).bfloat16() for size in ([48], [16], [])]
-    kinds = [launch.kind for launch in generated_code(model, *inputs, *torch.randn(2, 64, 128)).launches]
-    before_attention = kinds[kinds.index("layernorm_fp8") : kinds.index("extern")]
-    assert before_attention.count("reduction") == 1 and before_attention.count("pointwise") <= others
+@pytest.mark.parametrize(("build", "count"), [(flux, 4), (wan, 2), (qwen_image, 8)])
+@torch.no_grad()
+def test_qk_norm_and_the_rotary_embedding_take_one_pass(build, count):
+    (model, x), backend = build(), EagerBackend(simulated=GPUS["sm90"])
+    result = torch.compile(model, backend=backend)(x)
+    calls = [named_arguments(node) for gm in backend.graphs for node in calls_to(gm, ops.rotary)]
+    assert len(calls) == count and all(call["norm_width"] and call["weights"] for call in calls)
+    assert error(result, reference(model, x)) < SAME_BUT_FOR_ROUNDING
 
 
 def test_wan_block():

@@ -54,10 +54,27 @@ def test_opcheck(name, grad, device):
     transposed = 16, True, True, "e4m3", (1, 16), "fp32", seed
     heads, mask = torch.randn(3, 2, 2, 5, 16, device=device), torch.rand(2, 1, 5, 5, device=device) < 0.7
     arguments = {
-        # Attention has no gradient.
+        # The first five have no gradient.
         "attention": (*(each.clone() for each in heads), mask, *ops.mask_extents(mask), 0.25),
-        "attention_8bit": (*ops.quantize_for_attention(*heads, None, True, 0.25), 5, 16, torch.float32, True),
-        "quantize_joined": ([x, random(2, 3, 8)],),
+        "attention_8bit": (
+            heads[0].clone(),
+            *ops.quantize_for_attention(*heads[1:], None, 5),
+            5,
+            16,
+            0.25,
+            torch.float32,
+        ),
+        "quantize_for_attention": (heads[1].clone(), heads[2].clone(), ops.used_keys(mask, 2), 5),
+        "rotary": (
+            [each.clone() for each in heads],
+            [],
+            1e-6,
+            16,
+            *torch.randn(2, 1, 16, device=device).split(1),
+            torch.float32,
+        ),
+        "gated_mm": (*ops.quantize(x), *ops.quantize(weight), None, torch.float32, "silu"),
+        "quantize_joined": ([x, random(2, 3, 8)], "gelu", [1]),
         "quantize": (x, "e4m3"),
         "quantize_transposed": (x, *transposed),
         "quantize_both": (x, *transposed, "e4m3", None, "fp32", None),
@@ -103,6 +120,10 @@ def test_opcheck(name, grad, device):
         (lambda x, q: ops.scaled_mm(q[0], q[1].requires_grad_(), *q, None, x.dtype), "No gradient flows"),
         (lambda x, q: ops.layernorm_fp8(x, None, None, 1e-5, x[0]), "residual must have shape"),
         (lambda x, q: ops.activation_fp8(x, "gelu_tan"), "Did you mean 'gelu_tanh'"),
+        (
+            lambda x, q: ops.rotary([x[None, None].requires_grad_()], [], 0, 0, x[0], x[0], x.dtype),
+            "no gradient",
+        ),
         (lambda x, q: fx_quant.quantize(x, "e4m3"), "spec must be a Spec"),
     ],
 )

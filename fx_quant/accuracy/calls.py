@@ -67,10 +67,11 @@ class AttentionCall:
         query, key, values = (each.detach() for each in (self.x, self.others["key"], self.others["value"]))
         mask, is_causal = self.others.get("attn_mask"), bool(self.others.get("is_causal"))
         mask = None if mask is None else mask.detach()[(None,) * (4 - mask.dim())]
-        used, masking = (None, ()) if mask is None else (ops.used_keys(mask), (mask, *ops.mask_extents(mask)))
-        stored = ops.quantize_for_attention(query, key, values, used, is_causal, self.scale)
-        sizes = key.shape[2], values.shape[3]
-        return ops.attention_8bit(*stored, *sizes, _result_dtype(query), is_causal, *masking).flatten(2)
+        used = None if mask is None else ops.used_keys(mask, key.shape[1])
+        masking = () if mask is None else (mask, *ops.mask_extents(mask))
+        stored = ops.quantize_for_attention(key, values, used, (query if is_causal else key).shape[2])
+        options = key.shape[2], values.shape[3], self.scale, _result_dtype(query)
+        return ops.attention_8bit(query, *stored, *options, is_causal, *masking).flatten(2)
 
 
 AnyCall = Call | AttentionCall

@@ -11,7 +11,7 @@ from fx_quant.graph.behaviour import behaviour_of
 from fx_quant.graph.builder import evaluate
 from fx_quant.graph.nodes import (
     before_casts,
-    binary_operands,
+    either_order,
     has_shape,
     is_float_cast,
     is_tensor,
@@ -44,11 +44,10 @@ def match_activation(node: Any) -> Activation | None:
         return None
     if plain := _plain(node):
         return plain
-    factors = binary_operands(node, "mul")
-    if factors and all(has_shape(factor, value(node).shape) for factor in factors):
-        for activated, multiplier in (factors, factors[::-1]):
-            if plain := _plain(before_casts(activated)):
-                return replace(plain, multiplier=multiplier)
+    for activated, multiplier in either_order(node, "mul"):
+        is_whole = has_shape(activated, value(node).shape) and has_shape(multiplier, value(node).shape)
+        if is_whole and (plain := _plain(before_casts(activated))):
+            return replace(plain, multiplier=multiplier)
     return None
 
 

@@ -76,6 +76,12 @@ def binary_operands(node: object, name: str) -> tuple[Any, Any] | None:
     return None
 
 
+def either_order(node: object, name: str) -> list[tuple[Any, Any]]:
+    """The operands of the binary op `name` in both orders, or nothing if `node` is something else."""
+    operands = binary_operands(node, name)
+    return [operands, operands[::-1]] if operands else []
+
+
 def value(node: Node) -> Any:
     """The fake tensor, or other value, that the node gave while it was traced."""
     return node.meta.get("example_value")

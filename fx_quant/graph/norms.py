@@ -10,6 +10,7 @@ from fx_quant.graph.nodes import (
     arguments,
     before_casts,
     binary_operands,
+    either_order,
     has_shape,
     is_tensor,
     op_name,
@@ -55,7 +56,7 @@ def _native(node: Node) -> Norm | None:
 
 def _scaled(node: Node) -> Norm | None:
     """A bare norm times a weight. Llama and T5 cast before this product, and Gemma after it."""
-    for normed, weight in _either_order(node, "mul"):
+    for normed, weight in either_order(node, "mul"):
         if has_shape(weight, value(node).shape[-1:]) and has_shape(normed, value(node).shape):
             inner = before_casts(normed)
             norm = _native(inner) or _written_out(inner)
@@ -66,12 +67,12 @@ def _scaled(node: Node) -> Norm | None:
 
 def _written_out(node: Node) -> Norm | None:
     """``x * rsqrt(mean(x ** 2) + eps)``, or ``x / sqrt(...)``."""
-    spellings = [(x, root, "rsqrt") for x, root in _either_order(node, "mul")]
-    spellings += [(x, root, "sqrt") for x, root in _either_order(node, "div")[:1]]
+    spellings = [(x, root, "rsqrt") for x, root in either_order(node, "mul")]
+    spellings += [(x, root, "sqrt") for x, root in either_order(node, "div")[:1]]
     for x, root, name in spellings:
         root = before_casts(root)
         if op_name(root) == name and has_shape(x, value(node).shape):
-            for mean, eps in _either_order(operand(root), "add"):
+            for mean, eps in either_order(operand(root), "add"):
                 source = _mean_square_of(mean)
                 if _is_number(eps) and source is not None and source is before_casts(x):
                     return Norm(source, eps)
@@ -92,11 +93,6 @@ def _mean_square_of(mean: Any) -> Node | None:
     if exponent == 2 or left is right or op_name(square) == "square":
         return before_casts(operand(square))
     return None
-
-
-def _either_order(node: Any, name: str) -> list[tuple[Any, Any]]:
-    operands = binary_operands(node, name)
-    return [operands, operands[::-1]] if operands else []
 
 
 def _is_number(eps: Any) -> bool:

@@ -95,15 +95,15 @@ class Replacer:
             self._extents[extents] = [build.call(operator.getitem, extents, i) for i in range(3)]
         return [operand(extents), *self._extents[extents]]
 
-    def summary(self, op: Any, mask: Node, call: Node) -> Node:
+    def summary(self, op: Any, mask: Node, call: Node, *options: int) -> Node:
         """`op` of the mask with four axes."""
         is_written = self._effects.is_written(mask)
-        if (op, mask) not in self._summaries or is_written:
+        if (op, mask, options) not in self._summaries or is_written:
             build, whole = Builder(call if is_written else _after(mask)), mask
             while value(whole).dim() < 4:
                 whole = build.call("unsqueeze", whole, 0)
-            self._summaries[op, mask] = build.call(op, whole)
-        return self._summaries[op, mask]
+            self._summaries[op, mask, options] = build.call(op, whole, *options)
+        return self._summaries[op, mask, options]
 
     def substitute(self, call: Node, result: Node) -> None:
         """The result's layout may differ from the library's."""

@@ -15,8 +15,8 @@ _ALIGNMENT = 16
 _GEMM_START = 3.0
 _ROW_KERNEL_START = 2.0
 _SMALLEST_GAIN = 1.05
-# Estimates for attention in 8 bits: its rate over that in 16, and the widest head that gains nothing.
-_ATTENTION_RATE, _NARROW_HEAD = 1.25, 64
+# For attention in 8 bits: its rate over that in 16, and the widest head that gains nothing.
+_ATTENTION_RATE, _NARROW_HEAD = 1.3, 64
 
 
 def objection(
@@ -78,17 +78,19 @@ def speed_up(
 
 
 def attention_objection(
-    gpu: Gpu, heads: int, kv_heads: int, queries: float, keys: int, width: int
+    gpu: Gpu, heads: int, kv_heads: int, queries: int, keys: int, width: int, *, is_causal: bool
 ) -> str | None:
-    """The reason to keep an attention exact, or None. `queries` counts those that attend to a typical key."""
+    """The reason to keep an attention exact, or None."""
     if not gpu.has_fp8:
         return f"the target {gpu.name} has no FP8 units"
     padded = 1 << (width - 1).bit_length()
     if padded <= _NARROW_HEAD:
         return f"8 bits would be no faster: with heads {width} wide, the softmax takes the time"
-    plain = _GEMM_START + 4 * heads * queries * keys * width / gpu.flops
-    # Keys and values are each read twice in 16 bits, and written in 8.
-    quantizing = 4 * _ROW_KERNEL_START + 10 * kv_heads * keys * width / gpu.bandwidth
+    plain = _GEMM_START + (2 if is_causal else 4) * heads * queries * keys * width / gpu.flops
+    # Queries are read once in 16 bits, keys and values twice, and all are written in 8.
+    moved = (3 * heads * queries + 10 * kv_heads * keys) * width
+    # Fitted to whole models, in which this work takes half as long again as its bytes would.
+    quantizing = 3 * _ROW_KERNEL_START + 1.5 * moved / gpu.bandwidth
     gain = plain / (plain * padded / width / _ATTENTION_RATE + quantizing)
     return None if pays_off(gain) else f"8 bits would be no faster ({gain:.2f}x predicted on {gpu.name})"
 

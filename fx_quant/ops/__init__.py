@@ -9,13 +9,15 @@ from fx_quant.ops.grouped import grouped_mm
 from fx_quant.ops.masked_attention import attention, mask_extents
 from fx_quant.ops.outside import register
 from fx_quant.ops.producers import activation_fp8, layernorm_fp8, rmsnorm_fp8
-from fx_quant.ops.products import scaled_mm
+from fx_quant.ops.products import gated_mm, scaled_mm
+from fx_quant.ops.rotary_embedding import rotary
 
 __all__ = [
     "activation_fp8",
     "attention",
     "attention_8bit",
     "dequantize",
+    "gated_mm",
     "grouped_mm",
     "layernorm_fp8",
     "mask_extents",
@@ -26,6 +28,7 @@ __all__ = [
     "quantize_transposed",
     "register",
     "rmsnorm_fp8",
+    "rotary",
     "scaled_mm",
     "used_keys",
 ]

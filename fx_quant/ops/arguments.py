@@ -10,11 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fx_quant._base import checks
 from fx_quant._base.torch_api.operators import schema_of
 from fx_quant._base.torch_api.tensors import FakeTensor
 from fx_quant.numerics.formats import FORMATS, stored_length
 from fx_quant.numerics.quantization import Quantized, scale_shape
+from fx_quant.numerics.references import ACTIVATIONS
 from fx_quant.numerics.spec import ROWWISE, Spec
 
 # The schemas let callers leave out the format of 8-bit data. Any other format must be named.
@@ -111,6 +114,19 @@ def checked_operand(prefix: str, data: Tensor, scale: Tensor, spec: Spec, width:
     check_shape(f"{prefix}data", data, (*data.shape[:-1], stored_length(FORMATS[spec.format], width)))
     check_shape(f"{prefix}scale", scale, scale_shape((*data.shape[:-1], width), spec.tile))
     return Quantized(data, scale, spec, width)
+
+
+def check_activation(kind: str) -> None:
+    if kind not in ACTIVATIONS:
+        raise ValueError(f"kind must be one of {list(ACTIVATIONS)}.{checks.suggestion(kind, ACTIVATIONS)}")
+
+
+def check_broadcast(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
+    if tensor is not None:
+        sizes = zip(tensor.shape[::-1], shape[::-1], strict=False)
+        check_shape(
+            name, tensor, tuple(1 if statically_known_true(own == 1) else size for own, size in sizes)[::-1]
+        )
 
 
 def check_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:

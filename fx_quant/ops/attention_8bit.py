@@ -8,68 +8,74 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fx_quant.numerics.scales import SMALLEST_SCALE
-from fx_quant.ops.arguments import check_shape, is_shape_only
+from fx_quant.ops.arguments import check_broadcast, check_shape, is_shape_only
 from fx_quant.ops.masked_attention import NO_GRADIENT
 from fx_quant.ops.table import define, define_composite
 
 KEYS_PER_SCALE = 128
 LARGEST_WEIGHT = 448.0  # Of e4m3. A row's largest weight is lifted to it.
+LARGEST_CODE = 127.0
 
-_LARGEST_CODE = 127.0
 _BARRED = -1e4  # The highest value with which models mask a key out.
 _MOST_SCORES_AT_ONCE = 2**24
 
 
 @define_composite
-def used_keys(mask: Tensor) -> Tensor:
-    """For each sequence and head of a 4-D mask, the keys that any query attends to, or all if none does."""
+def used_keys(mask: Tensor, kv_heads: int) -> Tensor:
+    """For each sequence and group of heads of a 4-D mask, the keys that any query attends to, else all."""
     used = (mask if mask.dtype == torch.bool else mask > _BARRED).any(2)
-    return used | ~used.any(-1, keepdim=True)
+    used = used | ~used.any(-1, keepdim=True)
+    return used.unflatten(1, (kv_heads, -1)).any(2) if used.shape[1] > 1 else used
 
 
-@define_composite
+@define("attention_8bit:quantize_for_attention", NO_GRADIENT)
 def quantize_for_attention(
-    query: Tensor, key: Tensor, value: Tensor, used: Tensor | None, is_causal: bool, scale: float
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The codes and the scales of each of the three, padded to whole tiles. `scale` joins the query's."""
-    (batch, kv_heads, keys, _), query = key.shape, query.float()
-    if used is None:
-        used = torch.arange(keys, device=key.device) < (query.shape[2] if is_causal else keys)
-    elif used.shape[1] > 1:
-        used = used.unflatten(1, (kv_heads, -1)).any(2)
-    used = used.expand(batch, kv_heads, keys)[..., None]
-    key, value = (torch.where(used, each.float(), 0) for each in (key, value))
-    # Softmax ignores what all keys have in common, and that is often most of their size.
-    key = torch.where(used, key - key.sum(2, keepdim=True) / used.sum(2, keepdim=True), 0)
+    key: Tensor, value: Tensor, used: Tensor | None, reach: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The codes and the scales of both, padded to whole tiles.
 
+    Only the first `reach` keys count, and of those only the `used` ones, as [batch, heads, keys].
+    """
+    if key.dim() != 4 or value.dim() != 4 or (used is not None and used.dtype != torch.bool):
+        raise ValueError("quantize_for_attention takes [batch, heads, keys, width], and a boolean `used`.")
+    batch, heads, keys, _ = key.shape
+    check_shape("value", value, (batch, heads, keys, value.shape[3]))
+    check_broadcast("used", used, (batch, heads, keys))
     blocks = (keys + KEYS_PER_SCALE - 1) // KEYS_PER_SCALE
+    if is_shape_only(key):
+        width, value_width = padded_width(key.shape[3]), padded_width(value.shape[3])
+        return (
+            key.new_empty((batch, heads, blocks * KEYS_PER_SCALE, width), dtype=torch.int8),
+            key.new_empty((batch, heads, blocks), dtype=torch.float32),
+            key.new_empty((batch, heads, value_width, blocks * KEYS_PER_SCALE), dtype=torch.float8_e4m3fn),
+            key.new_empty((batch, heads, value_width), dtype=torch.float32),
+        )
+    counts = torch.arange(keys, device=key.device) < reach
+    counts = (counts if used is None else counts & used).expand(batch, heads, keys)[..., None]
+    key, value = (torch.where(counts, each.float(), 0) for each in (key, value))
+    # Softmax ignores what all keys have in common, and that is often most of their size.
+    key = torch.where(counts, key - key.sum(2, keepdim=True) / counts.sum(2, keepdim=True), 0)
+
     key, value = (_padded(each, blocks * KEYS_PER_SCALE - keys) for each in (key, value))
-    key, query = key.unflatten(2, (blocks, KEYS_PER_SCALE)), _padded(query, 0)
-    query_scale, key_scale = (
-        _scale(query.abs().amax(3), _LARGEST_CODE),
-        _scale(key.abs().amax(4).amax(3), _LARGEST_CODE),
-    )
+    key = key.unflatten(2, (blocks, KEYS_PER_SCALE))
+    key_scale = _scale(key.abs().amax((3, 4)), LARGEST_CODE)
     value_scale = _scale(value.abs().amax(2), LARGEST_WEIGHT)
     value = (value / value_scale[:, :, None]).clamp(-LARGEST_WEIGHT, LARGEST_WEIGHT)
     # FP8 tensor cores cannot transpose, and hold their weights in this order of keys.
     value = _reordered(value.mT, (2, 4)).to(torch.float8_e4m3fn).contiguous()
-    return (
-        _codes(query / query_scale[..., None]),
-        query_scale * scale,
-        _codes(key / key_scale[..., None, None]).flatten(2, 3),
-        key_scale,
-        value,
-        value_scale,
-    )
+    return _codes(key / key_scale[..., None, None]).flatten(2, 3), key_scale, value, value_scale
+
+
+def padded_width(width: int) -> int:
+    return max(1 << (int(width) - 1).bit_length(), 32)
 
 
 def _padded(heads: Tensor, more_rows: Any) -> Tensor:
-    width = int(heads.shape[3])
-    return F.pad(heads, (0, max(1 << (width - 1).bit_length(), 32) - width, 0, more_rows))
+    return F.pad(heads, (0, padded_width(heads.shape[3]) - heads.shape[3], 0, more_rows))
 
 
 def _scale(peaks: Tensor, largest: float) -> Tensor:
-    return (peaks / largest).clamp_min(SMALLEST_SCALE)
+    return (peaks / largest).clamp_min(SMALLEST_SCALE).contiguous()
 
 
 def _codes(scaled: Tensor) -> Tensor:
@@ -84,13 +90,13 @@ def _reordered(rows: Tensor, axes: tuple[int, int]) -> Tensor:
 @define("attention_8bit:attention_8bit", NO_GRADIENT)
 def attention_8bit(
     query: Tensor,
-    query_scale: Tensor,
     key: Tensor,
     key_scale: Tensor,
     value: Tensor,
     value_scale: Tensor,
     keys: int,
     value_width: int,
+    scale: float,
     out_dtype: torch.dtype,
     is_causal: bool = False,
     mask: Tensor | None = None,
@@ -98,22 +104,24 @@ def attention_8bit(
     end: Tensor | None = None,
     unchanged: Tensor | None = None,
 ) -> Tensor:
-    """Attention on the results of `quantize_for_attention`, as [batch, queries, heads, width].
+    """Attention of `query` to the results of `quantize_for_attention`, as [batch, queries, heads, width].
 
     `keys` and `value_width` are the sizes before padding. A `mask` comes with its `mask_extents`.
     """
-    if (query.dtype, key.dtype, value.dtype) != (torch.int8, torch.int8, torch.float8_e4m3fn):
+    if (key.dtype, value.dtype) != (torch.int8, torch.float8_e4m3fn):
         raise ValueError("attention_8bit takes the results of quantize_for_attention.")
     if mask is not None and (is_causal or first is None or end is None or unchanged is None):
         raise ValueError("A mask needs its mask_extents, and cannot go with is_causal.")
     (batch, heads, queries, _), (_, kv_heads, padded_keys, _) = query.shape, key.shape
-    check_shape("key", key, (batch, kv_heads, padded_keys, query.shape[3]))
+    check_shape("key", key, (batch, kv_heads, padded_keys, padded_width(query.shape[3])))
     check_shape("value", value, (batch, kv_heads, value.shape[2], padded_keys))
-    check_shape("query_scale", query_scale, query.shape[:3])
     check_shape("value_scale", value_scale, value.shape[:3])
     result = query.new_empty((batch, queries, heads, value_width), dtype=out_dtype)
     if is_shape_only(query):
         return result
+    query = _padded(query.float(), 0)
+    query_scale = _scale(query.abs().amax(3), LARGEST_CODE)
+    query, query_scale = _codes(query / query_scale[..., None]), query_scale * scale
     key = (key.float() * key_scale.repeat_interleave(KEYS_PER_SCALE, 2)[..., None])[:, :, :keys]
     value = (_reordered(value.float(), (4, 2)) * value_scale[..., None])[:, :, :value_width, :keys]
     key, value = (each.repeat_interleave(heads // kv_heads, 1) for each in (key, value))

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx_quant.numerics import quantization
+from fx_quant.numerics import quantization, references
 from fx_quant.numerics.formats import FORMATS
 from fx_quant.ops.arguments import (
+    check_activation,
     check_shape,
     checked_operand,
     is_shape_only,
@@ -73,6 +74,8 @@ def quantize(
 @define("rows:quantize_joined", _NO_GRADIENT, inlines_input=True)
 def quantize_joined(
     parts: Sequence[Tensor],
+    kind: str | None = None,
+    activated: Sequence[int] | None = None,
     format: str = "e4m3",
     tile: Sequence[int] | None = None,
     scale: str = "fp32",
@@ -81,7 +84,19 @@ def quantize_joined(
     rotation: int = 0,
     balance: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    return encode(torch.cat(list(parts), -1).detach(), format, tile, scale, seed, mean, rotation, balance)
+    """The parts that `activated` numbers first get the activation `kind`."""
+    if bool(kind) != bool(activated) or not set(activated or ()) <= set(range(len(parts))):
+        raise ValueError(
+            f"kind goes with the numbers of the parts that get it; got {kind!r} and {activated}."
+        )
+    parts = [part.detach() for part in parts]
+    if kind:
+        check_activation(kind)
+        parts = [
+            references.activation(x, kind, None) if i in (activated or ()) else x.float()
+            for i, x in enumerate(parts)
+        ]
+    return encode(torch.cat(parts, -1), format, tile, scale, seed, mean, rotation, balance)
 
 
 @define("blocks:quantize_transposed", _NO_GRADIENT, inlines_input=True)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fx_quant._base.torch_api.operators import OpOverload, call_below_autograd
+from fx_quant._base.torch_api.tensors import tree_leaves
 from fx_quant.ops.arguments import by_name
 
 Gradients = dict[str, Tensor | None]
@@ -31,9 +32,18 @@ class Gradient:
     backward: Callable[..., Gradients] = lambda ctx, *grads: {}
 
 
+def refuse_gradient(what: str, advice: str = "Call it under torch.no_grad().") -> Gradient:
+    def forward(ctx: Any, run: Callable[..., Any], **arguments: Any) -> Tensor:
+        raise ValueError(f"fx_quant's {what} has no gradient. {advice}")
+
+    return Gradient(forward)
+
+
 def autograd_kernel(op: OpOverload, gradient: Gradient) -> Callable[..., Any]:
     def kernel(*args: Any) -> Any:
-        if torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
+        if torch.is_grad_enabled() and any(
+            isinstance(arg, Tensor) and arg.requires_grad for arg in tree_leaves(args)
+        ):
             # The dispatcher drops trailing arguments that equal their defaults.
             return _Differentiated.apply(op, gradient, *by_name(op, args).values())
         return call_below_autograd(op, *args)

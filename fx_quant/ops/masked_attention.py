@@ -1,15 +1,13 @@
 """Attention under a mask, which reads only the keys that the mask leaves."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fx_quant.ops.arguments import check_shape, is_shape_only
-from fx_quant.ops.gradients import Gradient
+from fx_quant.ops.gradients import refuse_gradient
 from fx_quant.ops.table import define, define_composite
 
 # A key whose additive mask is this far below its row's largest gets no weight, whatever its score.
@@ -30,11 +28,7 @@ def mask_extents(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return first, torch.where(counts, keys + 1, 0).amax(-1), unchanged.sum(-1, dtype=torch.int32)
 
 
-def _refuse_gradient(ctx: Any, run: Callable[..., Any], **arguments: Any) -> Tensor:
-    raise ValueError("fx_quant's attention has no gradient. Use scaled_dot_product_attention to train.")
-
-
-NO_GRADIENT = Gradient(_refuse_gradient)
+NO_GRADIENT = refuse_gradient("attention", "Use scaled_dot_product_attention to train.")
 
 
 @define("attention:attention", NO_GRADIENT)

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fx_quant._base import checks
 from fx_quant.numerics import references
-from fx_quant.numerics.references import ACTIVATIONS
 from fx_quant.ops.arguments import (
+    check_activation,
+    check_broadcast,
     check_shape,
     is_shape_only,
 )
@@ -116,8 +115,7 @@ def activation_fp8(
     rotation: int = 0,
     balance: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if kind not in ACTIVATIONS:
-        raise ValueError(f"kind must be one of {list(ACTIVATIONS)}.{checks.suggestion(kind, ACTIVATIONS)}")
+    check_activation(kind)
     check_shape("multiplier", multiplier, x.shape)
     activated = x.new_empty(x.shape) if is_shape_only(x) else references.activation(x, kind, multiplier)
     result = activated.to(out_dtype or x.dtype).contiguous()
@@ -133,12 +131,9 @@ def _norm(
     *,
     centred: bool,
 ) -> tuple[Tensor, Tensor]:
-    for name, term in (("weight", weight), ("bias", bias)):
-        if term is not None:  # It is broadcast, so a modulation may differ by sample or by token.
-            sizes = zip(term.shape[::-1], x.shape[::-1], strict=False)
-            check_shape(
-                name, term, tuple(1 if statically_known_true(own == 1) else size for own, size in sizes)[::-1]
-            )
+    # A modulation may differ by sample or by token.
+    check_broadcast("weight", weight, x.shape)
+    check_broadcast("bias", bias, x.shape)
     check_shape("residual", residual, x.shape)
     if is_shape_only(x):
         dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)

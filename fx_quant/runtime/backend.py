@@ -13,6 +13,7 @@ from fx_quant._base import checks
 from fx_quant._base.gpus import Gpu
 from fx_quant._base.torch_api.inductor import reset_cuda_graphs
 from fx_quant.config import Config, or_default
+from fx_quant.lowering.template import STARTS_EARLY, TEMPLATES_ONLY
 from fx_quant.model.reporting import Report, completed
 from fx_quant.passes import Pass, default_passes
 from fx_quant.runtime import inductor
@@ -21,7 +22,7 @@ from fx_quant.runtime.ledger import Ledger
 from fx_quant.runtime.rewrite import Settings
 from fx_quant.runtime.runner import GraphRunner
 
-# A key of `options=`, for our own use: compile repeated blocks once.
+# A key of `options=`, for our own use: compile repeated blocks once. `STARTS_EARLY` is another.
 IN_PIECES = "fx_quant.in_pieces"
 
 
@@ -58,7 +59,8 @@ class Backend:
     ) -> inductor.Compiled:
         options = dict(options or {})
         in_pieces = options.pop(IN_PIECES, False)
-        patches = inductor.settings(mode, options or None, templates_only=self.config.gemm == "triton")
+        flags = {TEMPLATES_ONLY: self.config.gemm == "triton", STARTS_EARLY: options.pop(STARTS_EARLY, False)}
+        patches = inductor.settings(mode, options or None, flags)
         compile = functools.partial(self.compile_graph, patches=patches)
         in_parts = functools.partial(compile_in_pieces, compile=compile)
         return GraphRunner(self, gm, example_inputs, in_parts if in_pieces else compile).run

@@ -23,7 +23,6 @@ from fx_quant.graph.nodes import value
 from fx_quant.graph.subgraphs import copy_graph, walk
 from fx_quant.graph.weights import needs_gradients
 from fx_quant.lowering.registration import register_lowerings
-from fx_quant.lowering.template import TEMPLATES_ONLY
 from fx_quant.ops.table import is_product
 from fx_quant.runtime import sources
 
@@ -33,18 +32,18 @@ Compile = Callable[[GraphModule, Sequence[Any]], Compiled]
 _CUSTOM_PASS = "post_grad_custom_post_pass"
 
 
-def settings(mode: str | None, options: dict[str, Any] | None, *, templates_only: bool) -> dict[str, Any]:
-    """Inductor's settings for one compile. Nothing here outlasts it."""
+def settings(mode: str | None, options: dict[str, Any] | None, flags: dict[str, bool]) -> dict[str, Any]:
+    """Inductor's settings for one compile. `flags` are for our lowerings. Nothing here outlasts it."""
     patches = inductor_settings(mode, options)
     theirs = patches.get(_CUSTOM_PASS, getattr(config, _CUSTOM_PASS))
-    return patches | {_CUSTOM_PASS: _LoweringOptions(templates_only, theirs)}
+    return patches | {_CUSTOM_PASS: _LoweringOptions(flags, theirs)}
 
 
 class _LoweringOptions(CustomGraphPass):
     """Carries our options to the lowerings, and puts them and our source in Inductor's cache keys."""
 
-    def __init__(self, templates_only: bool, users_pass: Any) -> None:
-        self._templates_only = templates_only
+    def __init__(self, flags: dict[str, bool], users_pass: Any) -> None:
+        self._flags = flags
         self._users_passes = users_pass if isinstance(users_pass, list | tuple) else [users_pass]
         self._users_passes = [each for each in self._users_passes if each is not None]
 
@@ -53,13 +52,13 @@ class _LoweringOptions(CustomGraphPass):
             users_pass(graph)
         avoid_inductor_faults(graph)
         for node in graph.nodes:
-            node.meta[TEMPLATES_ONLY] = self._templates_only
+            node.meta.update(self._flags)
 
     def uuid(self) -> Any:
         theirs = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._users_passes]
         # A pass with no id turns the caches off, as it does in stock Inductor.
         ids = sources.cache_key(), *theirs
-        return (self._templates_only, *ids) if all(ids) else None
+        return (*self._flags.items(), *ids) if all(ids) else None
 
 
 def compile_graph(

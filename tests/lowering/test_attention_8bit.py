@@ -85,6 +85,25 @@ def test_masked_keys_do_not_move_the_statistics(is_additive):
     assert backend.ops["attention_8bit"] == 1
 
 
+@pytest.mark.parametrize("reach", [150, 300])
+def test_keys_and_values_get_the_references_codes(kernels, reach):
+    def function(key, value, used):
+        return fx_quant.ops.quantize_for_attention(key, value, used, reach)
+
+    inputs = *operands(1, 300, 2, 2, 72, 40)[1:], torch.rand(2, 1, 300) < 0.8
+    inputs[0].masked_fill_(~inputs[2][..., None], torch.nan)
+    pairs = zip(kernels(function, *inputs)(*inputs), function(*inputs), strict=True)
+    assert all(error(actual.float(), expected.float()) < 5e-3 for actual, expected in pairs)
+
+
+@pytest.mark.parametrize("operand", range(3))
+def test_nan_is_not_hidden(engine, operand):
+    inputs = operands(20, 140, 2, 2)
+    inputs[operand][0, 1, 7, 3] = torch.nan
+    result = engine(attention(), *inputs, config=ALONE)(*inputs)
+    assert result[0, 1, 7, 3].isnan() and result[0, 0].isfinite().all() and result[1].isfinite().all()
+
+
 @pytest.mark.gpu
 def test_128k_keys():
     query, key, value = (each.cuda() for each in operands(64, 2**17, 2, 2, 128))
@@ -100,8 +119,14 @@ def test_128k_keys():
 def test_the_kernel_fits_and_both_products_take_8_bits(target, width, is_masked):
     inputs = [*operands(1024, 1024, width=width), *[MASKS["left padding"](1024, 1024)] * is_masked]
     code = generated_code(attention(), *inputs, config=ALONE, target=target)
-    (binary,) = (each for each in code.compile() if each.kind == "attention")
-    assert binary.spilled == 0 and binary.shared_memory <= GPUS[target].shared_memory, binary
+    for binary in (each for each in code.compile() if each.kind == "attention"):
+        assert binary.spilled == 0 and binary.shared_memory <= GPUS[target].shared_memory, binary
+    assert [each.variant for each in code.launches if each.kind == "attention"] == [
+        "statistics",
+        "quantize",
+        "queries",
+        "8bit",
+    ]
     instruction = r"wgmma\.mma_async" if target == "sm90" else r"mma\.sync"
     assert all(re.search(rf"{instruction}\S*\.{kind}\.{kind}", binary.ptx) for kind in ("s8", "e4m3"))
 
@@ -117,7 +142,7 @@ def block(width=128):
     ("length", "width", "fields", "reason"),
     [
         (8192, 128, {}, None),
-        (128, 128, {}, "no faster"),
+        (4608, 128, {}, "no faster"),
         (8192, 64, {}, "heads 64 wide"),
         (8192, 128, {"rules": [Rule("attn.out", None)]}, "the linear after it"),
         (8192, 128, {"rules": [Rule("attn.attention", None)]}, "leaves it alone"),

@@ -33,22 +33,29 @@ def check(
     storage = {"weight_format": right.format, "weight_tile": [each or 0 for each in right.tile]}
     storage |= {"x_format": left.format, "x_tile": [each or 0 for each in left.tile]} if left else {}
 
-    def product(x, x_scale, experts):
+    def product(data, scale, bias, experts, x, x_scale=None):
         return ops.grouped_mm(x, x_scale, data, scale, bias, experts, repeats, n, dtype, **storage)
+
+    for each in (data, scale, bias):
+        torch._dynamo.mark_static(each)
 
     run = None
     for experts in calls:
         rows = len(experts) // repeats
         x = (torch.randn(rows, k) * torch.logspace(-1, 1, rows)[:, None]).to(dtype)
         quantized = fx_quant.quantize(x, left) if left else None
-        inputs = (*(quantized or (x, None)), experts)
+        inputs = (data, scale, bias, experts, *(quantized or [x]))
         run = run or engine(product, *inputs, **options)
         result, has_expert = run(*inputs), (experts >= 0) & (experts < count)
         x = (quantized.dequantize() if left else x).repeat_interleave(repeats, 0)[has_expert].double()
         expected = (weight[experts[has_expert]].double() @ x[..., None])[..., 0] + bias[experts[has_expert]]
         assert result.dtype == dtype and result.shape == (len(experts), n)
         assert not result[~has_expert].any()
-        assert len(x) == 0 or error(result[has_expert], expected, dim=-1) < 6e-3
+        # A row of one value may have cancelled to almost nothing, so such rows are judged together.
+        sizes = x.norm(dim=1, keepdim=True) * weight[experts[has_expert]].norm(dim=(1, 2))[:, None]
+        assert (
+            len(x) == 0 or error(result[has_expert] / sizes, expected / sizes, dim=-1 if n > 1 else 0) < 6e-3
+        )
 
 
 def routings(rows, count=4):

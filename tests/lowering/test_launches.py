@@ -1,5 +1,7 @@
 """FileCheck tests on Inductor's CUDA output, each with a control that must fail it."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,8 +11,9 @@ from torch.testing import FileCheck
 import fx_quant
 from fx_quant import Config
 from fx_quant.lowering import template
+from fx_quant.runtime import inductor
 from fx_quant.testing import generated_code
-from tests.support import ALL, Module, error, one_linear, reference
+from tests.support import ALL, Module, error, everywhere, one_linear, reference
 
 SHAPES = [(40, 64), (2, 20, 64)]
 
@@ -145,3 +148,32 @@ def test_more_than_2_to_the_31_elements_are_indexed_in_64_bits():
     for launch in code.launches:
         FileCheck().check("INDEX_DTYPE : tl.constexpr = tl.int64").run(launch.source)
     assert len(code.compile()) == 2
+
+
+@pytest.mark.parametrize(("width", "variants"), [(4096, ["tma"]), (16384, ["cublaslt", ""])])
+def test_a_long_sum_goes_to_the_library_rather_than_take_an_epilogue(width, variants):
+    model = Module(lambda m, x: m.fc(x).sin(), fc=nn.Linear(width, 1024)).bfloat16()
+    code = generated_code(model, torch.empty(4096, width, dtype=torch.bfloat16))
+    assert [launch.variant for launch in code.launches[1:]] == variants
+
+
+@pytest.mark.parametrize(
+    ("target", "recipe", "starts_early"),
+    [("sm90", "fp8_rowwise", True), ("sm89", "fp8_rowwise", False), ("sm90", "int4", False)],
+)
+def test_a_kernel_that_starts_early_waits_before_it_reads_or_writes(
+    target, recipe, starts_early, monkeypatch
+):
+    settings = inductor.settings
+    monkeypatch.setattr(
+        inductor,
+        "settings",
+        lambda mode, options, flags: settings(mode, options, flags | {template.STARTS_EARLY: True}),
+    )
+    model, x = one_linear(1024, 64).bfloat16(), torch.randn(2, 1024).bfloat16()
+    code = generated_code(model, x, config=everywhere(recipe), target=target)
+    assert code.source.count("'launch_pdl': True") == 2 * starts_early
+    for binary in code.compile():
+        before, wait, _ = binary.ptx.partition("griddepcontrol.wait")
+        assert bool(wait) == starts_early == (not re.search(r"(ld|st)\.global|cp\.async\.c", before))
+        assert ("prefetch" in before) == (starts_early and binary.kind == "scaled_mm")

@@ -3,18 +3,21 @@
 import contextvars
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 import triton
+from torch import nn
+from torch._inductor.codegen.cuda.device_op_overrides import CUDADeviceOpOverrides
 
 import fx_quant
 from fx_quant import Config, FallbackWarning
 from fx_quant._base import gpus
 from fx_quant._base.torch_api import inductor
-from fx_quant.lowering import gemm
 from fx_quant.testing import generated_code
-from tests.support import ALL, EagerBackend, assert_is_fp8, error, mlp, one_linear, reasons, rewritten
+from tests.support import ALL, EagerBackend, Module, assert_is_fp8, error, mlp, one_linear, reasons, rewritten
 
 TEMPLATES = Config(select="all", gemm="triton")
 
@@ -47,11 +50,34 @@ def test_a_warm_model_in_a_new_thread():
         assert torch.equal(pool.submit(step).result(), expected)
 
 
-def test_no_tma_where_the_wrapper_would_allocate_too_little(monkeypatch, caplog):
-    assert "tma" in generated_code(*large(), config=TEMPLATES).snapshot(bodies=False)
-    monkeypatch.setattr(gemm, "can_allocate_tma_scratch", lambda: False)
-    assert "scaled_mm (plain)" in generated_code(*large(), config=TEMPLATES).snapshot(bodies=False)
-    assert "cannot run TMA" in caplog.text
+def test_the_cpp_wrapper_allocates_scratch_for_every_program():
+    wrapper = SimpleNamespace(device_codegen=CUDADeviceOpOverrides())
+    with inductor.V.set_graph_handler(SimpleNamespace(cpp_wrapper=True, wrapper_code=wrapper)):
+        inductor.provide_tma_scratch()
+        inductor.provide_tma_scratch()
+    (size, *_), _ = wrapper.device_codegen.cpp_scratch(0, workspace=mock.Mock(size=384))
+    assert "384" in size and size.count("* grid_0 * grid_1 * grid_2") == 1
+    assert len(wrapper.device_codegen.cpp_scratch(0, workspace=mock.Mock(size=0))[0]) == 1
+
+
+@pytest.mark.gpu
+def test_operands_on_two_devices_are_refused():
+    data, scale = fx_quant.ops.quantize(torch.randn(16, 32))
+
+    def product(x):
+        return fx_quant.ops.scaled_mm(*fx_quant.ops.quantize(x), data, scale, None, x.dtype)
+
+    with pytest.raises(RuntimeError, match="needs its tensors on one device"):
+        torch.compile(product, backend=fx_quant.backend(ALL))(torch.randn(4, 32, device="cuda"))
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_scalar_on_the_cpu_in_a_row_kernel():
+    model = Module(lambda m, x, factor: m.fc(x.clamp(max=1) * factor), fc=nn.Linear(32, 16)).cuda()
+    compiled, x = torch.compile(model, backend=fx_quant.backend(ALL)), torch.randn(4, 32, device="cuda")
+    for factor in torch.tensor([0.5, -3.0]):
+        assert_is_fp8(compiled(x, factor), model, x, factor)
 
 
 @pytest.mark.gpu

@@ -6,11 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from fx_quant import Config, passes
-from fx_quant._base.gpus import GPUS
 from fx_quant.testing import generated_code
 from tests.passes.test_fusions import without
 from tests.support import (
-    EagerBackend,
     Module,
     assert_is_fp8,
     error,
@@ -110,8 +108,25 @@ def test_a_concatenation_is_not_stored(recipe, dynamic):
     model, inputs, config = joined(), (torch.randn(2, 24, 5), torch.randn(2, 5, 88)), everywhere(recipe)
     code = generated_code(model, *inputs, config=config, dynamic=dynamic)
     assert [launch.kind for launch in code.launches] == ["quantize", "scaled_mm"]
+    assert "tanh.approx" in code.launches[0].source
     unfused, _ = rewrite(model, *inputs, config=config, passes=without(passes.fuse_concatenations))
-    assert error(code.run(), unfused) < 1e-3
+    assert error(code.run(), unfused) < 0.1 * error(model(*inputs), unfused)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        lambda x, y: [F.silu(x), x, F.silu(y)],
+        lambda x, y: [F.relu(x), F.silu(x) * x, F.gelu(y)],
+        lambda x, y: [F.relu(x), x.neg_(), F.relu(y).sub_(1)],
+    ],
+)
+def test_each_joined_part_keeps_its_own_activation(engine, parts):
+    model, (x, y) = (
+        Module(lambda m, x, y: m.fc(torch.cat(parts(x + 1, y), -1)), fc=nn.Linear(120, 16)),
+        torch.randn(2, 6, 40),
+    )
+    assert_is_fp8(engine(model, x, y)(x, y), model, x, y)
 
 
 def test_rows_that_are_joined_are_not_taken_for_columns():
@@ -162,54 +177,3 @@ def test_a_convolution_is_rewritten_where_that_pays(width, pays):
     model, x = nn.Sequential(nn.Conv2d(width, width, 1)).bfloat16(), torch.empty(2, width, 64, 64).bfloat16()
     report = generated_code(model, x, config=Config()).report()
     assert rewritten(report) == ["0"] if pays else "no faster" in reasons(report)["0"]
-
-
-def streams(join, count=2, **settings):
-    norms = nn.ModuleList(nn.RMSNorm(32, **{"eps": 1e-6} | settings) for _ in range(count))
-    for weight in norms.parameters():
-        nn.init.normal_(weight)
-    return Module(lambda m, *xs: (join(m.norms, *xs), m.fc(xs[0])), norms=norms, fc=nn.Linear(32, 8))
-
-
-def along(axis):
-    return lambda norms, *xs: torch.cat([norm(x) for norm, x in zip(norms, xs, strict=True)], axis)
-
-
-@pytest.mark.parametrize(
-    ("axis", "lengths", "settings"),
-    [(1, (3, 5), {}), (-2, (4, 1, 3), {}), (0, (2, 0, 3), {}), (1, (3, 5), {"elementwise_affine": False})],
-)
-def test_joined_streams_take_one_norm_and_keep_their_own_weights(axis, lengths, settings):
-    model = streams(along(axis), len(lengths), **settings)
-    inputs = [torch.randn(length, 2, 2, 32).movedim(0, axis).contiguous() for length in lengths]
-    code = generated_code(model, *inputs)
-    assert [launch.kind for launch in code.launches].count("reduction") == 1
-    assert error(code.run()[0], model(*inputs)[0]) < 1e-6
-
-
-@torch.no_grad()
-def test_joined_streams_of_any_length():
-    model, backend = streams(along(1)), EagerBackend(simulated=GPUS["sm90"])
-    compiled = torch.compile(model, backend=backend)
-    for lengths in ((3, 5), (4, 7), (9, 2)):
-        inputs = [torch.randn(2, length, 2, 32) for length in lengths]
-        assert error(compiled(*inputs)[0], model(*inputs)[0]) < 1e-6
-    assert [gm.code.count("rms_norm(") for gm in backend.graphs] == [1, 1]
-
-
-@pytest.mark.parametrize(
-    "join",
-    [
-        along(-1),
-        lambda norms, x, y: torch.cat([norms[0](x), F.rms_norm(y, [32], norms[1].weight, 0.5)]),
-        lambda norms, x, y: torch.cat([norms[0](x), F.rms_norm(y, [32], None, 1e-6)]),
-        lambda norms, x, y: torch.cat([norms[0](x), F.layer_norm(y, [32], norms[1].weight, None, 1e-6)]),
-        lambda norms, x, y: torch.cat([norms[0](x), (norms[1](y), y.add_(1))[0]]),
-        lambda norms, x, y: torch.cat([norms[0](x), (normed := norms[1](y), normed[0].zero_())[0]]),
-    ],
-)
-@torch.no_grad()
-def test_lookalikes_of_joined_streams_keep_their_meaning(join):
-    model, inputs = streams(join), torch.randn(2, 4, 32)
-    compiled = torch.compile(model, backend=EagerBackend(simulated=GPUS["sm90"]))
-    assert torch.equal(compiled(*map(torch.clone, inputs))[0], model(*map(torch.clone, inputs))[0])

@@ -15,6 +15,8 @@ from fx_quant import passes
 from fx_quant._base.gpus import GPUS
 from fx_quant.graph import subgraphs
 from fx_quant.graph.nodes import op_name
+from tests.passes.test_gates import gated_mlp
+from tests.passes.test_rotary import by_channel
 from tests.support import (
     ALL,
     SAME_BUT_FOR_ROUNDING,
@@ -22,6 +24,7 @@ from tests.support import (
     Module,
     assert_is_fp8,
     error,
+    everywhere,
     mlp,
     reasons,
     reference,
@@ -116,16 +119,21 @@ def concatenation():
     return Module(lambda m, x: m.fc(torch.cat([x, -x], 1)), fc=nn.Linear(64, 8)), torch.randn(4, 32), None
 
 
-def normed_streams():
-    def forward(m, x):
-        return m.fc(torch.cat([m.first(x), m.second(-x)]).sin())
+def rotary_embedding():
+    model = Module(
+        lambda m, x: m.fc(by_channel(x, x[:, :, :1].cos(), x[:, :, :1].sin())), fc=nn.Linear(32, 8)
+    )
+    return model, torch.randn(2, 4, 2, 32), None
 
-    parts = {"first": nn.RMSNorm(32), "second": nn.RMSNorm(32), "fc": nn.Linear(32, 8)}
-    return Module(forward, **parts), torch.randn(4, 32), None
+
+def gated():
+    model = gated_mlp()
+    return model, torch.randn(4, 32), lambda x: rewrite(model, x, config=everywhere("int8"))[0]
 
 
 CASES = {
-    passes.join_norms: normed_streams,
+    passes.fuse_rotary: rotary_embedding,
+    passes.fuse_gates: gated,
     passes.share_inputs: repeated_input,
     passes.fuse_concatenations: concatenation,
     passes.quantize_attention: masked_attention,
@@ -162,7 +170,8 @@ def test_any_pass_can_be_dropped(dropped):
     def run(chosen):
         torch.compiler.reset()
         wants_8_bits = dropped is passes.quantize_attention
-        config = fx_quant.Config(select="all", attention="8bit" if wants_8_bits else "exact")
+        recipe = "int8" if dropped is passes.fuse_gates else "fp8_rowwise"
+        config = everywhere(recipe, attention="8bit" if wants_8_bits else "exact")
         backend = EagerBackend(config, chosen, simulated=GPUS["sm90"])
         result = torch.compile(model, backend=backend)(x)
         parts = [part for gm in backend.graphs for part in subgraphs.walk(gm)]

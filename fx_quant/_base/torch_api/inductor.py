@@ -1,5 +1,6 @@
 """Inductor: its entry point, and the parts that lowerings are written with."""
 
+import re
 from typing import Any
 
 import torch
@@ -54,16 +55,34 @@ def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[
     return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
 
 
-def can_allocate_tma_scratch() -> bool:
+def provide_tma_scratch() -> None:
+    """Make sure that the next launch gets the memory in which its programs build their TMA descriptors."""
+    wrapper: Any = V.graph.wrapper_code
+    if V.graph.cpp_wrapper:
+        if torch.__version__ < (2, 16) and not isinstance(wrapper.device_codegen, _ScratchForAll):  # type: ignore[operator]
+            wrapper.device_codegen = _ScratchForAll(wrapper.device_codegen)
+    elif torch.__version__ >= (2, 12):  # type: ignore[operator]
+        # Triton's allocator is per thread, and a kernel that is warm no longer sets it.
+        wrapper.add_import_once(f"from {__name__} import set_scratch_allocator")
+        wrapper.writeline("set_scratch_allocator()")
+
+
+class _ScratchForAll:
     """Older C++ wrappers allocate scratch for one program, so the others write over unrelated tensors."""
-    return not V.graph.cpp_wrapper or torch.__version__ >= (2, 16)  # type: ignore[operator]
 
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
 
-def allow_tma_scratch_in_next_launch() -> None:
-    """Triton's allocator is per thread, and a kernel that is warm no longer sets it in newer versions."""
-    if not V.graph.cpp_wrapper and torch.__version__ >= (2, 12):  # type: ignore[operator]
-        V.graph.wrapper_code.add_import_once(f"from {__name__} import set_scratch_allocator")
-        V.graph.wrapper_code.writeline("set_scratch_allocator()")
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._generator, name)
+
+    def cpp_scratch(self, *args: Any, **kwargs: Any) -> tuple[list[str], str]:
+        lines, variable = self._generator.cpp_scratch(*args, **kwargs)
+        for_all = r"_size[] = {int64_t{\1} * grid_0 * grid_1 * grid_2}"
+        lines = [re.sub(r"_size\[\] = \{(\d+)\}", for_all, line) for line in lines]
+        if len(lines) > 1 and "grid_0" not in lines[0]:
+            raise RuntimeError(f"fx_quant cannot size TMA's scratch in this version of torch: {lines[0]}")
+        return lines, variable
 
 
 def set_scratch_allocator() -> None:

@@ -54,10 +54,8 @@ class Attention:
         # So that the answer does not depend on the first call, a length that varies counts as the usual one.
         usual = ctx.config.tokens or costs.DEFAULT_TOKENS
         queries, keys = (size if isinstance(size, int) else usual for size in (query.shape[2], key.shape[2]))
-        share = 0.5 if given["is_causal"] else 1
-        return costs.attention_objection(
-            gpu, query.shape[1], key.shape[1], share * queries, keys, query.shape[3]
-        )
+        sizes = query.shape[1], key.shape[1], queries, keys, query.shape[3]
+        return costs.attention_objection(gpu, *sizes, is_causal=bool(given["is_causal"]))
 
     def leave_alone(self, ctx: "PassContext", reason: str) -> None:
         keep_unreported(self.node)
@@ -72,13 +70,13 @@ class Attention:
         mask, is_causal = given["attn_mask"], bool(given["is_causal"])
         if mask is not None and (pattern := replacer.pattern(mask)):
             mask, is_causal = None, pattern == CAUSAL
-        used = mask and replacer.summary(ops.used_keys, mask, self.node)
-        stored = build.unpack(
-            ops.quantize_for_attention, *operands, used, is_causal, sdpa.scale_of(self.node)
-        )
-        sizes = build.size(operands[1], 2), value(operands[2]).shape[3]
+        query, key, values = operands
+        used = mask and replacer.summary(ops.used_keys, mask, self.node, value(key).shape[1])
+        reach = build.size(query if is_causal else key, 2)
+        stored = build.unpack(ops.quantize_for_attention, key, values, used, reach)
+        options = build.size(key, 2), value(values).shape[3], sdpa.scale_of(self.node), value(self.node).dtype
         masking = replacer.with_extents(mask, self.node) if mask else []
-        result = build.call(ops.attention_8bit, *stored, *sizes, value(self.node).dtype, is_causal, *masking)
+        result = build.call(ops.attention_8bit, query, *stored, *options, is_causal, *masking)
         replacer.substitute(self.node, build.call("transpose", result, 1, 2))
 
 

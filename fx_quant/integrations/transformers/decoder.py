@@ -20,6 +20,7 @@ from fx_quant._base.torch_api.modules import has_forward_hooks
 from fx_quant.integrations.transformers import kv_cache, private
 from fx_quant.integrations.transformers.kv_cache import Arena, LayerShape, Pair
 from fx_quant.integrations.transformers.request import NotCovered, Request
+from fx_quant.lowering.template import STARTS_EARLY
 from fx_quant.runtime import replay
 from fx_quant.runtime.backend import IN_PIECES
 from fx_quant.runtime.in_place import compiler_of, plain_forward
@@ -157,8 +158,9 @@ class Decoder:
         assert compiler is not None
         for tensor, axes in _varying(state):
             dynamo.mark_varying(tensor, axes)
+        decodes_on_gpu = count == 1 and state.tokens.is_cuda
         # Combined, the rotary embedding and the two writes to the cache take one launch instead of three.
-        settings = {IN_PIECES: True, "combo_kernels": count == 1 and state.tokens.is_cuda}
+        settings = {IN_PIECES: True, STARTS_EARLY: decodes_on_gpu, "combo_kernels": decodes_on_gpu}
         compiled = compiler.function(_step, (batch == 1, count == 1, is_cross_filled), settings)
         arguments = model, state, self._sliding, self._request.options, is_cross_filled
 
