@@ -37,6 +37,7 @@ _MODES = {
     "profile": "list each workload's time by kernel",
     "recipes": "race the other presets against compiled bf16",
     "accuracy": "accuracy by preset on small pretrained models (needs no GPU)",
+    "trade-off": "chart speed against KL, after recipes and accuracy have run (needs no GPU)",
     "training": "race a training step of llama-train, and list its time by kernel",
     "compression": "memory and speed of compressed models",
     "centring": "what centring costs in speed, after tuning has run",
@@ -64,7 +65,7 @@ def main() -> None:
     parser.add_argument("mode", nargs="?", choices=_MODES, default="models")
     parser.add_argument("--workloads", nargs="+", help="default: all that the mode has")
     parser.add_argument(
-        "--variants", nargs="+", choices=generation.VARIANTS, help="for generate (default: all)"
+        "--variants", nargs="+", choices=generation.VARIANTS, help="for generate (default: each case's own)"
     )
     parser.add_argument("--variant", choices=VARIANTS, help="for profile (default: fx_quant)")
     parser.add_argument("--jobs", type=int, help="processes that compile at once (default: 1)")
@@ -74,7 +75,7 @@ def main() -> None:
         "workloads": "models as-called generate profile overheads",
         "variants": "generate",
         "variant": "profile",
-        "jobs": "models as-called kernels profile recipes compression centring sweep",
+        "jobs": "models as-called kernels profile recipes compression centring packages sweep",
     }
     for option, modes in modes_of.items():
         if getattr(args, option) is not None and args.mode not in modes.split():
@@ -105,7 +106,7 @@ def main() -> None:
     elif args.mode == "as-called":
         table("as_called", as_called.race, [(name,) for name in names])
     elif args.mode == "generate":
-        found = list(generation.race(names, args.variants or generation.VARIANTS))
+        found = list(generation.race(names, args.variants))
         output.write("generate_profile", [row for _, rows in found for row in rows], args.out)
         output.write("generate", [row for rows, _ in found for row in rows], args.out)
     elif args.mode == "kernels":
@@ -118,6 +119,10 @@ def main() -> None:
     elif args.mode == "accuracy":
         output.write("accuracy", recipes.accuracy(), args.out)
         output.write("encoder_accuracy", recipes.encoder_accuracy(), args.out)
+    elif args.mode == "trade-off":
+        if not all((args.out / f"{name}.json").exists() for name in ("recipes", "accuracy")):
+            sys.exit(f"trade-off charts what recipes and accuracy save in {args.out}. Run those modes first.")
+        recipes.chart(args.out)
     elif args.mode == "training":
         table("training", training.race, [()])
         table("training_profile", training.profile, [()])

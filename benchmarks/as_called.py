@@ -14,7 +14,7 @@ from benchmarks import timing
 from benchmarks.models import kernel_times
 from benchmarks.output import Row
 from benchmarks.variants import VARIANTS
-from benchmarks.workloads import QWEN3_30B_A3B, WORKLOADS, Workload
+from benchmarks.workloads import ATTENTION, QWEN3_30B_A3B, WORKLOADS, Workload
 from fx_quant.cli.timing import race as race_calls
 
 
@@ -33,13 +33,13 @@ def _random(*shape: int) -> Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def _stock(workload: Workload, shortest: int | None = None) -> Call:
+def _stock(workload: Workload, shortest: int | None = None, **options: Any) -> Call:
     def inputs() -> dict[str, Any]:
         lengths = torch.linspace(shortest or 0, workload.tokens, workload.batch, device="cuda").long()
         mask = (torch.arange(workload.tokens, device="cuda") < lengths[:, None]).long()
         return {"inputs_embeds": workload.input(), "attention_mask": mask if shortest else None}
 
-    return Call(lambda: transformers.AutoModel.from_config(workload.config()), inputs)
+    return Call(lambda: transformers.AutoModel.from_config(workload.config(), **options), inputs)
 
 
 def _experts(config: Any, batch: int, tokens: int) -> Call:
@@ -81,7 +81,8 @@ CALLS = {
     "bert-stock": _stock(_BERT),
     "bert-padded": _stock(_BERT, shortest=128),
     "llama-padded": _stock(replace(_LLAMA, tokens=2048), shortest=512),
-    "llama-32k": _stock(replace(_LLAMA, batch=1, tokens=32768, layers=2)),
+    # With no mask, so that the baseline runs cuDNN's causal kernel.
+    "llama-32k": _stock(replace(_LLAMA, batch=1, tokens=32768, layers=2), attn_implementation=ATTENTION),
     "moe-prefill": _experts(_QWEN3, 4, 1024),
     "moe-1-token": _experts(_QWEN3, 1, 1),
     **{f"moe-{tokens}-tokens": _experts(_QWEN3, 1, tokens) for tokens in (4, 16, 64, 256, 1024)},

@@ -34,6 +34,7 @@ class Case:
     batch: int = 1
     prompt: int = 512
     also_samples: bool = False
+    variants: Sequence[str] = VARIANTS[:2]
 
     def model(self) -> Any:
         config = copy.deepcopy(self.config)
@@ -66,30 +67,45 @@ def _llama(width: int, mlp: int, layers: int, *, is_tied: bool = False) -> Any:
 
 _LLAMA_8B = _llama(4096, 14336, 32)
 CASES = {
-    "llama-8b": Case(_LLAMA_8B, also_samples=True),
+    "llama-8b": Case(_LLAMA_8B, also_samples=True, variants=VARIANTS),
     "llama-8b-batch-16": Case(_LLAMA_8B, batch=16),
     "llama-8b-prompt-7500": Case(_LLAMA_8B, prompt=7500),
-    "llama-1b": Case(_llama(2048, 8192, 16, is_tied=True)),
+    "llama-1b": Case(_llama(2048, 8192, 16, is_tied=True), variants=VARIANTS),
     "qwen3-moe-12-layers": Case(transformers.Qwen3MoeConfig(**QWEN3_30B_A3B, num_hidden_layers=12)),
 }
 
 
-def race(names: Sequence[str], variants: Sequence[str]) -> Iterator[tuple[list[Row], list[Row]]]:
+def race(names: Sequence[str], variants: Sequence[str] | None) -> Iterator[tuple[list[Row], list[Row]]]:
     """Each case's rows, and our time by kernel. All compile side by side, and are then timed in turn."""
     context = multiprocessing.get_context("spawn")
+    chosen = {name: variants or CASES[name].variants for name in names}
+    # What a process does once belongs to the first call, so stock's is timed in a new process, as ours is.
+    with ProcessPoolExecutor(len(names), context) as pool:
+        timed = [name for name in names if "stock" in chosen[name]]
+        stocks = dict(zip(timed, pool.map(_first_call_of_stock, timed), strict=True))
     with context.Manager() as manager, ProcessPoolExecutor(len(names), context) as pool:
         compiled, turn = manager.Barrier(len(names)), manager.Lock()
-        for job in [pool.submit(_measure, name, variants, compiled, turn) for name in names]:
+        for job in [pool.submit(_measure, *case, stocks, compiled, turn) for case in chosen.items()]:
             yield job.result()
 
 
-def _measure(name: str, variants: Sequence[str], compiled: Any, turn: Any) -> tuple[list[Row], list[Row]]:
+def _first_call_of_stock(name: str) -> float:
+    call = _variant("stock", CASES[name].model(), CASES[name].inputs())
+    with fresh_cache(delete=False):
+        return _seconds(call, _SHORT)
+
+
+def _measure(
+    name: str, variants: Sequence[str], stocks: dict[str, float], compiled: Any, turn: Any
+) -> tuple[list[Row], list[Row]]:
     try:
         model, inputs = CASES[name].model(), CASES[name].inputs()
-        calls, first_calls = {variant: _variant(variant, model, inputs) for variant in variants}, {}
-        for variant, call in calls.items():  # Ours comes first, and so pays for what a process does once.
+        calls = {variant: _variant(variant, model, inputs) for variant in variants}
+        first_calls = {"stock": stocks[name]} if name in stocks else {}
+        for variant, call in calls.items():
             with fresh_cache(delete=False):
-                first_calls[variant] = _seconds(call, _SHORT)
+                seconds = _seconds(call, _SHORT)
+                first_calls |= {variant: seconds} if variant == variants[0] else {}
                 for tokens in (_SHORT, _LONG) if variant != "eager" else ():
                     call(max_new_tokens=tokens)
     finally:
@@ -147,7 +163,7 @@ def _timed(
             "steps a second": rate,
             "over stock": rate / rates.get("stock", float("nan")),
             "first token ms": 1000 * best[name][0],
-            "first call s": first_calls[name],
+            "first call s": first_calls.get(name, ""),
         }
 
 

@@ -1,5 +1,6 @@
 """Compiling on many cores, while only one case at a time has the GPU."""
 
+import contextlib
 import functools
 import gc
 import multiprocessing
@@ -34,22 +35,37 @@ def in_turn(measure: Measure, cases: Iterable[tuple[Any, ...]], jobs: int) -> It
 
 def _run(measure: Measure, case: tuple[Any, ...]) -> list[Row]:
     torch.compiler.reset()
-    # The GPU is held throughout, Inductor's tuning on a first call included, except while compiling.
-    torch._dynamo.on_compile_start(lambda _: _hand_over())
-    torch._dynamo.on_compile_end(lambda _: _gpu.acquire())
-    _gpu.acquire()
+    _take_turn()
     try:
         with torch.no_grad():
             return list(measure(*case))
     finally:
-        _hand_over()
         torch.compiler.reset()
         gc.collect()
-        torch.cuda.empty_cache()
+        _hand_over()
+
+
+@contextlib.contextmanager
+def while_compiling() -> Iterator[None]:
+    """For a compile that does not go through Dynamo."""
+    torch._dynamo.callback_handler.clear()
+    _hand_over()
+    try:
+        yield
+    finally:
+        _take_turn()
+
+
+def _take_turn() -> None:
+    # The GPU is held throughout, Inductor's tuning on a first call included, except while compiling.
+    torch._dynamo.on_compile_start(lambda _: _hand_over())
+    torch._dynamo.on_compile_end(lambda _: _gpu.acquire())
+    _gpu.acquire()
 
 
 def _hand_over() -> None:
     torch.cuda.synchronize()
+    torch.cuda.empty_cache()
     _gpu.release()
 
 

@@ -1,10 +1,13 @@
 """Each preset's speed and accuracy."""
 
 import functools
+import json
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 from matplotlib import cbook
+from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 import fx_quant
@@ -59,6 +62,27 @@ def encoder_accuracy() -> Iterator[Row]:
         yield {"model": name} | {
             key: fx_quant.compare(model, [sample], each).sqnr for key, each in configs.items()
         }
+
+
+def chart(folder: Path) -> None:
+    """Speed against KL, for a large batch and for one token."""
+    speeds, errors = (json.loads((folder / f"{name}.json").read_text()) for name in ("recipes", "accuracy"))
+    model = LANGUAGE_MODELS[-1].rpartition("/")[2]
+    divergences = {row["recipe"]: float(row[model]) for row in errors["rows"]}
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    for axes, workload in zip(
+        figure.subplots(1, 2, sharex=True, sharey=True), ("llama-prefill", "llama-1-token"), strict=True
+    ):
+        for row in (row for row in speeds["rows"] if row["workload"] == workload):
+            place = divergences[row["recipe"]], row["over bf16"]
+            axes.scatter(*place, color="#1f6feb", s=20)
+            axes.annotate(row["recipe"], place, (3, 3), textcoords="offset points", fontsize=8, rotation=25)
+        axes.axhline(1, color="black", linewidth=0.8, linestyle=":")
+        axes.set(xscale="log", xlabel=f"KL on {model}", title=f"{workload}, {speeds['card']}")
+        axes.margins(0.15)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supylabel("speed over compiled bf16", fontsize="medium")
+    figure.savefig(folder / "trade_off.png", dpi=130)
 
 
 def language_model(name: str) -> tuple[torch.nn.Module, torch.Tensor]:

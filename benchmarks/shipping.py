@@ -15,10 +15,11 @@ import transformers
 
 import fx_quant
 from benchmarks.output import Row
+from benchmarks.processes import while_compiling
 from benchmarks.workloads import WORKLOADS
 from fx_quant.cli.timing import race
 
-PACKAGES = [("bert-large",), ("llama-prefill",)]
+PACKAGES = [("bert-large", "auto"), ("bert-large", "all"), ("llama-prefill", "auto")]
 
 
 def loading() -> Iterator[Row]:
@@ -41,19 +42,24 @@ def loading() -> Iterator[Row]:
     }
 
 
-def packages(name: str) -> Iterator[Row]:
+def packages(name: str, select: str) -> Iterator[Row]:
     """One package serves both batch sizes, and so does one compile. Neither uses a CUDA graph."""
-    workload = WORKLOADS[name]
+    workload, config = WORKLOADS[name], fx_quant.Config(select=select)
     model, x, shapes = workload.model(), workload.input(), ({0: torch.export.Dim.DYNAMIC},)
-    compiled = torch.compile(model, backend=fx_quant.backend(), dynamic=True)
+    compiled = torch.compile(model, backend=fx_quant.backend(config), dynamic=True)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        paths = {
-            key: torch._inductor.aoti_compile_and_package(
-                export(model, (x,), dynamic_shapes=shapes), package_path=f"{folder}/{key}.pt2"
-            )
-            for key, export in (("bf16", torch.export.export), ("fx_quant", fx_quant.export))
+        programs = {
+            "bf16": torch.export.export(model, (x,), dynamic_shapes=shapes),
+            "fx_quant": fx_quant.export(model, (x,), config=config, dynamic_shapes=shapes),
         }
-        tables = sum(each.weight.nbytes for each in model.modules() if isinstance(each, torch.nn.Embedding))
+        with while_compiling():
+            paths = {
+                key: torch._inductor.aoti_compile_and_package(program, package_path=f"{folder}/{key}.pt2")
+                for key, program in programs.items()
+            }
+        # The input is already embedded, so neither package holds the table of tokens.
+        held = set(model.modules()) - {model.base.get_input_embeddings()}
+        tables = sum(each.weight.nbytes for each in held if isinstance(each, torch.nn.Embedding))
         sizes = {key: Path(path).stat().st_size for key, path in paths.items()}
         package = torch._inductor.aoti_load_package(paths["fx_quant"])
         for batch in (x, x[: len(x) // 2]):
@@ -65,12 +71,13 @@ def packages(name: str) -> Iterator[Row]:
             times = race(calls)
             yield {
                 "workload": name,
+                "select": select,
                 "batch": len(batch),
                 "over compiled": times["compiled"] / times["package"],
                 "difference": ((actual - expected).norm() / expected.norm()).item(),
                 "MB": sizes["fx_quant"] / 1e6,
                 "bf16 MB": sizes["bf16"] / 1e6,
-                "embeddings MB": tables / 1e6,
+                "ratio without embeddings": f"{(sizes['fx_quant'] - tables) / (sizes['bf16'] - tables):.3f}",
             }
 
 

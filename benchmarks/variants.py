@@ -38,7 +38,13 @@ def ours(model: Model, **config: Any) -> Model:
 
 
 def unfused(model: Model) -> Model:
-    fusions = (passes.merge_siblings, passes.fuse_norms, passes.fuse_activations, passes.fuse_concatenations)
+    fusions = (
+        passes.merge_siblings,
+        passes.fuse_norms,
+        passes.fuse_activations,
+        passes.fuse_concatenations,
+        passes.fuse_gates,
+    )
     plain = [each for each in fx_quant.default_passes() if each not in fusions]
     return torch.compile(model, backend=fx_quant.backend(passes=plain), dynamic=False)
 
