@@ -72,6 +72,11 @@ class _Problem:
         return decoded_dtype(self.x, self.layout.dtype)
 
     @property
+    def is_one_element(self) -> bool:
+        """Inductor's store then drops its mask, so the kernel stores the result itself, with no epilogue."""
+        return math.prod(self.layout.size) == 1
+
+    @property
     def can_store_by_tma(self) -> bool:
         return (
             not self.has_epilogue and int(self.layout.size[-1]) * self.layout.dtype.itemsize % _ALIGNMENT == 0
@@ -129,7 +134,7 @@ def scaled_mm(
     if (
         config.epilogue_fusion
         and inlining.has_epilogue(V.graph.current_node)
-        and not _is_faster_unfused(problem)
+        and not (problem.is_one_element or _is_faster_unfused(problem))
     ):
         # A view between the template and pointwise work would keep Inductor from fusing them.
         problem = replace(problem, layout=ir.FixedLayout(device, out_dtype, size), has_epilogue=True)
@@ -209,7 +214,7 @@ def _template(problem: _Problem, regimes: list[Regime]) -> Any:
 
     settings = {
         name: getattr(problem, name)
-        for name in ("m", "n", "k", "x", "weight", "method", "fast_accum", "gate")
+        for name in ("m", "n", "k", "x", "weight", "method", "fast_accum", "gate", "is_one_element")
     }
     settings |= {"regimes": regimes, "is_ragged": is_ragged, "store_by_tma": problem.can_store_by_tma}
     settings |= {"leading": problem.layout.size[:-1], "dtype": problem.decoded_dtype}

@@ -9,7 +9,7 @@ from fx_quant import Config, Spec
 from fx_quant._base.gpus import GPUS
 from fx_quant.lowering import tiles
 from fx_quant.numerics.methods import method_for
-from tests.support import error
+from tests.support import error, everywhere, rewrite
 
 ops = torch.ops.fx_quant
 TEMPLATES = Config(select="all", gemm="triton")
@@ -46,6 +46,16 @@ def check(kernels, inputs, dtype=torch.bfloat16, fast_accum=True, config=TEMPLAT
     result = kernels(function, *inputs, config=config)(*inputs)
     assert result.dtype == dtype
     assert error(result, product(*inputs), dim=-1) < 4e-3
+
+
+@pytest.mark.parametrize("recipe", ["fp8_rowwise", "int8", "int4", "nf4"])
+@pytest.mark.parametrize("shape", [(64,), (1, 64), (1, 1, 64)], ids=str)
+@pytest.mark.parametrize("after", [torch.nn.Identity, torch.nn.Sigmoid])
+def test_a_result_of_one_element(kernels, recipe, shape, after):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 1), after()).bfloat16()
+    x, config = torch.randn(shape).bfloat16(), everywhere(recipe)
+    expected, _ = rewrite(model, x, config=config)
+    assert error(kernels(model, x, config=config)(x), expected) < 0.02
 
 
 @pytest.fixture
