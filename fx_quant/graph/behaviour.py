@@ -5,6 +5,7 @@ The schemas of the ops that it reaches say what it writes, so no spelling needs 
 
 import contextlib
 import logging
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -68,18 +69,19 @@ class Behaviour:
         )
 
 
+_OF_NO_CALL = Behaviour()
 # Calls of torch's own functions repeat from layer to layer.
 _seen: dict[str, Behaviour] = {}
 
 
 def behaviour_of(node: Node) -> Behaviour:
     if not node.op.startswith("call"):
-        return Behaviour()
+        return _OF_NO_CALL
     if isinstance(node.target, HigherOrderOperator):  # Passes edit its bodies, so nothing is kept.
         return _of_subgraph_call(node)
     call = node.target, node.args, node.kwargs
     known = node.meta.get(_BEHAVIOUR)
-    if known is None or any(old is not new for old, new in zip(known[0], call, strict=True)):
+    if known is None or not all(map(operator.is_, known[0], call)):
         known = node.meta[_BEHAVIOUR] = call, _of_call(node)
     return known[1]
 
@@ -95,7 +97,8 @@ def written_by(node: Node) -> list[Node]:
 
 def memory_of(example: Any) -> set[int]:
     """An id for the memory of each tensor in an example value. Aliases share theirs."""
-    tensors = [local_shard(leaf) for leaf in tree_leaves(example) if isinstance(leaf, Tensor)]
+    leaves = [example] if isinstance(example, Tensor) else tree_leaves(example)
+    tensors = [local_shard(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
     is_plain = [isinstance(each, FakeTensor) and each.layout == torch.strided for each in tensors]
     return {storage_id(t) if plain else UNKNOWN_MEMORY for t, plain in zip(tensors, is_plain, strict=True)}
 

@@ -21,11 +21,12 @@ class Effects:
         self._writers: dict[int, list[Node]] = defaultdict(list)
         swapped: set[int] = set()
         for node in graph.nodes:
-            if behaviour_of(node).is_barrier:
+            behaviour = behaviour_of(node)
+            if behaviour.is_barrier:
                 self._barriers.append(node)
-            for memory in memory_of([*map(value, written_by(node))]):
+            for memory in memory_of([*map(value, written_by(node))]) if behaviour.writes else ():
                 self._writers[memory].append(node)
-                swapped |= {memory} if behaviour_of(node).changes_layout else set()
+                swapped |= {memory} if behaviour.changes_layout else set()
         # After `x.data = y` the example value has lost its earlier aliases, so any write may have been to it.
         everyone = [writer for writers in self._writers.values() for writer in writers]
         self._writers.update(dict.fromkeys(swapped, everyone))
