@@ -28,6 +28,7 @@ from fx_quant.ops.arguments import stored_spec, summed_length
 _ALIGNMENT = 16  # The alignment in bytes that TMA and cuBLASLt need.
 # From this many rows on, decoding the operands once costs less than doing so in every tile.
 _DECODE_AHEAD_ROWS = 512
+_RUN = 32  # The 4-bit codes in one load, which must share a scale.
 _PREFETCHED = 1024  # Bytes of each row of the weight, by a kernel that starts early.
 # With a longer K, the library's faster main loop gains more than a fused epilogue saves.
 _LONGEST_FUSED_SUM = 12288
@@ -65,7 +66,14 @@ class _Problem:
     @property
     def table(self) -> list[Tile]:
         needs = tile_needs(self.x, self.weight, self.inputs, self.layout.dtype, fast_accum=self.fast_accum)
-        return tiles.gemm_tiles(self.gpu, self.method, needs)
+        table = tiles.gemm_tiles(self.gpu, self.method, needs)
+        return [tiles.one_row_tile(self.gpu, self.n, self.k), *table] if self.is_one_row_by_int4 else table
+
+    @property
+    def is_one_row_by_int4(self) -> bool:
+        is_16_bit_row = self.m == 1 and self.inputs["X"].get_dtype() in (torch.bfloat16, torch.float16)
+        is_in_runs = isinstance(self.k, int) and math.gcd(self.k, self.weight.along or 1) % _RUN == 0
+        return is_16_bit_row and self.weight.has_zero_point and is_in_runs and self.is_aligned
 
     @property
     def decoded_dtype(self) -> torch.dtype:

@@ -23,6 +23,8 @@ class Tile:
 
     @property
     def kind(self) -> str:
+        if self.m == 1:
+            return "one_row"
         # Tensor-core instructions take 64 rows, so for smaller batches the operands are swapped.
         return "tma" if self.tma else "small_m" if self.m < 64 else "plain"
 
@@ -134,6 +136,16 @@ _BY_METHOD = dict.fromkeys(["fp8", "tiled", "int8"], _8_bit_tiles) | {
     "mx": _mx_tiles,
     "decode": _decoding_tiles,
 }
+
+
+def one_row_tile(gpu: Gpu, n: int, k: int) -> Tile:
+    """For one row times 4-bit integers. A warp takes 1024 values a step."""
+    columns, warps = 8, next((count for count in (1, 2) if k <= 1024 * count), 4)
+    if (
+        n > 8 * columns * gpu.sms
+    ):  # The programs fill the GPU anyway, and fewer warps have fewer sums to join.
+        warps = max(warps // 2, 1)
+    return Tile(1, columns, 1024 * warps, warps, stages=1)
 
 
 def _shortened(tile: Tile, k: int) -> Tile:

@@ -6,8 +6,12 @@ from typing import Any
 import numpy as np
 
 
-def run(asm: str, operand: np.ndarray) -> list[np.ndarray]:
-    """A tanh, the split of a word, or bit operations that turn each four bytes into four words."""
+def run(asm: str, operand: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
+    """A dot product, a tanh, the split of a word, or bit operations that turn four bytes into four words."""
+    if asm.startswith(("dp2a.lo.s32.u32", "dp2a.hi.s32.u32")):
+        codes, total = others
+        codes = codes >> 16 if asm.startswith("dp2a.hi") else codes
+        return [total + (operand << 16 >> 16) * (codes & 0xFF) + (operand >> 16) * (codes >> 8 & 0xFF)]
     if asm.startswith("tanh.approx.f32"):
         return [np.tanh(operand)]
     if asm.startswith("mov.b32 {$0, $1}"):

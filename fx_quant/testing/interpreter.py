@@ -173,7 +173,8 @@ def _casting(cast: Callable[..., Any]) -> Callable[..., Any]:
 def _inline_asm(
     builder: Any, asm: str, constraints: str, values: list[Any], kinds: list[Any], *_: Any
 ) -> Any:
-    outputs = zip(assembly.run(asm, values[0].data), (kind.scalar for kind in kinds), strict=True)
+    operands = (value.data for value in values)
+    outputs = zip(assembly.run(asm, *operands), (kind.scalar for kind in kinds), strict=True)
     results = [interpreter.TensorHandle(data.view(numpy_dtype(kind)), kind) for data, kind in outputs]
     return types.SimpleNamespace(get_result=results.__getitem__)
 

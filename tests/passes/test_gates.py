@@ -93,6 +93,8 @@ def test_it_is_left_to_a_library_kernel_that_would_be_faster(recipe, rows, fuses
         (Spec("int8"), Spec("int8"), "gelu", 70, 256, 33),
         (Spec("int8"), Spec("int8"), "gelu_tanh", 1100, 2064, 32),
         (None, Spec("int4", (1, 128)), "silu", 2, 50, 256),
+        (None, Spec("int4", (1, 128)), "silu", 1, 50, 1056),
+        (None, Spec("int4", (1, 32)), "gelu", 1, 2, 64),
         (Spec("e4m3", (1, 128)), Spec("e4m3", (128, 128)), "relu", 20, 384, 256),
     ],
     ids=str,
