@@ -105,7 +105,7 @@ def _lower(
         x.realize()  # It is read twice, which costs more than storing it.
     operand = inlining.Operand(x)
     settings = {"kind": kind, "x": operand, "hadamard": hadamard, "signs": quantization.HADAMARD_SIGNS}
-    settings |= grid.settings | encoding.SETTINGS
+    settings |= grid.settings | encoding.SETTINGS | {"column_rank": 2}
 
     def launch(these: list[_Copy], given: dict[str, Any], layouts: dict[str, Any]) -> list[TensorBox]:
         (_, first), *others = layouts.items()

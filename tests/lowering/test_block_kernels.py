@@ -40,6 +40,18 @@ def test_both_copies(kernels, case, extras):
     assert_same(actual[2:], expected[2:], spec, 201)
 
 
+def test_an_input_that_is_one_scaled_number_as_the_gradient_of_a_mean_is(kernels):
+    spec, *layout = CASES["rowwise"]
+
+    def function(x):
+        return ops.quantize_both((x * 0.25).expand(32, 64), *layout, False, *arguments(spec) * 2)
+
+    x = torch.tensor(3.0)
+    actual, expected = kernels(function, x)(x), function(x)
+    assert_same(actual[:2], expected[:2], spec, 32)
+    assert_same(actual[2:], expected[2:], spec, 64)
+
+
 @pytest.mark.parametrize("case", ["rowwise", "blockwise", "square blocks", "mxfp8"])
 def test_a_tensor_is_read_once_where_its_tiles_allow(case):
     spec, *layout = CASES[case]
