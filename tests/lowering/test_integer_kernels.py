@@ -82,7 +82,15 @@ def test_one_row_of_any_magnitude(kernels):
         assert error(run(x), x.double() @ weight.T) < 4e-3
     assert not run(0 * row).any()
     for value, place in [(torch.nan, 0), (torch.nan, 139), (torch.inf, 31), (-torch.inf, 159)]:
-        assert not run(row.index_fill(1, torch.tensor(place), value)).isfinite().any()
+        assert run(row.index_fill(1, torch.tensor(place), value)).isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_nan_in_one_row_survives_an_activation(kernels, dtype):
+    model = torch.nn.Sequential(torch.nn.Linear(128, 8), torch.nn.Sigmoid()).to(dtype)
+    x = torch.randn(1, 128).to(dtype)
+    x.view(torch.int16)[0, 5] = 0x7FFF  # The NaN that a GPU makes.
+    assert kernels(model, x, config=everywhere("int4"))(x).isnan().all()
 
 
 def test_a_sum_that_int32_cannot_hold(kernels):
