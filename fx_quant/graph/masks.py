@@ -31,10 +31,13 @@ def known_pattern(mask: Node, effects: Effects) -> str | None:
     if steps is None or any(map(effects.is_written, steps)):
         return None
     numbers = [each for step in steps for each in (*step.all_input_nodes, step) if not memory_of(value(each))]
-    symbols = {symbol for each in numbers for symbol in _symbols(value(each))}
-    if not (all(map(_only_orders, steps)) if symbols else value(mask).numel() <= _MOST_ELEMENTS):
+    varies = any(_symbols(value(each)) for each in numbers)
+    if not (all(map(_only_orders, steps)) if varies else value(mask).numel() <= _MOST_ELEMENTS):
         return None
-    values = _evaluated(steps, dict.fromkeys(symbols, _TRIAL_SIZE), numbers)
+    try:
+        values = _evaluated(steps, numbers)
+    except RuntimeError:  # Its sizes depend on one another, as n and n + 1 do.
+        return None
     allowed, barred = (values, ~values) if values.dtype == torch.bool else (values == 0, values == -torch.inf)
     if allowed.all():
         return FULL
@@ -96,14 +99,12 @@ def _drops_or_adds_axes(step: Node) -> bool:
     return before == after
 
 
-def _evaluated(steps: list[Node], sizes: dict[Any, int], numbers: list[Node]) -> Tensor:
+def _evaluated(steps: list[Node], numbers: list[Node]) -> Tensor:
     def on_the_cpu(argument: Any) -> Any:
         return torch.device("cpu") if isinstance(argument, torch.device) or argument == "cuda" else argument
 
-    values: dict[Node, Any] = {
-        node: int(value(node).node.expr.subs(sizes)) if isinstance(value(node), torch.SymInt) else value(node)
-        for node in numbers
-    }
+    # Whole sizes are replaced, and not their symbols: n // 64 would come out too small to show a pattern.
+    values: dict[Node, Any] = {n: _TRIAL_SIZE if _symbols(value(n)) else int(value(n)) for n in numbers}
     with unset_fake_temporarily(), torch.device("cpu"):
         for step in steps:
             arguments = map_arg(map_aggregate((step.args, step.kwargs), on_the_cpu), values.__getitem__)

@@ -185,6 +185,31 @@ def test_a_known_mask_is_dropped(name, dynamic):
     assert kinds == ["extern (attention)"] if is_dropped else "attention (prefill)" in kinds
 
 
+@pytest.mark.parametrize(
+    "shorten",
+    [lambda x: x[:, :, ::128], lambda x: x[:, :, 1200:], lambda x: x.unfold(2, 400, 160)[..., 0]],
+    ids=["every 128th", "the tail", "frames"],
+)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: torch.ones(n, n, dtype=torch.bool).tril(),
+        lambda n: torch.ones(n, n, dtype=torch.bool).triu(),
+        lambda n: torch.ones(n + 1, n, dtype=torch.bool).tril()[1:] & torch.ones(n, n, dtype=torch.bool),
+    ],
+    ids=["causal", "reversed", "of related sizes"],
+)
+def test_a_mask_whose_size_is_derived_from_a_dynamic_one(shorten, make):
+    def masked(x):
+        short = shorten(x).contiguous()
+        return F.scaled_dot_product_attention(short, short, short, make(short.shape[2]))
+
+    x = torch.randn(1, 2, 1280, 16).bfloat16() / 2
+    torch._dynamo.maybe_mark_dynamic(x, 2)
+    with allowing_bare_ops(masked):
+        assert error(generated_code(masked, x).run(), masked(x)) < 0.008
+
+
 @pytest.mark.parametrize("why", ["fp32", "dropout", "gradients", "a wide head"])
 def test_what_is_not_supported_stays(why):
     def call(query, key, value, mask):
