@@ -27,9 +27,11 @@ from tests.test_models import DECODER, MODELS, TOKEN_IDS
 
 pytestmark = [pytest.mark.stock_model, pytest.mark.usefixtures("references_on_a_cpu")]
 
+LLAMA_4 = {"attention_chunk_size": 5, "num_local_experts": 2, "intermediate_size_mlp": 64, "head_dim": 16}
 FAMILIES = {name: MODELS[name] for name in ("llama", "qwen3", "gpt2", "t5", "whisper")} | {
     "gemma2": ("Gemma2ForCausalLM", DECODER | {"sliding_window": 5, "attn_logit_softcapping": None}),
     "phi3": ("Phi3ForCausalLM", DECODER),
+    "llama4_text": ("Llama4ForCausalLM", DECODER | LLAMA_4),
 }
 WITH_OUTPUTS = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
 
@@ -205,6 +207,47 @@ def test_callbacks_and_the_generator_see_no_extra_step(llama, caplog):
         assert streamer.seen == [inputs["input_ids"].tolist(), *tokens[:, 9:].T.tolist(), "end"]
         found.append((processor.seen, criterion.seen, torch.rand(1, device=llama.device).item()))
     assert len(found[0][0]) == len(found[0][1]) == 4 and (llama.device.type == "cuda" or found[0] == found[1])
+
+
+def test_a_criterion_that_edits_tokens_and_answers_in_integers(llama, caplog):
+    def criterion(ids, scores):
+        ids[:, -1] = ids[:, -1] % 7 + 2
+        return torch.full((len(ids),), int(ids.shape[1] == 13), device=ids.device)
+
+    actual, _ = assert_like_the_own_loop(llama, caplog, **prompt(llama), stopping_criteria=[criterion])
+    assert actual.sequences.shape[1] == 13
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "options"),
+    [
+        ("llama", {}, {"is_causal": False}),
+        ("llama", {"is_causal": False}, {}),
+        ("gemma2", {"use_bidirectional_attention": True}, {}),
+    ],
+    ids=str,
+)
+@pytest.mark.slow
+def test_attention_that_is_not_causal_takes_the_own_loop(caplog, family, settings, options):
+    model = compiled(family, **settings)
+    inputs = prompt(model, 1) | WITH_OUTPUTS | options | {"max_new_tokens": 3}
+    with caplog.at_level(logging.INFO, "fx_quant"):
+        actual = model.generate(**inputs)
+    assert "causal" in caplog.text and fx_quant.report(model).coverage == 1
+    assert_same(actual, own_loop(model, **inputs))
+
+
+@pytest.mark.slow
+def test_text_alone_takes_the_fast_path_of_a_multimodal_model(caplog):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=DECODER | TOKEN_IDS, vision_config=sizes)
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    fx_quant.compile(model, ALL)
+    inputs = prompt(model) | WITH_OUTPUTS | {"max_new_tokens": 3}
+    with caplog.at_level(logging.INFO, "fx_quant"):
+        actual = model.generate(**inputs)
+    assert "own loop" not in caplog.text and any(layer.rewritten for layer in fx_quant.report(model).layers)
+    assert_same(actual, own_loop(model, **inputs))
 
 
 @pytest.mark.parametrize("kind", ["dynamic", "with no config", "static"])

@@ -75,7 +75,10 @@ def _step(model: Any, state: State, sliding: tuple[bool, ...], options: Any, is_
     arguments[private.CACHE] = kv_cache.as_cache(
         state.pairs, sliding, state.position, state.cross, is_cross_filled
     )
-    inputs = GenerationMixin.prepare_inputs_for_generation(model, state.tokens, **arguments)
+    # Older versions of transformers fail to prepare a chunked mask, which the model can build itself.
+    is_chunked = getattr(model.config.get_text_config(decoder=True), "attention_chunk_size", None)
+    unprepared = {"attention_mask": arguments.pop("attention_mask")} if is_chunked else {}
+    inputs = GenerationMixin.prepare_inputs_for_generation(model, state.tokens, **arguments) | unprepared
     logits = model(**inputs, return_dict=True).logits[:, -1].float()
     state.position.add_(state.tokens.shape[1])
     if state.positions is not None:

@@ -39,7 +39,7 @@ class Request:
 def request_of(model: Any, plain: type, input_ids: Tensor, config: Any, arguments: dict[str, Any]) -> Request:
     """`arguments` are what the decoding loop is given for the model."""
     _check_model(model, plain)
-    given = {name: each for name, each in arguments.items() if each is not None and each is not False}
+    given = {name: each for name, each in arguments.items() if not _is_unset(name, each)}
     is_seq2seq = model.config.is_encoder_decoder
     if is_seq2seq:
         given.pop("inputs_embeds", None)  # The encoder has used them.
@@ -85,6 +85,11 @@ def request_of(model: Any, plain: type, input_ids: Tensor, config: Any, argument
     return Request(tokens, cache, past, mask, positions, encoded, encoder_mask, options)
 
 
+def _is_unset(name: str, argument: Any) -> bool:
+    is_empty = type(argument) is dict and not argument
+    return argument is None or is_empty or (argument is False and name.startswith("output_"))
+
+
 def _check_model(model: Any, plain: type) -> None:
     _require(compiler_of(model) is not None, "this instance has not been compiled")
     _require(not model.training, "the model is in training mode")
@@ -96,6 +101,10 @@ def _check_model(model: Any, plain: type) -> None:
     _require(
         private.attention_of(model) in ("sdpa", "eager"), f"its attention is {private.attention_of(model)}"
     )
+    config = model.config.get_text_config(decoder=True)
+    # Only causality hides the slots of the cache that are still empty.
+    looks_ahead = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    _require(getattr(config, "is_causal", True) and not looks_ahead, "its attention is not causal")
     for name in private.REPLACED:
         _require(
             getattr(plain, name) is getattr(GenerationMixin, name) and name not in vars(model),

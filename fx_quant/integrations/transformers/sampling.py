@@ -52,14 +52,14 @@ def sample(
             and (streamer is None or found.sequences.shape[1] > prompt.shape[1] + 1)
         )
         if runs_ahead:
-            logits = decoder.step(tokens)
+            logits = decoder.step(found.sequences[:, -1:])
         is_finished, on_host = host.wait()
         if streamer is not None:
             streamer.put(on_host)
         if is_last or is_finished:
             break
         if not runs_ahead:
-            logits = decoder.step(tokens)
+            logits = decoder.step(found.sequences[:, -1:])
     if streamer is not None:
         streamer.end()
     return found
@@ -95,7 +95,7 @@ class _Stops:
         for ends in self._ends:
             self.finished |= tokens == ends if len(ends) == 1 else (tokens == ends).any(-1, keepdim=True)
         for criterion in self._others:
-            self.finished[:, 0] |= criterion(sequences, scores)
+            self.finished[:, 0] = self.finished[:, 0] | criterion(sequences, scores)
         # Asked about no rows, it still warns of a length that the model was not made for.
         for criterion in self._lengths:
             criterion(sequences[:0], scores)
