@@ -125,6 +125,9 @@ def assert_like_the_own_loop(model, caplog, **arguments):
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "llama"])
 def test_each_family(family, device, caplog):
     model = compiled(family, device)
+    counters.clear()
+    fast(model, caplog, **prompt(model), max_new_tokens=2)
+    assert not counters["graph_break"]  # A step with one could not be replayed on a GPU.
     actual, _ = assert_like_the_own_loop(model, caplog, **prompt(model))
     assert actual.sequences[:, -6:].unique().numel() > 2
 
