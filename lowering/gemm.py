@@ -67,13 +67,16 @@ class _Problem:
     def table(self) -> list[Tile]:
         needs = tile_needs(self.x, self.weight, self.inputs, self.layout.dtype, fast_accum=self.fast_accum)
         table = tiles.gemm_tiles(self.gpu, self.method, needs)
-        return [tiles.one_row_tile(self.gpu, self.n, self.k), *table] if self.is_one_row_by_int4 else table
+        if self.m == 1 and isinstance(self.k, int) and self.is_aligned and self.suits_one_row:
+            return [tiles.one_row_tile(self.gpu, self.n, self.k, self.weight.packing), *table]
+        return table
 
     @property
-    def is_one_row_by_int4(self) -> bool:
-        is_16_bit_row = self.m == 1 and self.inputs["X"].get_dtype() in (torch.bfloat16, torch.float16)
-        is_in_runs = isinstance(self.k, int) and math.gcd(self.k, self.weight.along or 1) % _RUN == 0
-        return is_16_bit_row and self.weight.has_zero_point and is_in_runs and self.is_aligned
+    def suits_one_row(self) -> bool:
+        if not self.weight.has_zero_point:
+            return self.method.is_for_speed and not self.method.scales_each_step
+        is_in_runs = math.gcd(self.k, self.weight.along or 1) % _RUN == 0
+        return is_in_runs and self.inputs["X"].get_dtype() in (torch.bfloat16, torch.float16)
 
     @property
     def decoded_dtype(self) -> torch.dtype:

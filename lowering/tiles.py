@@ -138,14 +138,16 @@ _BY_METHOD = dict.fromkeys(["fp8", "tiled", "int8"], _8_bit_tiles) | {
 }
 
 
-def one_row_tile(gpu: Gpu, n: int, k: int) -> Tile:
-    """For one row times 4-bit integers. A warp takes 1024 values a step."""
-    columns, warps = 8, next((count for count in (1, 2) if k <= 1024 * count), 4)
-    if (
-        n > 8 * columns * gpu.sms
-    ):  # The programs fill the GPU anyway, and fewer warps have fewer sums to join.
+def one_row_tile(gpu: Gpu, n: int, k: int, packing: int) -> Tile:
+    """Measured on sm90. A warp takes 512 bytes of each column at a step."""
+    columns, per_warp = 4 * packing, 512 * packing
+    programs_per_sm = n / columns / gpu.sms
+    warps = next((count for count in (1, 2) if k <= per_warp * count), 4)
+    if packing == 1 and programs_per_sm < 4 and k >= 8 * per_warp:  # Few programs need more loads in flight.
+        warps = 8
+    if packing == 2 and programs_per_sm > 8:  # Fewer warps have fewer sums to join.
         warps = max(warps // 2, 1)
-    return Tile(1, columns, 1024 * warps, warps, stages=1)
+    return Tile(1, columns, per_warp * warps, warps, stages=1)
 
 
 def _shortened(tile: Tile, k: int) -> Tile:

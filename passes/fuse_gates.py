@@ -84,10 +84,11 @@ def _pays(product: Node, gpu: Gpu) -> bool:
         data, scale, format, tile = (given[f"{side}_{name}"] for name in ("data", "scale", "format", "tile"))
         return scale and stored_spec(value(data).dtype, value(scale).dtype, format, tile)
 
-    method = method_for(spec("x"), spec("weight"))
+    method, rows = method_for(spec("x"), spec("weight")), math.prod(value(product).shape[:-1])
     if method.decodes_on(gpu):
-        return statically_known_true(math.prod(value(product).shape[:-1]) <= _FEW_ROWS)
-    return method.is_for_speed and not method.needs_fp8_units
+        return statically_known_true(rows <= _FEW_ROWS)
+    is_one_row = statically_known_true(rows == 1) and not method.scales_each_step
+    return method.is_for_speed and (not method.needs_fp8_units or is_one_row)
 
 
 def _fuse(node: Node, product: Node, activation: Activation, *, gate_first: bool) -> None:

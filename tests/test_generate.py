@@ -440,6 +440,8 @@ def test_the_launches_of_a_block(batch, monkeypatch):
     prefill, decode = ([launch.kind for launch, _ in find_launches(backend.sources[i])] for i in (1, 5))
     after = ["quantize", "scaled_mm", "rmsnorm_fp8", "scaled_mm", "activation_fp8", "scaled_mm"]
     assert prefill == ["scaled_mm", *["pointwise"] * 3, "attention", *after]
+    if batch == 1:  # One row's gate is applied in its product.
+        after[3:5] = "gated_mm", "quantize"
     assert decode == ["scaled_mm", *["pointwise"] * 3, "attention", "attention", *after]
 
 

@@ -12,6 +12,9 @@ def run(asm: str, operand: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
         codes, total = others
         codes = codes >> 16 if asm.startswith("dp2a.hi") else codes
         return [total + (operand << 16 >> 16) * (codes & 0xFF) + (operand >> 16) * (codes >> 8 & 0xFF)]
+    if asm.startswith("dp4a.s32.s32 $0, $1, $2, 0;"):
+        left, right = (np.ascontiguousarray(each[..., None]).view(np.int8) for each in (operand, *others))
+        return [(left.astype(np.int32) * right).sum(-1, dtype=np.int32)]
     if asm.startswith("tanh.approx.f32"):
         return [np.tanh(operand)]
     if asm.startswith("mov.b32 {$0, $1}"):

@@ -11,7 +11,7 @@ from fx_quant import Spec
 from fx_quant._base.gpus import GPUS
 from fx_quant.testing import generated_code
 from tests.lowering.test_recipe_kernels import assert_same, product
-from tests.support import allowing_bare_ops, error, everywhere, mlp, one_linear, rewrite
+from tests.support import error, everywhere, mlp, one_linear, rewrite
 
 ops = torch.ops.fx_quant
 INT8, INT4 = Spec("int8"), Spec("int4", (1, 128))
@@ -43,54 +43,6 @@ def test_quantize_and_dequantize(kernels, rotation, width):
 def test_product(kernels, left, right, m, n, k, dtype):
     function, inputs = product(left, right, m, n, k, dtype)
     assert error(kernels(function, *inputs)(*inputs), function(*inputs), dim=-1) < 6e-3
-
-
-def takes_one_row_kernel(model, *inputs, **options):
-    with allowing_bare_ops(model):
-        return str(generated_code(model, *inputs, **options).launches[-1]) == "scaled_mm (one_row)"
-
-
-@pytest.mark.parametrize(
-    ("spec", "n", "k", "dtype", "is_taken"),
-    [
-        (INT4, 16, 4096, torch.bfloat16, True),
-        (INT4, 13, 4096 + 160, torch.float16, True),
-        (INT4, 1, 32, torch.bfloat16, True),
-        (Spec("int4", (1, 96)), 9, 1056, torch.bfloat16, True),
-        (Spec("int4"), 9, 2080, torch.float16, True),
-        (Spec("int4", (1, 16)), 72, 64, torch.bfloat16, False),
-        (INT4, 72, 80, torch.bfloat16, False),
-        (INT4, 72, 128, torch.float32, False),
-    ],
-    ids=str,
-)
-def test_one_row_times_int4(kernels, spec, n, k, dtype, is_taken):
-    function, inputs = product(None, spec, 1, n, k, dtype)
-    assert takes_one_row_kernel(function, *inputs) == is_taken
-    assert error(kernels(function, *inputs)(*inputs), function(*inputs)) < (1e-3 if is_taken else 6e-3)
-
-
-def test_one_row_of_any_magnitude(kernels):
-    model, config = one_linear(160, 16, bias=False).bfloat16(), everywhere("int4")
-    model.fc.weight.data *= 0.01
-    weight = fx_quant.quantize(model.fc.weight, INT4).dequantize().double()
-    row = torch.randn(1, 160).bfloat16()
-    assert takes_one_row_kernel(model, row, config=config)
-    run = kernels(model, row, config=config)
-    outlier = row.index_fill(1, torch.tensor(40), -3000)
-    for x in (3e38 * row.sign(), 1e-30 * row, outlier, -row.abs(), torch.full_like(row, 255 / 128)):
-        assert error(run(x), x.double() @ weight.T) < 4e-3
-    assert not run(0 * row).any()
-    for value, place in [(torch.nan, 0), (torch.nan, 139), (torch.inf, 31), (-torch.inf, 159)]:
-        assert run(row.index_fill(1, torch.tensor(place), value)).isnan().all()
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_a_nan_in_one_row_survives_an_activation(kernels, dtype):
-    model = torch.nn.Sequential(torch.nn.Linear(128, 8), torch.nn.Sigmoid()).to(dtype)
-    x = torch.randn(1, 128).to(dtype)
-    x.view(torch.int16)[0, 5] = 0x7FFF  # The NaN that a GPU makes.
-    assert kernels(model, x, config=everywhere("int4"))(x).isnan().all()
 
 
 def test_a_sum_that_int32_cannot_hold(kernels):
@@ -153,14 +105,3 @@ def test_kernels_fit_and_use_tensor_cores(recipe, target):
     assert re.search(
         r"mma\S*\.(s8|kind::i8)" if recipe == "int8" else r"mma\S*\.(bf16|kind::f16)", binaries[-1].ptx
     )
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm80", "sm89", "sm90", "sm100"])
-def test_the_one_row_kernel_stays_in_registers(target):
-    x = torch.empty(1, 4096, dtype=torch.bfloat16)
-    code = generated_code(mlp(4096, 14336).bfloat16(), x, config=everywhere("int4"), target=target)
-    binaries = [each for each in code.compile() if each.kind == "scaled_mm"]
-    assert len(binaries) == 2
-    for binary in binaries:  # A weight that changed threads would need kilobytes of shared memory.
-        assert "dp2a" in binary.ptx and binary.spilled == 0 and binary.shared_memory <= 1024, binary

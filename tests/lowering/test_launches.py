@@ -113,7 +113,9 @@ def test_pointwise_work_fuses_on_both_sides(shape, dynamic):
 @pytest.mark.parametrize(
     ("m", "k", "config", "target", "variant"),
     [
-        (1, 4096, ALL, "sm90", "small_m"),
+        (1, 4096, ALL, "sm90", "one_row"),
+        (1, 4095, ALL, "sm90", "small_m"),
+        (2, 4096, ALL, "sm90", "small_m"),
         (512, 4096, ALL, "sm90", "plain"),
         (4096, 4096, ALL, "sm90", "cublaslt"),
         (4096, 4096, Config(select="all", gemm="triton"), "sm90", "tma"),
@@ -128,7 +130,7 @@ def test_which_gemm_runs(m, k, config, target, variant):
 
 
 def test_fast_accum_reaches_every_kind_of_gemm():
-    for m, gemm in [(1, "triton"), (128, "triton"), (8192, "triton"), (8192, "auto")]:
+    for m, gemm in [(2, "triton"), (128, "triton"), (8192, "triton"), (8192, "auto")]:
         sources = []
         for fast_accum in (True, False):
             config = Config(

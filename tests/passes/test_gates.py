@@ -80,7 +80,7 @@ def test_a_gate_in_a_wider_type_than_its_product_stays():
 
 @pytest.mark.parametrize(
     ("recipe", "rows", "fuses"),
-    [("int8", 600, 1), ("int4", 16, 1), ("int4", 600, 0), ("fp8_rowwise", 600, 0)],
+    [("int8", 600, 1), ("int4", 16, 1), ("int4", 600, 0), ("fp8_rowwise", 600, 0), ("fp8_rowwise", 1, 1)],
 )
 def test_it_is_left_to_a_library_kernel_that_would_be_faster(recipe, rows, fuses):
     assert fused(gated_mlp(), torch.randn(rows, 32), recipe) == fuses
@@ -94,6 +94,8 @@ def test_it_is_left_to_a_library_kernel_that_would_be_faster(recipe, rows, fuses
         (Spec("int8"), Spec("int8"), "gelu_tanh", 1100, 2064, 32),
         (None, Spec("int4", (1, 128)), "silu", 2, 50, 256),
         (None, Spec("int4", (1, 128)), "silu", 1, 50, 1056),
+        (Spec("e4m3"), Spec("e4m3"), "silu", 1, 50, 1056),
+        (Spec("int8"), Spec("int8"), "gelu", 1, 72, 96),
         (None, Spec("int4", (1, 32)), "gelu", 1, 2, 64),
         (Spec("e4m3", (1, 128)), Spec("e4m3", (128, 128)), "relu", 20, 384, 256),
     ],
