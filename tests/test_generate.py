@@ -17,7 +17,7 @@ from transformers import DynamicCache, StaticCache
 import fx_quant
 from fx_quant._base.gpus import GPUS
 from fx_quant.graph import calls_to
-from fx_quant.integrations.transformers import decoder, private
+from fx_quant.integrations.transformers import decoder, private, sampling
 from fx_quant.runtime import in_place, runner
 from fx_quant.runtime.backend import Backend
 from fx_quant.testing import generated
@@ -198,6 +198,18 @@ OPTIONS = {
 def test_options(llama, caplog, options):
     actual, _ = assert_like_the_own_loop(llama, caplog, **prompt(llama), **OPTIONS[options])
     assert options != "end tokens" or (len(actual.logits) < 30 and (actual.sequences[:, -1] == 0).any())
+
+
+@pytest.mark.parametrize("vocabulary", [50257, 128256])
+def test_greedy_search_takes_the_first_of_equal_scores(device, vocabulary):
+    scores = torch.randn(5, vocabulary, device=device)
+    scores[1, [300, 301, 9000]], scores[2], scores[3, -1], scores[4, [777, 5000]] = (
+        9,
+        -torch.inf,
+        9,
+        torch.nan,
+    )
+    assert torch.equal(sampling._choose(scores, at_random=False), scores.argmax(-1, keepdim=True))
 
 
 def test_callbacks_and_the_generator_see_no_extra_step(llama, caplog):

@@ -76,7 +76,8 @@ def _step(model: Any, state: State, sliding: tuple[bool, ...], options: Any, is_
         state.pairs, sliding, state.position, state.cross, is_cross_filled
     )
     # Older versions of transformers fail to prepare a chunked mask, which the model can build itself.
-    is_chunked = state.encoded is None and getattr(model.config.get_text_config(), "attention_chunk_size", 0)
+    text_config = model.config.get_text_config() if state.encoded is None else None
+    is_chunked = getattr(text_config, "attention_chunk_size", None)
     unprepared = {"attention_mask": arguments.pop("attention_mask")} if is_chunked else {}
     inputs = GenerationMixin.prepare_inputs_for_generation(model, state.tokens, **arguments) | unprepared
     logits = model(**inputs, return_dict=True).logits[:, -1].float()

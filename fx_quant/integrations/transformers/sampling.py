@@ -1,5 +1,6 @@
 """The decoding loop for greedy search and sampling. The host stays one step ahead of the GPU."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,9 +68,19 @@ def sample(
 
 def _choose(scores: Tensor, at_random: bool) -> Tensor:
     if not at_random:
-        return scores.argmax(-1, keepdim=True)
+        return _argmax(scores)
     with replay.lock:
         return torch.multinomial(scores.softmax(-1), 1)
+
+
+def _argmax(scores: Tensor) -> Tensor:
+    """In two steps, since torch gives each row of the vocabulary to a single SM."""
+    run = math.gcd(scores.shape[-1], 256)
+    if run < 32:
+        return scores.argmax(-1, keepdim=True)
+    peaks, places = scores.unflatten(-1, (-1, run)).max(-1)
+    best = peaks.argmax(-1, keepdim=True)
+    return places.gather(-1, best).add_(best, alpha=run)
 
 
 class _Stops:
