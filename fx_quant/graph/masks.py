@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_aggregate
 
 from fx_quant._base.torch_api.tensors import tree_leaves, unset_fake_temporarily
@@ -16,8 +17,9 @@ from fx_quant.graph.nodes import CASTS, op_name, value
 FULL, CAUSAL = "full", "causal"
 
 _MOST_ELEMENTS = 2**30
-# A mask whose sizes vary is tried at one size. That is a proof if it only compares positions, shifted by a
-# step or two, for it then looks the same at every larger size. These ops take sizes:
+# A mask whose sizes vary is tried with them in rising and in falling order. That is a proof if it only
+# compares positions, shifted by a step or two, for it then looks the same at every size.
+# These ops take sizes:
 _SIZED = {"arange", "ones", "zeros", "new_ones", "new_zeros", "expand", "view", "reshape"}
 # And these take none:
 _ORDERING = {"getitem", "unsqueeze", "contiguous", "bool", "tril", "triu", "diff", "cumsum", "add", "sub"}
@@ -31,20 +33,27 @@ def known_pattern(mask: Node, effects: Effects) -> str | None:
     if steps is None or any(map(effects.is_written, steps)):
         return None
     numbers = [each for step in steps for each in (*step.all_input_nodes, step) if not memory_of(value(each))]
-    varies = any(_symbols(value(each)) for each in numbers)
-    if not (all(map(_only_orders, steps)) if varies else value(mask).numel() <= _MOST_ELEMENTS):
+    sizes = list(dict.fromkeys(value(each).node.expr for each in numbers if _symbols(value(each))))
+    if not (all(map(_only_orders, steps)) if sizes else value(mask).numel() <= _MOST_ELEMENTS):
         return None
+    # Whole sizes are replaced, and not their symbols: n // 64 would come out too small to show a pattern.
+    trials = dict.fromkeys(tuple(order) for order in (sizes, reversed(sizes)))
     try:
-        values = _evaluated(steps, numbers)
-    except RuntimeError:  # Its sizes depend on one another, as n and n + 1 do.
+        with unset_fake_temporarily():
+            patterns = {_pattern(_evaluated(steps, numbers, order)) for order in trials}
+    except (RuntimeError, IndexError):  # Its sizes depend on one another, as n and n + 1 do.
         return None
+    # An axis of length 1 is broadcast, so the mask is the same for each query or key.
+    shape = value(mask).shape
+    is_matrix = len(shape) > 1 and all(statically_known_true(size > 1) for size in shape[-2:])
+    return FULL if patterns == {FULL} else CAUSAL if patterns == {CAUSAL} and is_matrix else None
+
+
+def _pattern(values: Tensor) -> str | None:
+    values = torch.atleast_2d(values)
     allowed, barred = (values, ~values) if values.dtype == torch.bool else (values == 0, values == -torch.inf)
     if allowed.all():
         return FULL
-    if (
-        values.dim() < 2 or 1 in values.shape[-2:]
-    ):  # It is broadcast, so it is the same for each query or key.
-        return None
     below = torch.ones(values.shape[-2:], dtype=torch.bool, device="cpu").tril()
     return CAUSAL if torch.where(below, allowed, barred).all() else None
 
@@ -99,13 +108,15 @@ def _drops_or_adds_axes(step: Node) -> bool:
     return before == after
 
 
-def _evaluated(steps: list[Node], numbers: list[Node]) -> Tensor:
+def _evaluated(steps: list[Node], numbers: list[Node], sizes: tuple[Any, ...]) -> Tensor:
     def on_the_cpu(argument: Any) -> Any:
         return torch.device("cpu") if isinstance(argument, torch.device) or argument == "cuda" else argument
 
-    # Whole sizes are replaced, and not their symbols: n // 64 would come out too small to show a pattern.
-    values: dict[Node, Any] = {n: _TRIAL_SIZE if _symbols(value(n)) else int(value(n)) for n in numbers}
-    with unset_fake_temporarily(), torch.device("cpu"):
+    def on_trial(number: Any) -> int:
+        return _TRIAL_SIZE + 4 * sizes.index(number.node.expr) if _symbols(number) else int(number)
+
+    values: dict[Node, Any] = {node: on_trial(value(node)) for node in numbers}
+    with torch.device("cpu"):
         for step in steps:
             arguments = map_arg(map_aggregate((step.args, step.kwargs), on_the_cpu), values.__getitem__)
             values[step] = evaluate(step, *arguments)

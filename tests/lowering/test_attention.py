@@ -210,6 +210,38 @@ def test_a_mask_whose_size_is_derived_from_a_dynamic_one(shorten, make):
         assert error(generated_code(masked, x).run(), masked(x)) < 0.008
 
 
+def ones(*shape):
+    return torch.ones(shape, dtype=torch.bool)
+
+
+OF_TWO_SIZES = {
+    "top left": (lambda q, k: ones(q, k).tril(), True),
+    "bottom right": (lambda q, k: torch.arange(k, 0, -1) >= torch.arange(q, 0, -1)[:, None], False),
+    "up to the last query": (
+        lambda q, k: torch.arange(k) <= torch.arange(q)[torch.zeros(q, dtype=torch.long) - 1][:, None],
+        False,
+    ),
+    "broadcast when it runs": (lambda q, k: ones(q // 64, k).tril(), False),
+    "gathered from a longer one": (lambda q, k: ones(k + 1)[torch.arange(k) + 1] & ones(q, k).tril(), False),
+}
+
+
+@pytest.mark.parametrize("name", OF_TWO_SIZES)
+def test_a_mask_of_two_dynamic_sizes(name):
+    make, must_be_dropped = OF_TWO_SIZES[name]
+
+    def masked(query, key, value):
+        return attend(query, key, value, make(query.shape[2], key.shape[2]))
+
+    inputs = operands(70, 110)
+    for each in inputs:
+        torch._dynamo.maybe_mark_dynamic(each, 2)
+    with allowing_bare_ops(masked):
+        code = generated_code(masked, *inputs)
+        assert error(code.run(), masked(*inputs)) < 0.008
+    assert not must_be_dropped or [str(launch) for launch in code.launches] == ["extern (attention)"]
+
+
 @pytest.mark.parametrize("why", ["fp32", "dropout", "gradients", "a wide head"])
 def test_what_is_not_supported_stays(why):
     def call(query, key, value, mask):
