@@ -90,6 +90,14 @@ def test_fp8_sums_neither_overflow_nor_drift(kernels, fast_accum, tolerance, is_
     assert error(kernels(function, *x, *weight)(*x, *weight), expected) < tolerance
 
 
+def test_products_of_the_smallest_fp8_codes_count(kernels):
+    def function(codes, scale):
+        return ops.scaled_mm(codes, scale, codes.repeat(4, 1), scale.repeat(4, 1), None, torch.float32, True)
+
+    inputs = torch.full((1, 64), 2.0**-9).to(torch.float8_e4m3fn), torch.ones(1, 1)
+    assert kernels(function, *inputs)(*inputs).tolist() == [[64 * 2.0**-18] * 4]
+
+
 @pytest.mark.parametrize("recipe", ["fp8_rowwise", "fp8_tensorwise", "int8"])
 def test_special_rows_in_8_bits(kernels, recipe):
     model, row, config = one_linear(64, 16, bias=False), torch.randn(1, 64), everywhere(recipe)
