@@ -195,8 +195,19 @@ def _on_tensor_cores(x, weight):
     return product.view(*x.shape[:-1], len(weight))
 
 
-def fp8_linear(x, weight, bias=None):
-    product = _on_tensor_cores(x, weight) if x.is_cuda else round_rows(x) @ round_rows(weight).T
+def in_runs_of_fp16(x, weight):
+    """How a GPU sums a single row: of each 16 products, the even and the odd ones in a tree of fp16."""
+    (left, left_scale), (right, right_scale) = map(_codes_and_scales, (x.reshape(1, -1), weight))
+    sums = (left.half() / 32 * right.half()).view(len(weight), -1, 8, 2)
+    while sums.shape[2] > 1:
+        sums = sums[:, :, 0::2] + sums[:, :, 1::2]
+    return (32 * sums.double().sum((1, 2, 3)) * left_scale * right_scale.T).view(*x.shape[:-1], len(weight))
+
+
+def fp8_linear(x, weight, bias=None, *, is_expert=False):
+    is_one_row = x.numel() == x.shape[-1] and x.numel() % 16 == 0 and not is_expert
+    on_a_gpu = in_runs_of_fp16 if is_one_row else _on_tensor_cores
+    product = on_a_gpu(x, weight) if x.is_cuda else round_rows(x) @ round_rows(weight).T
     return (product if bias is None else product + bias).to(x.dtype)
 
 

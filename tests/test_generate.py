@@ -74,7 +74,7 @@ def llama(shared, device):
 
 def prompt(model, batch=3, length=9, is_padded=True):
     if model.config.model_type == "whisper":
-        return {"input_features": torch.randn(batch, 8, 12, device=model.device)}
+        return {"input_features": torch.randn(batch, 8, 12).to(model.device)}
     tokens = torch.randint(2, 96, (batch, length), device=model.device)
     mask = torch.ones_like(tokens)
     if is_padded and batch > 1:

@@ -49,6 +49,10 @@ def rewritten_weights(report):
     return {layer.parameter for layer in report.layers if layer.rewritten}
 
 
+def _expert(x, weight):
+    return fp8_linear(x, weight, is_expert=True)
+
+
 class _ProductsInFp8(TorchFunctionMode):
     """For the models that multiply by an expert without `F.linear`."""
 
@@ -61,7 +65,7 @@ class _ProductsInFp8(TorchFunctionMode):
         if not (is_product and args[1].untyped_storage().data_ptr() in self.stacks):
             return function(*args, **kwargs or {})
         x, weight = args
-        return fp8_linear(x, weight.T) if weight.dim() == 2 else torch.stack([*map(fp8_linear, x, weight.mT)])
+        return _expert(x, weight.T) if weight.dim() == 2 else torch.stack([*map(_expert, x, weight.mT)])
 
 
 @contextlib.contextmanager
@@ -92,7 +96,7 @@ class Experts(nn.Module):
         rows = torch._grouped_mm(hidden, self.down.mT, offsets)
         return torch.empty_like(rows).index_copy(0, order, rows).view(*chosen.shape, -1).sum(1)
 
-    def one_by_one(self, x, chosen, linear=fp8_linear):
+    def one_by_one(self, x, chosen, linear=_expert):
         def output(row, expert):
             return linear(F.silu(linear(row, self.up[expert])), self.down[expert])
 

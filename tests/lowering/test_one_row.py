@@ -8,7 +8,7 @@ from fx_quant import Spec
 from fx_quant._base.gpus import GPUS
 from fx_quant.testing import generated_code
 from tests.lowering.test_recipe_kernels import product
-from tests.support import allowing_bare_ops, error, everywhere, mlp, one_linear, rewrite
+from tests.support import allowing_bare_ops, error, everywhere, in_runs_of_fp16, mlp, one_linear, rewrite
 
 ops = torch.ops.fx_quant
 E4M3, INT8, INT4 = Spec("e4m3"), Spec("int8"), Spec("int4", (1, 128))
@@ -88,6 +88,11 @@ def test_fp8_sums_neither_overflow_nor_drift(kernels, fast_accum, tolerance, is_
     x, weight = fx_quant.quantize(values[:1], E4M3), fx_quant.quantize(values[1:], E4M3)
     expected = x.dequantize().double() @ weight.dequantize().double().T
     assert error(kernels(function, *x, *weight)(*x, *weight), expected) < tolerance
+
+
+def test_fp8_is_summed_as_the_reference_for_gpus_says(kernels):
+    model, x = one_linear(2064, 24, bias=False), torch.randn(1, 2064)
+    assert error(kernels(model, x)(x), in_runs_of_fp16(x, model.fc.weight)) < 1e-5
 
 
 def test_products_of_the_smallest_fp8_codes_count(kernels):
