@@ -76,7 +76,7 @@ def chart(folder: Path) -> None:
         for row in (row for row in speeds["rows"] if row["workload"] == workload):
             place = divergences[row["recipe"]], row["over bf16"]
             axes.scatter(*place, color="#1f6feb", s=20)
-            axes.annotate(row["recipe"], place, (3, 3), textcoords="offset points", fontsize=8, rotation=25)
+            axes.annotate(row["recipe"], place, (3, 3), textcoords="offset points", fontsize=8, rotation=5)
         axes.axhline(1, color="black", linewidth=0.8, linestyle=":")
         axes.set(xscale="log", xlabel=f"KL on {model}", title=f"{workload}, {speeds['card']}")
         axes.margins(0.15)
