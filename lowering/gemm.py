@@ -74,7 +74,7 @@ class _Problem:
     @property
     def suits_one_row(self) -> bool:
         if not self.weight.has_zero_point:
-            return self.method.is_for_speed and not self.method.scales_each_step
+            return self.method.has_one_row_schedule
         is_in_runs = math.gcd(self.k, self.weight.along or 1) % _RUN == 0
         return is_in_runs and self.inputs["X"].get_dtype() in (torch.bfloat16, torch.float16)
 

@@ -87,8 +87,9 @@ def _pays(product: Node, gpu: Gpu) -> bool:
     method, rows = method_for(spec("x"), spec("weight")), math.prod(value(product).shape[:-1])
     if method.decodes_on(gpu):
         return statically_known_true(rows <= _FEW_ROWS)
-    is_one_row = statically_known_true(rows == 1) and not method.scales_each_step
-    return method.is_for_speed and (not method.needs_fp8_units or is_one_row)
+    if method.has_one_row_schedule and statically_known_true(rows == 1):
+        return True
+    return method.is_for_speed and not method.needs_fp8_units
 
 
 def _fuse(node: Node, product: Node, activation: Activation, *, gate_first: bool) -> None:

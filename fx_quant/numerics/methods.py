@@ -24,6 +24,7 @@ class Method:
     # Such a method has no use on a GPU without FP8 units, and offers fast accumulation on one with them.
     needs_fp8_units: bool = False
     scales_each_step: bool = False
+    has_one_row_schedule: bool = False  # A single row can be multiplied without tensor cores.
     keeps_tiles: bool = False  # Whether a tile that covers all of K must still be given as a tile.
     accumulator: torch.dtype = torch.float32
     longest_sum: float = math.inf  # Beyond this K the accumulator could overflow, so operands are decoded.
@@ -65,7 +66,9 @@ DECODE = Method("decode", lambda left, right: True, None, 0.8)
 # The first that accepts a pair of operands multiplies them.
 METHODS = (
     Method("mx", _are_mx, 100, 1.85, keeps_tiles=True),
-    Method("fp8", _are_untiled_fp8, 89, 1.85, is_for_speed=True, needs_fp8_units=True),
+    Method(
+        "fp8", _are_untiled_fp8, 89, 1.85, is_for_speed=True, needs_fp8_units=True, has_one_row_schedule=True
+    ),
     Method("tiled", _are_fp8, 89, 1.4, is_for_speed=True, needs_fp8_units=True, scales_each_step=True),
     Method(
         "int8",
@@ -73,6 +76,7 @@ METHODS = (
         80,
         1.7,
         is_for_speed=True,
+        has_one_row_schedule=True,
         accumulator=torch.int32,
         longest_sum=(2**31 - 1) // 128**2,
     ),

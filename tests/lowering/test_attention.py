@@ -157,10 +157,14 @@ def positions(x):
     return torch.arange(x.shape[2])
 
 
+def ones(*shape):
+    return torch.ones(shape, dtype=torch.bool)
+
+
 KNOWN = {
     "all true": (lambda q: (positions(q)[:, None] >= 0).expand(-1, q.shape[2]), True),
     "causal": (lambda q: positions(q)[:, None] >= positions(q)[None], True),
-    "tril": (lambda q: torch.ones(q.shape[2], q.shape[2], dtype=torch.bool).tril(), True),
+    "tril": (lambda q: ones(q.shape[2], q.shape[2]).tril(), True),
     "strictly causal": (lambda q: positions(q)[:, None] > positions(q)[None], False),
     "a window beyond the trial size": (lambda q: (positions(q)[:, None] - positions(q)[None]) < 80, False),
     "half of the keys": (lambda q: (positions(q) <= q.shape[2] // 2 + 40).expand(q.shape[2], -1), False),
@@ -193,9 +197,9 @@ def test_a_known_mask_is_dropped(name, dynamic):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda n: torch.ones(n, n, dtype=torch.bool).tril(),
-        lambda n: torch.ones(n, n, dtype=torch.bool).triu(),
-        lambda n: torch.ones(n + 1, n, dtype=torch.bool).tril()[1:] & torch.ones(n, n, dtype=torch.bool),
+        lambda n: ones(n, n).tril(),
+        lambda n: ones(n, n).triu(),
+        lambda n: ones(n + 1, n).tril()[1:] & ones(n, n),
     ],
     ids=["causal", "reversed", "of related sizes"],
 )
@@ -208,10 +212,6 @@ def test_a_mask_whose_size_is_derived_from_a_dynamic_one(shorten, make):
     torch._dynamo.maybe_mark_dynamic(x, 2)
     with allowing_bare_ops(masked):
         assert error(generated_code(masked, x).run(), masked(x)) < 0.008
-
-
-def ones(*shape):
-    return torch.ones(shape, dtype=torch.bool)
 
 
 OF_TWO_SIZES = {

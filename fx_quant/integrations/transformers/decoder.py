@@ -76,6 +76,7 @@ def _step(model: Any, state: State, sliding: tuple[bool, ...], options: Any, is_
         state.pairs, sliding, state.position, state.cross, is_cross_filled
     )
     # Older versions of transformers fail to prepare a chunked mask, which the model can build itself.
+    # An encoder-decoder model is not asked: it copies its config to answer, which breaks the graph.
     text_config = model.config.get_text_config() if state.encoded is None else None
     is_chunked = getattr(text_config, "attention_chunk_size", None)
     unprepared = {"attention_mask": arguments.pop("attention_mask")} if is_chunked else {}
