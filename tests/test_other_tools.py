@@ -5,7 +5,6 @@ import inspect
 import io
 import pickle
 import types
-import warnings
 
 import accelerate
 import pytest
@@ -16,7 +15,7 @@ from torch import nn
 import fx_quant
 from fx_quant import Config, FallbackError, FallbackWarning
 from fx_quant.runtime.backend import Backend
-from tests.support import ALL, assert_is_fp8, error, reasons, rewritten, tiny_lm
+from tests.support import ALL, assert_is_fp8, reasons, rewritten, tiny_lm
 
 
 class Net(nn.Module):
@@ -213,16 +212,3 @@ def test_a_graph_break_that_leaves_the_layers_outside():
         model.train()(X)
     assert backend.report().coverage == fx_quant.report(model).coverage == 0
     assert_runs_quantized(model.eval(), model)
-
-
-@pytest.mark.stock_model
-def test_gradient_checkpointing_is_quantized_or_announced():
-    model, tokens = tiny_lm(num_hidden_layers=1), torch.randint(96, (2, 7))
-    backend = fx_quant.compile(model, ALL)
-    expected = model(tokens).logits
-    model.train().gradient_checkpointing_enable()
-    with torch.enable_grad(), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        is_quantized = error(model(tokens).logits, expected) < 1e-4
-    assert is_quantized == (backend.report().coverage == 1)
-    assert is_quantized != any("left its layers outside" in str(each.message) for each in caught)

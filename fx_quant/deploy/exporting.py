@@ -26,6 +26,7 @@ from fx_quant.config import Config
 from fx_quant.graph import subgraphs
 from fx_quant.graph.nodes import value
 from fx_quant.lowering.registration import register_lowerings
+from fx_quant.model import libraries
 from fx_quant.model.naming import Names, unwrap
 from fx_quant.model.reporting import report
 from fx_quant.runtime.backend import Backend
@@ -102,6 +103,7 @@ class _Tracer(Backend):
         storages = Names(model).storages.values()
         shared = [*model.parameters(), *(part for each in storages for part in each.buffers())]
         self._model = copy.deepcopy(model, {id(each): each for each in shared})
+        libraries.expose_work(self._model)
         self._arguments: Sequence[Any] = ()
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:

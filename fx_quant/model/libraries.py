@@ -39,6 +39,13 @@ class Library:
         """What the class of a module gains when `fx_quant.compile` compiles it in place."""
         return {}
 
+    def hides_work(self, module: nn.Module) -> bool:
+        """Whether a call of the module, as it is set up now, would keep work from the passes."""
+        return False
+
+    def expose_work(self, module: nn.Module) -> None:
+        """Set the module up so that it does not, now or later."""
+
     def call_kind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
         """Tells apart the calls of a compiled module that carry state, and could not share a graph."""
         return None
@@ -108,6 +115,15 @@ def _find_library(model_class: type) -> Library:
     packages = (kind.__module__.partition(".")[0] for kind in model_class.__mro__)
     known = next((package for package in packages if package in _INTEGRATIONS), None)
     return pkgutil.resolve_name(_INTEGRATIONS[known]) if known else Library()
+
+
+def hides_work(model: nn.Module) -> bool:
+    return any(library_of(type(module)).hides_work(module) for module in model.modules())
+
+
+def expose_work(model: nn.Module) -> None:
+    for module in model.modules():
+        library_of(type(module)).expose_work(module)
 
 
 def after_compress(model: nn.Module) -> None:

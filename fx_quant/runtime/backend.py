@@ -11,9 +11,11 @@ from torch.fx import GraphModule
 
 from fx_quant._base import checks
 from fx_quant._base.gpus import Gpu
+from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.inductor import reset_cuda_graphs
 from fx_quant.config import Config, or_default
 from fx_quant.lowering.template import STARTS_EARLY, TEMPLATES_ONLY
+from fx_quant.model import libraries, naming
 from fx_quant.model.reporting import Report, completed
 from fx_quant.passes import Pass, default_passes
 from fx_quant.runtime import inductor
@@ -44,6 +46,7 @@ class Backend:
         passes = default_passes() if passes is None else _checked_passes(passes)
         self.settings = Settings(self.config, passes, config is None, simulated)
         self.ledger = Ledger(self.config, is_trial=is_trial)
+        self._is_trial = is_trial  # It must leave the model as it is.
         self.model: Callable[[], nn.Module | None] = _no_model
         if model is not None:
             checks.instance("model", model, nn.Module, "an nn.Module or None")
@@ -57,6 +60,7 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> inductor.Compiled:
+        self._expose_work()
         options = dict(options or {})
         in_pieces = options.pop(IN_PIECES, False)
         flags = {TEMPLATES_ONLY: self.config.gemm == "triton", STARTS_EARLY: options.pop(STARTS_EARLY, False)}
@@ -64,6 +68,15 @@ class Backend:
         compile = functools.partial(self.compile_graph, patches=patches)
         in_parts = functools.partial(compile_in_pieces, compile=compile)
         return GraphRunner(self, gm, example_inputs, in_parts if in_pieces else compile).run
+
+    def _expose_work(self) -> None:
+        """`torch.compile` shows a backend no model until it has traced some of it."""
+        code = dynamo.frame_being_compiled()
+        models = [*naming.running_modules(), *naming.modules_named_by(code)] if code else []
+        if not self._is_trial and (hiding := list(filter(libraries.hides_work, dict.fromkeys(models)))):
+            for model in hiding:
+                libraries.expose_work(model)
+            dynamo.trace_again()
 
     def report(self) -> Report:
         """The linears that have run through this backend; with `model=`, also those that have not."""
@@ -101,7 +114,10 @@ def backend(
     With no `cfg`, a compressed model runs as it was compressed. `passes` replaces `default_passes()`. `model`
     is where layer names come from; it is needed only if compiled parts of it are called from outside it.
     """
-    return Backend(cfg, passes, model)
+    made = Backend(cfg, passes, model)
+    if model is not None:
+        libraries.expose_work(model)
+    return made
 
 
 def _no_model() -> None:

@@ -5,7 +5,7 @@ import inspect
 import itertools
 from collections.abc import Callable
 from types import CodeType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
@@ -15,6 +15,9 @@ from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch.fx import GraphModule, Node
 
 __all__ = ["LocalSource", "compile_lock", "detect_fake_mode"]
+
+# Dynamo lets the function that this calls change Python objects, even inside a checkpointed region.
+call_with_side_effects = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
 
 _STATIC_INPUT = "_dynamo_static_input_type"
 _isolated = itertools.count()
@@ -70,6 +73,13 @@ def frames_being_traced() -> list[Any]:
     """Dynamo's stand-in for the frame that it is compiling, which is not on the Python stack yet."""
     translator = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
     return [translator] if translator else []
+
+
+def trace_again() -> NoReturn:
+    """From a backend: drop the graph, and trace the frame anew. Dynamo wraps any other error of a backend."""
+    for tracer in frames_being_traced():
+        tracer.speculation_log.clear()
+    raise torch._dynamo.exc.TensorifyScalarRestartAnalysis
 
 
 def is_last_allowed_compile(code: CodeType) -> bool:

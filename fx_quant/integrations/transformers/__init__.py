@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fx_quant.deploy import pretrained
 from fx_quant.deploy.checkpoints import schemes
+from fx_quant.integrations.transformers import hub_kernels
 from fx_quant.model import extensions
 from fx_quant.model.libraries import Library, Table
 
@@ -31,6 +32,13 @@ class Transformers(Library):
         from fx_quant.integrations.transformers import generation
 
         return generation.members(plain)
+
+    def hides_work(self, module: nn.Module) -> bool:
+        return _is_pretrained(module) and hub_kernels.hide_work(module)
+
+    def expose_work(self, module: nn.Module) -> None:
+        if _is_pretrained(module):
+            hub_kernels.expose_work(module)
 
     def call_kind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
         cache = next((each for each in kwargs.values() if hasattr(each, "get_seq_length")), None)
