@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fx_quant.model import encoder_layers
+
 Table = dict[str, Any]
 
 ATTENTION_IS_NOT_STORED = (
@@ -41,10 +43,11 @@ class Library:
 
     def hides_work(self, module: nn.Module) -> bool:
         """Whether a call of the module, as it is set up now, would keep work from the passes."""
-        return False
+        return encoder_layers.is_untraceable(module)
 
     def expose_work(self, module: nn.Module) -> None:
         """Set the module up so that it does not, now or later."""
+        encoder_layers.make_traceable(module)
 
     def call_kind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
         """Tells apart the calls of a compiled module that carry state, and could not share a graph."""

@@ -62,6 +62,18 @@ def test_encoder_layer_on_its_fast_path(masks, norm_first, activation):
     assert error(result, reference(model, x)) < 1e-4
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+@torch.no_grad()
+def test_encoder_layer_as_its_batch_changes(in_place, references_on_a_cpu):
+    layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval()
+    batches = [torch.randn(size, 6, 32) for size in (2, 3, 4)]
+    expected = [reference(layer, x) for x in batches]
+    if in_place:
+        fx_quant.compile(layer, ALL)
+    compiled = layer if in_place else torch.compile(layer, backend=fx_quant.backend(ALL))
+    assert max(map(error, map(compiled, batches), expected)) < 1e-4
+
+
 # Under a CPU's autocast, torch's own fast path raises.
 @pytest.mark.parametrize(("training", "autocast"), [(False, False), (True, False), (True, True)])
 @pytest.mark.slow

@@ -22,6 +22,12 @@ _CHECKPOINT_CONTEXT = "_checkpoint_context_fn"
 # What `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` call in eval mode.
 fused_multi_head_attention = torch._native_multi_head_attention
 fused_encoder_layer = torch._transformer_encoder_layer_fwd
+# Without a Meta kernel, torch finds the result's shape by running the op, which takes concrete sizes.
+TRACES_FUSED_ENCODER_LAYER = (
+    torch.ops.aten._transformer_encoder_layer_fwd.default.has_kernel_for_dispatch_key(
+        torch._C.DispatchKey.Meta
+    )
+)
 
 grouped_mm = torch._grouped_mm
 GROUPED_MM = torch.ops.aten._grouped_mm.default
