@@ -11,6 +11,7 @@ from fx_quant._base.torch_api.inductor import TensorBox, V, convert_shape_to_ind
 from fx_quant._base.torch_api.tensors import tree_leaves
 from fx_quant.lowering import library  # noqa: F401 (Code from Inductor's cache calls it by name.)
 from fx_quant.lowering.outside import Kernel
+from fx_quant.ops import packaged
 from fx_quant.ops.arguments import by_name
 from fx_quant.ops.table import OPS
 
@@ -23,12 +24,15 @@ def register_lowerings() -> None:
 @functools.cache
 def _register(op: Any) -> None:
     call_reference = lowering.fallback_handler(op, add_to_fallback_set=False)
+    call_twin = lowering.fallback_handler(packaged.twin_of(op), add_to_fallback_set=False)
 
     @lowering.register_lowering(op, type_promotion_kind=None)
     def lower(*args: Any, **kwargs: Any) -> Any:
         row, arguments = OPS[op], by_name(op, args, kwargs)
         device = _device_of(op, arguments)
         if (gpu := gpus.gpu_of(device)) is None or gpus.obstacle(device, gpu):
+            if V.graph.aot_mode:
+                return call_twin(**{name: packaged.spelled_out(each) for name, each in arguments.items()})
             return call_reference(*args, **kwargs)
         if isinstance(row.lowering, str):
             return pkgutil.resolve_name(row.lowering)(**arguments)

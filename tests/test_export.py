@@ -131,12 +131,15 @@ def test_what_would_be_lost_is_refused():
 
 
 @pytest.mark.slow
-def test_a_package_on_a_cpu(tmp_path):
-    model = compress(mlp())
-    program = export(model, (torch.randn(4, 32),), dynamic_shapes=BATCH)
+@pytest.mark.stock_model
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_package_on_a_cpu(dtype, tmp_path):
+    model = compress(mlp().to(dtype))
+    program = export(model, (torch.randn(4, 32, dtype=dtype),), dynamic_shapes=BATCH)
     path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
-    x = torch.randn(7, 32)
-    assert error(torch._inductor.aoti_load_package(path)(x), rewrite(model, x, config=None)[0]) < 1e-5
+    x = torch.randn(7, 32, dtype=dtype)
+    result = torch._inductor.aoti_load_package(path)(x)
+    assert result.dtype == dtype and error(result, rewrite(model, x, config=None)[0]) < 1e-5
 
 
 _WITHOUT_US = """
@@ -216,3 +219,10 @@ def test_8_bit_attention_takes_any_length_over_one_tile_of_keys():
     assert error(program.module()(**inputs).logits, expected) < SAME_BUT_FOR_ROUNDING
     with pytest.raises((AssertionError, RuntimeError)):
         program.module()(**text(2, 128))
+
+
+def test_an_encoder_layer_takes_any_batch():
+    model = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval()
+    program = export(model, (torch.randn(4, 6, 32),), config=ALL, dynamic_shapes=BATCH[0])
+    assert [each.itemsize for each in matrices(program)] == [1] * 4
+    assert_is_fp8(program.module()(x := torch.randn(7, 6, 32)), model, x)

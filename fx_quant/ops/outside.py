@@ -12,6 +12,7 @@ import torch
 
 from fx_quant._base import files
 from fx_quant._base.torch_api.operators import OpOverload
+from fx_quant.ops import packaged
 from fx_quant.ops.table import OPS, TAGS, Op
 
 log = logging.getLogger("fx_quant")
@@ -44,6 +45,7 @@ def register(
     definition = torch.library.custom_op(name, reference, mutates_args=(), tags=TAGS)
     definition.register_fake(reference)
     op = getattr(getattr(torch.ops, namespace), short_name).default
+    packaged.define_twin(op)
     for earlier in [each for each in OPS if str(each) == str(op)]:  # As when a notebook's cell runs again.
         del OPS[earlier]
     found = _digests([reference, lowering], paths[1:])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fx_quant._base.torch_api.operators import OpOverload
-from fx_quant.ops import gradients
+from fx_quant.ops import gradients, packaged
 from fx_quant.ops.gradients import Gradient
 
 # Kernels read any strides, so Inductor need not copy an operand to match eager's.
@@ -49,6 +49,7 @@ def define(lowering: str, gradient: Gradient, **row: Any) -> Callable[[Callable[
         torch.library.register_fake(f"fx_quant::{name}", reference, lib=_library)
         op = getattr(torch.ops.fx_quant, name).default
         _library.impl(op, gradients.autograd_kernel(op, gradient), "Autograd")
+        packaged.define_twin(op)
         OPS[op] = Op(reference, f"fx_quant.lowering.{lowering}", gradient, **row)
         return op
 
