@@ -10,7 +10,6 @@ from torch import Tensor
 
 import fx_quant
 from fx_quant.config import Config
-from fx_quant.integrations.transformers.private import takes_a_static_cache
 
 _MOST_NEW_TOKENS = 128
 _WARM_UP_CALLS = 2
@@ -19,6 +18,8 @@ _TIMED_CALLS = 3
 
 def race(model: Any, tokens: Tensor, config: Config) -> dict[str, Any]:
     """Greedy generation that ends at the length of `tokens`, which the model is known to take."""
+    from fx_quant.integrations.transformers.private import takes_a_static_cache
+
     new_tokens = min(_MOST_NEW_TOKENS, tokens.shape[1] // 2)
     prompts = tokens[:, :-new_tokens].to(model.device)
     request = {"input_ids": prompts, "attention_mask": torch.ones_like(prompts), "do_sample": False}

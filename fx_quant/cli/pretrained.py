@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fx_quant._base import versions
 from fx_quant.config import Config
 from fx_quant.deploy.checkpoints import folders
 from fx_quant.deploy.checkpoints.ownership import CONFIG
@@ -150,6 +151,7 @@ def _transformers() -> Any:
         import transformers
     except ImportError:
         raise ImportError("This command needs transformers: pip install 'fx_quant[cli]'.") from None
+    versions.require("transformers")
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()

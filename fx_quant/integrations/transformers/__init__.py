@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
+from fx_quant._base import versions
 from fx_quant.deploy import pretrained
 from fx_quant.deploy.checkpoints import schemes
 from fx_quant.integrations.transformers import hub_kernels
@@ -72,6 +73,7 @@ class Transformers(Library):
         return private.as_saved(model, tensors) if _is_pretrained(model) else tensors
 
     def rebuilt(self, model: Any, contents: Any) -> nn.Module | None:
+        versions.require("transformers")
         from fx_quant.integrations.transformers import loading
 
         if not _is_pretrained(model):
@@ -80,6 +82,7 @@ class Transformers(Library):
         return loading.assemble(extensions.plain_class(model), model.config, contents, {"dtype": dtype})[0]
 
     def loader(self, model_class: type) -> Callable[..., tuple[Any, Any]]:
+        versions.require("transformers")
         from fx_quant.integrations.transformers import loading
 
         is_model = hasattr(model_class, "from_config") or hasattr(model_class, "base_model_prefix")

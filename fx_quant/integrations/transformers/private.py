@@ -5,7 +5,11 @@ import inspect
 import os
 from typing import Any
 
-from transformers import GenerationMixin, core_model_loading, dynamic_module_utils
+from transformers import GenerationMixin, dynamic_module_utils
+
+from fx_quant._base import versions
+
+versions.require("transformers")
 
 # The decoding loop for greedy search and sampling, and the step that runs an encoder.
 SAMPLE = "_sample"
@@ -36,7 +40,9 @@ def loops_over_experts(experts: Any) -> bool:
 
 def as_saved(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
     """Renamed, split and joined as `save_pretrained` does it."""
-    return core_model_loading.revert_weight_conversion(model, tensors)
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, tensors)
 
 
 def has_adapter(model: Any) -> bool:
