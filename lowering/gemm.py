@@ -51,7 +51,7 @@ class _Problem:
     x: Side
     weight: Side
     method: Method
-    fast_accum: bool
+    fast_accum: bool | None
     gate: _Gate | None
     has_epilogue: bool = False
 
@@ -107,7 +107,7 @@ def scaled_mm(
     weight_scale: TensorBox,
     bias: TensorBox | None,
     out_dtype: torch.dtype,
-    fast_accum: bool,
+    fast_accum: bool | None,
     x_format: str | None,
     x_tile: Sequence[int] | None,
     weight_format: str | None,
@@ -130,6 +130,8 @@ def scaled_mm(
         return lowering.empty_strided(size, None, dtype=out_dtype, device=device)
 
     method, x, weight = sides(gpu, left, right, k)
+    if fast_accum is None and isinstance(k, int) and k <= tiles.LONGEST_RUN[None]:
+        fast_accum = True
     scale_rows = m if x_scale is None or x.across == 1 else x_scale.get_size()[0]
     given = {
         "X": lowering.view(x_data, [m, x_length]),
@@ -150,7 +152,7 @@ def scaled_mm(
         # A view between the template and pointwise work would keep Inductor from fusing them.
         problem = replace(problem, layout=ir.FixedLayout(device, out_dtype, size), has_epilogue=True)
     result = _choose(problem)
-    if not problem.has_epilogue:
+    if not problem.has_epilogue and ir.is_storage_and_layout(result):
         template.forbid_epilogue(result)
     return lowering.view(result, size)
 
@@ -172,7 +174,7 @@ def sides(gpu: Gpu, left: Spec | None, right: Spec, k: Any) -> tuple[Method, Sid
 
 
 def tile_needs(
-    x: Side, weight: Side, inputs: dict[str, Any], dtype: torch.dtype, *, fast_accum: bool
+    x: Side, weight: Side, inputs: dict[str, Any], dtype: torch.dtype, *, fast_accum: bool | None
 ) -> tiles.Operands:
     step = math.gcd(x.along or 0, weight.along or 0, 2**16)
     return tiles.Operands(_are_aligned(x, weight, inputs), fast_accum, step, wide=dtype.itemsize == 4)
@@ -198,6 +200,11 @@ def _choose(problem: _Problem) -> TensorBox:
             choices.append(_library(problem))
         return fastest("fx_quant_gemm", choices, list(problem.inputs.values()), problem.layout)
     if _library_wins(problem):
+        import os
+
+        defers = not (problem.fast_accum or problem.method.scales_each_step) and not os.environ.get("NODEFER")
+        if defers and inlining.is_read_inline(V.graph.current_node):
+            return _scaled_by_readers(problem)
         return _library(problem).output_node()
     return _template(problem, [Regime(tiles.pick(table, problem.gpu, m, problem.n))]).output_node()
 
@@ -210,6 +217,9 @@ def _library_wins(problem: _Problem) -> bool:
 
 def _is_faster_unfused(problem: _Problem) -> bool:
     is_long = problem.may_use_library and problem.k > _LONGEST_FUSED_SUM
+    import os
+
+    is_long = is_long or bool(os.environ.get("UNFUSED"))
     return is_long and problem.m.is_number and _library_wins(problem)
 
 
@@ -263,7 +273,21 @@ def _library(problem: _Problem) -> Any:
     for name, side, rows in (("X_SCALE", problem.x, problem.m), ("WEIGHT_SCALE", problem.weight, problem.n)):
         if side.across is None:
             inputs[name] = template.contiguous(lowering.expand(problem.tensors[name], [rows, 1]))
-    return library.scaled_mm.bind(list(inputs.values()), problem.layout, fast_accum=problem.fast_accum)
+    return library.scaled_mm.bind(list(inputs.values()), problem.layout, fast_accum=bool(problem.fast_accum))
+
+
+def _scaled_by_readers(problem: _Problem) -> TensorBox:
+    """The library's fastest exact kernel takes no scales of rows, so the kernels after it apply them."""
+    device, tensors = problem.layout.device, problem.tensors
+    one = template.contiguous(lowering.full([1, 1], 1.0, dtype=torch.float32, device=device))
+    operands = [problem.inputs["X"], one, problem.inputs["WEIGHT"], one]
+    sums = library.scaled_mm.bind(operands, problem.layout, fast_accum=False).output_node()
+    result = lowering.mul(
+        lowering.mul(sums, lowering.view(tensors["WEIGHT_SCALE"], [-1])), tensors["X_SCALE"]
+    )
+    if "BIAS" in tensors:
+        result = lowering.add(result, tensors["BIAS"])
+    return lowering.to_dtype(result, problem.layout.dtype)
 
 
 def _suits_library(problem: _Problem) -> bool:
@@ -273,6 +297,7 @@ def _suits_library(problem: _Problem) -> bool:
     shape, formats = (int(problem.m), problem.n, problem.k), (dtypes["X"], dtypes["WEIGHT"])
     return (
         problem.may_use_library
+        and library.is_safe_on(problem.gpu)
         and not problem.has_epilogue
         and problem.is_aligned
         and problem.n % _ALIGNMENT == 0
@@ -283,7 +308,7 @@ def _suits_library(problem: _Problem) -> bool:
         and dtypes["X_SCALE"] == dtypes["WEIGHT_SCALE"] == torch.float32
         and problem.layout.dtype == dtypes.get("BIAS", torch.bfloat16) == torch.bfloat16
         and library.accepts(
-            problem.layout.device, shape, formats, found, "BIAS" in dtypes, problem.fast_accum
+            problem.layout.device, shape, formats, found, "BIAS" in dtypes, bool(problem.fast_accum)
         )
     )
 
@@ -291,7 +316,8 @@ def _suits_library(problem: _Problem) -> bool:
 def _fills_blocks(problem: _Problem) -> bool:
     """The library reads tile scales four at a time, and has no exact accumulation within a tile."""
     is_whole = not (problem.m % 4 or problem.n % library.BLOCK or problem.k % (4 * library.BLOCK))
-    return is_whole and problem.fast_accum and None not in (problem.x.across, problem.weight.across)
+    is_tiled_across = None not in (problem.x.across, problem.weight.across)
+    return is_whole and is_tiled_across and problem.fast_accum is not False
 
 
 def _are_aligned(x: Side, weight: Side, inputs: dict[str, Any]) -> bool:

@@ -30,7 +30,7 @@ def grouped_mm(
     repeats: int,
     outputs: int,
     out_dtype: torch.dtype,
-    fast_accum: bool,
+    fast_accum: bool | None,
     x_format: str | None,
     x_tile: Sequence[int] | None,
     weight_format: str | None,

@@ -1,6 +1,7 @@
 """The pointwise work that a template takes in: before it, as it reads its inputs, or after it."""
 
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,6 +18,9 @@ _INLINABLE_OPS = frozenset(
     "expm1 log log1p sin cos tanh erf sigmoid relu maximum minimum where lt le gt ge eq ne isnan isinf "
     "logical_and logical_or logical_not bitwise_and bitwise_or floor ceil round sign".split()
 )
+
+_aten = torch.ops.aten
+_VIEWS = _aten.reshape.default, _aten.split_with_sizes.default, _aten.slice.Tensor, operator.getitem
 
 
 class Operand:
@@ -71,10 +75,28 @@ def has_epilogue(node: Node) -> bool:
             tags = getattr(user.target, "tags", ())
             if step is not node and (torch.Tag.reduction in tags or _inlines_input(user)):
                 return False  # That kernel inlines the work.
-            is_cast = user.target is torch.ops.prims.convert_element_type.default
-            if (torch.Tag.pointwise in tags or is_cast) and user not in chain:
+            if _is_pointwise(user) and user not in chain:
                 chain.append(user)
     return len(chain) > 1
+
+
+def is_read_inline(node: Node) -> bool:
+    """Whether pointwise work on this result would take no kernel of its own."""
+    chain = [node]
+    for step in chain:
+        for user in step.users:
+            if _inlines_input(user):
+                continue
+            if not (_is_pointwise(user) or user.target in _VIEWS):
+                return False
+            if user not in chain:
+                chain.append(user)
+    return True
+
+
+def _is_pointwise(node: Node) -> bool:
+    is_cast = node.target is torch.ops.prims.convert_element_type.default
+    return is_cast or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def _inlines_input(node: Node) -> bool:

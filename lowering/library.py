@@ -6,6 +6,7 @@ import logging
 import torch
 from torch import Tensor
 
+from fx_quant._base.gpus import Gpu
 from fx_quant._base.torch_api import operators
 from fx_quant._base.torch_api.inductor import ExternKernelChoice
 from fx_quant._base.torch_api.tensors import unset_fake_temporarily
@@ -46,6 +47,11 @@ def fx_quant_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, ou
 
 scaled_mm = ExternKernelChoice(fx_quant_scaled_mm)
 linear = ExternKernelChoice(fx_quant_linear)
+
+
+def is_safe_on(gpu: Gpu) -> bool:
+    """On sm89, older versions clear the kernel's workspace on the default stream, so others can hang."""
+    return gpu.capability != 89 or torch.__version__ >= (2, 12)  # type: ignore[operator]
 
 
 @functools.cache

@@ -72,6 +72,7 @@ def choice(
     is_wanted = may_start_early and V.graph.current_node.meta.get(STARTS_EARLY, False)
     starts_early = is_wanted and target.capability >= 90
     common = {"inputs": list(inputs), "has_fp8": target.has_fp8, "starts_early": starts_early}
+    common["capability"] = target.capability
     template.kernel_type = functools.partial(_Kernel, {**settings, **common})
     return template.generate(
         tuple(inputs.values()),

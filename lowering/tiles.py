@@ -20,6 +20,12 @@ class Tile:
     residents: int = 1
     # Each warp sums its own part of a step, so that few rows of the weight keep many warps busy.
     splits: int = 1
+    # A step multiplies the rows in this many pieces, so that only one's partial sums take registers.
+    pieces: int = 1
+
+    @property
+    def piece(self) -> "Tile":
+        return replace(self, m=self.m // self.pieces, pieces=1)
 
     @property
     def kind(self) -> str:
@@ -86,8 +92,11 @@ _DECODED_TO_FP32 = [Tile(16, 32, 64, warps=4, stages=2), Tile(64, 32, 32, warps=
 # Block-scaled instructions take 128 rows.
 _MX = [Tile(128, 128, 128, warps=8, stages=3)]
 _EMULATED_MX = [Tile(16, 64, 128, warps=4, stages=4), Tile(64, 64, 128, warps=4, stages=3)]
-# Exact accumulation and tile scales keep a second accumulator, which halves the tile that fits in registers.
-_MOST_EXACT_PER_WARP = 2048
+# The partial sums of a step that fit in a warp's registers, beside the totals that they are added to.
+_MOST_PARTIAL_SUMS = 2048
+# Tensor cores cut each FP8 product to 13 bits of the running sum, so a run of L products can lose L / 8192
+# of it. These are the longest runs before a partial sum is added in fp32, by `fast_accum`.
+LONGEST_RUN = {None: 256, False: 128}
 
 _DECODE_ROWS = 16
 _MOST_PER_THREAD = 64
@@ -99,7 +108,7 @@ class Operands:
     """What decides which tiles can multiply two operands."""
 
     aligned: bool = True  # Every row starts at a multiple of 16 bytes.
-    fast_accum: bool = True
+    fast_accum: bool | None = None
     longest_step: int = 128  # The longest step along K that stays within one scale tile.
     wide: bool = False  # The result is fp32.
 
@@ -108,16 +117,23 @@ def gemm_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
     return _BY_METHOD[method.name](gpu, method, operands)
 
 
-def _accumulates_twice(method: Method, operands: Operands) -> bool:
+def _sums_each_step(method: Method, operands: Operands) -> bool:
     return method.scales_each_step or (method.needs_fp8_units and not operands.fast_accum)
+
+
+def _for_partial_sums(tile: Tile, method: Method, operands: Operands) -> Tile:
+    """`tile`, for a kernel that adds the product of each step to its totals outside the tensor cores."""
+    step = operands.longest_step if method.scales_each_step else LONGEST_RUN[operands.fast_accum]
+    pieces = max(tile.m * tile.n // tile.warps // _MOST_PARTIAL_SUMS, 1)
+    return replace(_shortened(tile, step), pieces=pieces)
 
 
 def _8_bit_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
     tiles = _LARGE_MEMORY if gpu.shared_memory >= 227 * 1024 else _SMALL_MEMORY
     tiles = [tile for tile in tiles if gpu.has_tma or not tile.tma] if operands.aligned else _UNALIGNED
-    if _accumulates_twice(method, operands):
-        tiles = [replace(tile, m=min(tile.m, _MOST_EXACT_PER_WARP * tile.warps // tile.n)) for tile in tiles]
-    return [_shortened(tile, operands.longest_step) for tile in tiles] if method.scales_each_step else tiles
+    if not _sums_each_step(method, operands):
+        return tiles
+    return [_for_partial_sums(tile, method, operands) for tile in tiles]
 
 
 def _mx_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
@@ -190,10 +206,12 @@ def grouped_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
             replace(tile, residents=max(tile.residents, 2 if tile.warps == 4 else 1))
             for tile in by_height.values()
         ]
-    if not _accumulates_twice(method, operands):
+    if not _sums_each_step(method, operands):
         return _GROUPED
-    tiles = [replace(tile, n=min(tile.n, _MOST_EXACT_PER_WARP * tile.warps // tile.m)) for tile in _GROUPED]
-    return [_shortened(tile, operands.longest_step) for tile in tiles]
+    import os
+
+    large = eval(os.environ.get("GT", "Tile(128, 128, 128, warps=4, stages=3, residents=2)"))
+    return [_for_partial_sums(tile, method, operands) for tile in (*_GROUPED[:-1], large)]
 
 
 def grouped_regimes(tiles: list[Tile], gpu: Gpu, experts: int, m: int | None) -> list[Regime]:

@@ -190,7 +190,8 @@ def _on_tensor_cores(x, weight):
     )
     left, right = (each.contiguous().to(torch.float8_e4m3fn) for each in (left, right))
     one = torch.ones((), device=x.device)
-    product = torch._scaled_mm(left, right.T, one, one, out_dtype=torch.float32, use_fast_accum=True)
+    is_one_run = left.shape[1] <= 256
+    product = torch._scaled_mm(left, right.T, one, one, out_dtype=torch.float32, use_fast_accum=is_one_run)
     product = product[: len(left_scale), : len(right_scale)].double() * left_scale * right_scale.T
     return product.view(*x.shape[:-1], len(weight))
 

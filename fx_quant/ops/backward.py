@@ -15,7 +15,7 @@ from fx_quant.numerics.spec import INSTRUCTION_DEPTH, Spec, fit
 from fx_quant.ops.arguments import encoding_of, stored_as
 from fx_quant.ops.encoding import dequantize, quantize, quantize_both, quantize_transposed
 from fx_quant.ops.gradients import Gradient, Gradients
-from fx_quant.recipes import Product, Recipe, tables
+from fx_quant.recipes import Product, Recipe, offers_fast_accum, tables
 
 Stored = tuple[Tensor, Tensor]
 
@@ -99,7 +99,8 @@ def _within(asked: Any, fitted: Spec, sequence: int | None) -> Spec:
 
 def _with(product: Product, left: Spec, right: Spec) -> Product:
     # A shortened tile may leave nothing to accumulate.
-    return replace(product, left=left, right=right, fast_accum=None if product.fast_accum else False)
+    fast_accum = product.fast_accum if offers_fast_accum(left, right) else False
+    return replace(product, left=left, right=right, fast_accum=fast_accum)
 
 
 def _multiply(product: Any, left: Any, right: Any, dtype: torch.dtype) -> Tensor | None:

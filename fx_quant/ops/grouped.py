@@ -115,7 +115,7 @@ def grouped_mm(
     repeats: int,
     outputs: int,
     out_dtype: torch.dtype,
-    fast_accum: bool = True,
+    fast_accum: bool | None = None,
     x_format: str | None = None,
     x_tile: Sequence[int] | None = None,
     weight_format: str | None = None,

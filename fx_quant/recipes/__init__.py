@@ -31,8 +31,9 @@ class Product:
     """One matrix product. In the forward product, `left` is the input and `right` the weight.
 
     In dgrad they are the gradient and the weight, and in wgrad the gradient and the input. A `left` of None
-    is not quantized. `fast_accum` is on by default wherever tensor cores offer it. `hadamard` rotates both
-    operands along the summed axis before they are quantized, which spreads out their outliers.
+    is not quantized. `fast_accum=True` leaves a whole FP8 sum in the tensor cores, which keep too few bits
+    for a long one. By default they keep only as much of it as a bound on the error allows. `hadamard` rotates
+    both operands along the summed axis before they are quantized, which spreads out their outliers.
     """
 
     left: Spec | None
@@ -48,20 +49,25 @@ class Product:
             raise ValueError(f"{self.left.format} is for weights, so it cannot be Product.left.")
         if (self.left and self.left.rotation) != self.right.rotation:
             raise ValueError(f"Both operands need the same rotation, or it would not cancel; got {self}.")
-        lengths = [spec.tile[1] or 0 for spec in (self.left, self.right) if spec]
-        in_fp8 = method_for(self.left, self.right).needs_fp8_units
-        is_offered = in_fp8 and math.gcd(*lengths, 2 * INSTRUCTION_DEPTH) > INSTRUCTION_DEPTH
-        if self.fast_accum is None:
-            object.__setattr__(self, "fast_accum", is_offered)
-        checks.flag("fast_accum", self.fast_accum)
-        if self.fast_accum and not is_offered:
+        if self.fast_accum is not None:
+            checks.flag("fast_accum", self.fast_accum)
+        if offers_fast_accum(self.left, self.right):
+            return
+        if self.fast_accum:
             raise ValueError(
                 f"fast_accum needs two FP8 operands, with fp32 scales in tiles that are a multiple of "
                 f"{2 * INSTRUCTION_DEPTH} long. {self} is always summed in fp32 or int32."
             )
+        object.__setattr__(self, "fast_accum", False)
 
     def __str__(self) -> str:
         return f"{self.left or 'unquantized'} by {self.right}"
+
+
+def offers_fast_accum(left: Spec | None, right: Spec) -> bool:
+    lengths = [spec.tile[1] or 0 for spec in (left, right) if spec]
+    spans_instructions = math.gcd(*lengths, 2 * INSTRUCTION_DEPTH) > INSTRUCTION_DEPTH
+    return spans_instructions and method_for(left, right).needs_fp8_units
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,8 +96,9 @@ class Recipe:
                 return name
         if self == ATTENTION_IN_8_BITS:
             return "8bit"
-        is_usual = self.forward == Product(self.forward.left, self.forward.right)
-        return f"{self.forward}{'' if is_usual else ', exact accumulation'}"
+        if self.forward == Product(self.forward.left, self.forward.right):
+            return str(self.forward)
+        return f"{self.forward}, {'fast' if self.forward.fast_accum else 'exact'} accumulation"
 
 
 class BackwardKnobs(TypedDict, total=False):
@@ -115,7 +122,7 @@ def fp8_rowwise(
     return _trainable(Product(Spec("e4m3", (1, tile_size)), weight, fast_accum), "e4m3", knobs)
 
 
-def fp8_tensorwise(*, fast_accum: bool = True, **knobs: Unpack[BackwardKnobs]) -> Recipe:
+def fp8_tensorwise(*, fast_accum: bool | None = None, **knobs: Unpack[BackwardKnobs]) -> Recipe:
     """e4m3, with one scale per tensor, and gradients in e5m2."""
     spec = Spec("e4m3", (None, None))
     return _trainable(Product(spec, spec, fast_accum), "e5m2", knobs)
@@ -192,7 +199,7 @@ def _trainable(forward: Product, gradient_format: str, knobs: BackwardKnobs) -> 
         )
     rounding = "stochastic" if knobs.get("use_gradient_sr") else "nearest"
     gradient = replace(x, format=gradient_format, rounding=rounding)
-    # Tiled recipes add each tile's partial sum in fp32, so fast accumulation is safe for them.
+    # Within a tile, exact accumulation costs far more than it does over a whole row.
     fast_accum = knobs.get("fast_accum_backward", None if x.tile[1] else False)
     wgrad = None if knobs.get("high_precision_wgrad") else Product(gradient, x, fast_accum, rotates)
     return Recipe(forward=forward, dgrad=Product(gradient, forward.right, fast_accum), wgrad=wgrad)

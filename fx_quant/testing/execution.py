@@ -68,6 +68,8 @@ def _library_gemm(
     *options: Any,
     out: Tensor,
 ) -> Tensor:
+    if x_scale.numel() == weight_scale.numel() == 1:
+        x_scale, weight_scale = x_scale.expand(len(x), 1), weight_scale.expand(1, weight.shape[1])
     along = library.BLOCK if x_scale.shape[1] > 1 else 0
     across = 1 if weight_scale.shape[1] == weight.shape[1] else library.BLOCK
     tiles = None, (1, along), None, (across, along)

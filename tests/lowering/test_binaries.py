@@ -17,7 +17,7 @@ TARGETS = ["sm89", "sm90"]
 
 def table():
     for target in TARGETS:
-        for aligned, fast_accum in [(True, True), (True, False), (False, True)]:
+        for aligned, fast_accum in [(True, None), (True, True), (False, None)]:
             for tile in tiles.gemm_tiles(
                 GPUS[target],
                 method_for(Spec("e4m3"), Spec("e4m3")),

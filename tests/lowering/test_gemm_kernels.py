@@ -21,7 +21,7 @@ EVERY_TILE = list(
         for tile in tiles.gemm_tiles(
             GPUS[gpu],
             method_for(Spec("e4m3"), Spec("e4m3")),
-            tiles.Operands(aligned=aligned, fast_accum=True),
+            tiles.Operands(aligned=aligned),
         )
     )
 )
@@ -39,7 +39,7 @@ def product(x, x_scale, weight, weight_scale, bias=None):
     )
 
 
-def check(kernels, inputs, dtype=torch.bfloat16, fast_accum=True, config=TEMPLATES):
+def check(kernels, inputs, dtype=torch.bfloat16, fast_accum=None, config=TEMPLATES):
     def function(x, x_scale, weight, weight_scale, bias=None):
         return ops.scaled_mm(x, x_scale, weight, weight_scale, bias, dtype, fast_accum)
 
@@ -77,7 +77,7 @@ def test_tma_with_each_way_of_storing(kernels, force, dtype, n):
         tiles.gemm_tiles(
             GPUS["sm90"],
             method_for(Spec("e4m3"), Spec("e4m3")),
-            tiles.Operands(aligned=True, fast_accum=True),
+            tiles.Operands(aligned=True),
         )[-1]
     )
     check(kernels, (*operands(3, 400, 48, n=n), torch.randn(n).to(dtype)), dtype)
@@ -139,21 +139,3 @@ def test_one_kernel_serves_every_batch_size(kernels, first, epilogue):
         for m in (15, 16, 17, 33, 960, 961, 1000):
             inputs = operands(m, 32, n=2056)
             assert error(run(*inputs), product(*inputs) * (-1 if epilogue else 1), dim=-1) < 4e-3
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("m", "gemm"), [(8, "triton"), (256, "triton"), (4096, "triton"), (4096, "auto")])
-def test_fast_accum_is_honoured(m, gemm, record_property):
-    x, weight = (
-        fx_quant.quantize(torch.rand(rows, 16384, device="cuda"), Spec("e4m3")) for rows in (m, 1024)
-    )
-    exact = x.dequantize().double() @ weight.dequantize().double().T
-    errors = {}
-    for fast in (True, False):
-        backend = fx_quant.backend(Config(select="all", gemm=gemm))
-        with pytest.warns(fx_quant.FallbackWarning, match="nothing was rewritten"):
-            run = torch.compile(lambda *args: ops.scaled_mm(*args), backend=backend)
-            errors[fast] = error(run(*x, *weight, None, torch.bfloat16, fast), exact)
-    record_property("errors", errors)
-    print(f"M = {m}, gemm = {gemm}: error {errors[True]:.4f} fast, {errors[False]:.4f} exact")
-    assert errors[False] < 0.003 < errors[True]

@@ -140,7 +140,7 @@ def test_fast_accum_reaches_every_kind_of_gemm():
             sources.append(
                 generated_code(one_linear(256, 1024).bfloat16(), x, config=config).launches[1].source
             )
-        exact = "fast_accum=False" if gemm == "auto" else "max_num_imprecise_acc"
+        exact = "fast_accum=False" if gemm == "auto" else "acc += tl.dot("
         assert exact not in sources[0] and exact in sources[1]
 
 
