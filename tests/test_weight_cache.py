@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 import fx_quant
+from fx_quant.graph.effects import can_repeat
 from fx_quant.runtime.cache import entries as weight_cache
 from fx_quant.runtime.cache import prepared
 from tests.support import ALL, EagerBackend, Module, assert_is_fp8, error, everywhere, mlp, rewrite
@@ -163,19 +164,39 @@ def test_a_tied_head_keeps_its_tie_and_one_copy(device, refreshes):
     assert_is_fp8(logits, model.head, embedded)
 
 
-def test_refresh_covers_what_cannot_be_seen():
-    model, other, x = siblings(), siblings(), torch.randn(4, 32)
-    address = model.a.weight.data_ptr()
+def test_a_write_behind_torchs_back_is_followed_on_a_cpu():
+    model, x = siblings(), torch.randn(4, 32)
+    array, address = model.a.weight.detach().numpy(), model.b.weight.data_ptr()
     compiled = torch.compile(model, backend=EagerBackend())
+    assert_follows(lambda _: array.__imul__(-1), model, compiled, x)
+    assert_follows(lambda _: array.__setitem__((31, 31), 50), model, compiled, x)
+    assert_follows(lambda _: ctypes.memset(address, 0, 32 * 16 * 4), model, compiled, x)
 
-    def write_behind_torchs_back(model):
-        ctypes.memset(address, 0, 32 * 16 * 4)
-        stale = compiled(x)
-        fx_quant.refresh(other)
-        assert torch.equal(compiled(x), stale)
-        fx_quant.refresh(model)
 
-    assert_follows(write_behind_torchs_back, model, compiled, x)
+def test_refresh_takes_one_models_weights(refreshes):
+    models, x = [siblings(), siblings()], torch.randn(4, 32)
+    with torch.no_grad():
+        for model in models:
+            torch.compile(model, backend=EagerBackend())(x)
+    each = len(refreshes) // 2
+    fx_quant.refresh(models[0])
+    assert len(refreshes) == 3 * each > 0
+
+
+@pytest.mark.parametrize(
+    ("forward", "expected"),
+    [
+        (lambda m, x: m.a(x).relu_() + torch.arange(32), True),
+        (lambda m, x: nn.functional.scaled_dot_product_attention(*[m.a(x)[None, None]] * 3), True),
+        (lambda m, x: nn.functional.scaled_dot_product_attention(*[m.a(x)[None]] * 3, dropout_p=0.5), False),
+        (lambda m, x: x[0].add_(m.a(x)[0]), False),
+        (lambda m, x: m.a(x) + torch.randn(32), False),
+        (lambda m, x: nn.functional.dropout(m.a(x)), False),
+    ],
+)
+def test_only_a_call_that_leaves_no_trace_may_be_repeated(forward, expected):
+    _, backend = rewrite(Module(forward, a=nn.Linear(32, 32)), torch.randn(4, 32))
+    assert can_repeat(backend.graphs[0]) == expected
 
 
 def test_endless_requantizing_is_pointed_out():

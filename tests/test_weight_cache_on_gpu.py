@@ -1,7 +1,5 @@
 """Updates that only a GPU hides, streams, and CUDA graphs of the user's own."""
 
-import warnings
-
 import pytest
 import torch
 from torch import nn
@@ -70,18 +68,64 @@ def foreach_on_a_flat_buffer(model):
 
 
 @pytest.mark.parametrize("prepare", [replayed_step, functional_adamw, foreach_on_a_flat_buffer])
-def test_a_hidden_update_is_followed_or_noticed_by_the_call_after(prepare):
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_a_hidden_update_is_followed_by_the_next_call(prepare, mode):
     model = siblings().cuda()
     update = torch.no_grad()(prepare(model))
-    compiled, x = warmed(model)
-    update()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        first, second = compiled(x), compiled(x)
-    assert_is_fp8(second, model, x)
-    was_stale = not torch.equal(first, second)
-    assert was_stale == any("previous call used its old values" in str(each.message) for each in caught)
-    update()
+    compiled, x = warmed(model, mode=mode)
+    for calls_between in (0, 0, 30):
+        for _ in range(calls_between):
+            compiled(x)
+        torch.cuda._sleep(50_000_000)
+        update()
+        assert_is_fp8(compiled(x), model, x)
+
+
+def test_a_hidden_update_does_not_make_a_call_act_twice():
+    def forward(m, x, total):
+        return total.add_(m.a(x)), torch.randn(4, device="cuda")
+
+    model, x = Module(forward, a=nn.Linear(32, 32)).cuda(), torch.randn(4, 32, device="cuda")
+    update, compiled = foreach_on_a_flat_buffer(model), torch.compile(model, backend=fx_quant.backend(ALL))
+    draws = []
+    with torch.no_grad():
+        for step in range(5):
+            if step == 4:
+                update()
+            torch.manual_seed(1)
+            total, draw = compiled(x, torch.zeros_like(x))
+            draws.append(draw)
+    assert_is_fp8(total, model.a, x)
+    assert torch.equal(draws[-1], draws[0])
+
+
+def kernels_in(graph):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        graph.replay()
+        torch.cuda.synchronize()
+    return sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profiler.events())
+
+
+def test_a_replay_quantizes_only_what_the_graph_itself_changes():
+    model = siblings().cuda()
+    hidden_update = foreach_on_a_flat_buffer(model)
+    (compiled, x), twin = warmed(model), torch.no_grad()(torch.compile(model))
+
+    def captured(before=lambda: None, inside=lambda: None):
+        graph = torch.cuda.CUDAGraph()
+        before()
+        with torch.cuda.graph(graph):
+            inside()
+            result = compiled(x.clone() * 1)
+        for _ in range(2):
+            graph.replay()
+            assert_is_fp8(result, model, x)
+        return kernels_in(graph)
+
+    plain, weight = captured(), model.a.weight
+    for before in (lambda: twin(x), weight.data_ptr, weight.data.neg_, hidden_update):
+        assert captured(before) == plain
+    assert captured(inside=weight.data.neg_) > plain + 1
     assert_is_fp8(compiled(x), model, x)
 
 

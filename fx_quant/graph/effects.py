@@ -5,12 +5,15 @@ A node counts as harmless only if it is known to be: see behaviour.py.
 
 import bisect
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
-from torch.fx import Graph, Node
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
 
+from fx_quant._base.torch_api.tensors import local_shard, tree_leaves
 from fx_quant.graph.behaviour import behaviour_of, memory_of, written_by
-from fx_quant.graph.nodes import value
+from fx_quant.graph.nodes import arguments, op_name, value
 
 
 class Effects:
@@ -45,6 +48,31 @@ class Effects:
             return False
         memory = memory_of([value(read) for read in reads if isinstance(read, Node)])
         return not any(start < writer < end for each in memory for writer in self._writers.get(each, ()))
+
+
+def can_repeat(gm: GraphModule) -> bool:
+    """Whether a call of the graph leaves no trace but its result: no write, draw, message or saved tensor."""
+    effects = Effects(gm.graph)
+    for node in gm.graph.find_nodes(op="placeholder"):
+        example = value(node)
+        if effects.is_written(node) or (isinstance(example, Tensor) and local_shard(example) is not example):
+            return False
+    results = tree_leaves([*map(value, gm.graph.output_node().all_input_nodes)])
+    return not any(getattr(each, "requires_grad", False) for each in results) and not any(
+        _has_outside_effect(node)
+        for part in gm.modules()
+        if isinstance(part, GraphModule)
+        for node in part.graph.nodes
+    )
+
+
+def _has_outside_effect(node: Node) -> bool:
+    behaviour, name = behaviour_of(node), op_name(node)
+    if behaviour.ops is None:
+        return not name or "rand" in name or name == "normal"
+    if name == "scaled_dot_product_attention":  # Its kernels count as random even with no dropout.
+        return bool(arguments(node, "query", "key", "value", "attn_mask", "dropout_p")[-1])
+    return not replace(behaviour, writes=()).is_pure
 
 
 def are_aliases(first: Node, second: Node) -> bool:

@@ -12,6 +12,7 @@ from fx_quant.model import reporting
 from fx_quant.model.naming import Names
 from fx_quant.model.storage import Storage
 from fx_quant.runtime.cache import entries, watch
+from fx_quant.runtime.cache.on_gpu import Verdict
 from fx_quant.runtime.cache.prepared import Prepared
 from fx_quant.runtime.hoisting import Hoisted
 from fx_quant.runtime.inductor import Compiled
@@ -94,8 +95,8 @@ class Binding:
         """Whether a state dict has brought new calibration, which the plan holds."""
         return any(getattr(reference(), "loads", None) != loads for reference, loads in self._calibrated)
 
-    def inputs(self, args: tuple[Any, ...]) -> list[Any] | None:
-        """What the compiled graph takes, or None if `args` has other weights than this is for."""
+    def inputs(self, args: tuple[Any, ...]) -> tuple[list[Any], Verdict | None] | None:
+        """What the compiled graph and `after_call` take, or None if `args` has other weights."""
         plan, arguments = self.plan, args + self.plan.given
         with entries.lock:
             is_current = self._prepared.is_current(arguments) and not self.is_outdated
@@ -104,10 +105,9 @@ class Binding:
             if not plan.is_entered:  # Not while compiling, where an error would come wrapped.
                 self._ledger.enter(plan.outcome)
                 plan.is_entered = True
-            if not is_current:
-                self._prepared.refresh(arguments)
+            cached, verdict = self._prepared.inputs(arguments, is_current=is_current)
             plan.outcome.run.time = next(reporting.clock)
-            return [*self._prepared.inputs(arguments), *self._kept(args)]
+            return [*cached, *self._kept(args)], verdict
 
-    def after_call(self, args: tuple[Any, ...]) -> None:
-        self._prepared.after_call(args)
+    def after_call(self, args: tuple[Any, ...], verdict: Verdict | None) -> bool:
+        return self._prepared.after_call(args, verdict)

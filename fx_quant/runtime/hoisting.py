@@ -16,7 +16,7 @@ from fx_quant._base.torch_api.tensors import tree_leaves
 from fx_quant.graph import subgraphs
 from fx_quant.graph.behaviour import behaviour_of
 from fx_quant.graph.edits import erase_unused
-from fx_quant.graph.effects import are_aliases
+from fx_quant.graph.effects import are_aliases, can_repeat
 from fx_quant.graph.nodes import named_arguments, value
 from fx_quant.graph.weights import AHEAD, JOINED, ORIGIN, STORED, Weights, needs_gradients
 from fx_quant.ops.table import OPS, is_product
@@ -57,6 +57,7 @@ class Hoisted:
     kept: list[int]
     # The weights that the graph reads and a copy was made from too, such as an embedding tied to a head.
     also_read: list[int]
+    can_repeat: bool  # Whether a call that turns out to have used stale weights can simply be made again.
 
 
 def hoist(gm: GraphModule) -> Hoisted:
@@ -77,7 +78,7 @@ def hoist(gm: GraphModule) -> Hoisted:
     copied, joined = (
         {i for p in preparations if p.joins == kind for i in p.positions} for kind in (False, True)
     )
-    return Hoisted(preparations, kept, sorted(copied & joined.union(kept)))
+    return Hoisted(preparations, kept, sorted(copied & joined.union(kept)), can_repeat(gm))
 
 
 def _preparation(group: tuple[Node, ...]) -> Preparation:

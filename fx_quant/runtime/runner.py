@@ -87,16 +87,22 @@ class GraphRunner:
             self._clean_up = None
             clean_up()
         binding = self._guesses.get(self._key(args))
-        while binding is None or (inputs := binding.inputs(args)) is None:
+        while binding is None or (found := binding.inputs(args)) is None:
             binding = self._find(args)
+        inputs, verdict = found
         if activity.runs is not None:
             activity.runs[binding.plan.outcome.run] = self._is_whole_frame
-        if activity.interception and activity.interception[0] is self._code and self._is_whole_frame:
-            result = activity.interception[1](binding.plan.compiled, inputs)
-        else:
-            result = binding.plan.compiled(*inputs)
-        binding.after_call(args)
-        return result
+        try:
+            if activity.interception and activity.interception[0] is self._code and self._is_whole_frame:
+                result = activity.interception[1](binding.plan.compiled, inputs)
+            else:
+                result = binding.plan.compiled(*inputs)
+        finally:
+            stands = binding.after_call(args, verdict)
+        if stands:
+            return result
+        del found, inputs, result  # While anything holds the stale copies, a refresh cannot reuse them.
+        return self.run(*args)
 
     def _key(self, args: Sequence[Any]) -> int:
         return 0 if self._telling is None else id(args[self._telling])

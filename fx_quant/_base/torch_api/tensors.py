@@ -94,3 +94,11 @@ def borrowed(first: Tensor, shape: tuple[int, ...]) -> Tensor:
         start, first.device, math.prod(shape) * first.itemsize
     )
     return torch.empty(0, dtype=first.dtype, device=first.device).set_(storage).view(shape)
+
+
+def extent(tensor: Tensor) -> tuple[int, int]:
+    """The address of the tensor's first byte, and the number of bytes up to its last."""
+    tensor = local_shard(tensor)
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start = storage_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
+    return start, (last + 1) * tensor.itemsize if tensor.numel() else 0

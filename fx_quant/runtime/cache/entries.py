@@ -32,6 +32,9 @@ class Entry:
         self._holders: list[int] = []
         self._views: list[Callable[[], Tensor | None]] = []
 
+    def has_seen_a_change(self, weights: Sequence[Tensor]) -> bool:
+        return list(map(watch.stamp, weights)) != self._stamps
+
     def update(self, weights: Sequence[Tensor]) -> bool:
         """Refresh it if need be, and say whether the same memory had changed. The caller holds `lock`."""
         stamps = list(map(watch.stamp, weights))
@@ -41,17 +44,20 @@ class Entry:
         self.invalidate()  # If the refresh fails, the next call must try again.
         self._views = list(map(_weak_view, weights))
         self._refresh(weights)
-        # While a CUDA graph is captured, the refresh is only recorded.
-        if not (self.tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()):
-            self.samples = [fingerprints.sample(weight) for weight in weights if weight.is_cuda]
-            if self.samples:
-                self.stream = torch.cuda.current_stream(self.samples[0].device)
-                self.ready = self.stream.record_event()
-            # Taken anew, because the refresh's own reads may have cleared a mark.
-            self._stamps = list(map(watch.stamp, weights))
+        self.samples = [fingerprints.sample(weight) for weight in weights if weight.is_cuda]
+        if self.samples:
+            self.stream = torch.cuda.current_stream(self.samples[0].device)
+            self.ready = self.stream.record_event()
+        # Taken anew, because the refresh's own reads may have cleared a mark.
+        self._stamps = list(map(watch.stamp, weights))
         for weight in weights:
             watch.memory_of(weight).when_freed[self] = Entry.release
         return is_same_memory
+
+    def record_refresh(self, weights: Sequence[Tensor]) -> None:
+        """During a capture: have each replay refresh it."""
+        self._refresh(weights)
+        self.invalidate()
 
     def weights_now(self) -> list[Tensor]:
         """The weights, found without a call to bring them. Empty if one is gone or offloaded."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx_quant._base.torch_api.tensors import local_shard, storage_address
+from fx_quant._base.torch_api.tensors import extent
 
 _RUNS, _RUN_BYTES = 32, 32
 
@@ -20,12 +20,12 @@ def sample(weight: Tensor) -> Tensor:
 
     with torch.cuda.device(weight.device), torch.inference_mode(False):
         taken = torch.empty(_RUNS * _RUN_BYTES, dtype=torch.uint8, device=weight.device)
-        sampling.take[1,](*_extent(weight), taken, _RUNS, _RUN_BYTES)
+        sampling.take[1,](*extent(weight), taken, _RUNS, _RUN_BYTES)
     return taken
 
 
 class Comparison:
-    """Compares weights of one GPU with their samples, in one launch that the host need not wait for."""
+    """Compares weights of one GPU with their samples, in one launch."""
 
     def __init__(self, weights: Sequence[Tensor], samples: Sequence[Tensor]) -> None:
         self.device, self._samples = weights[0].device, samples
@@ -37,7 +37,6 @@ class Comparison:
             # The kernel writes straight to the host's memory.
             self._differs = torch.zeros(len(weights), dtype=torch.int8, device="cpu", pin_memory=True)
         self._flags = self._differs.numpy()
-        self._done = torch.cuda.Event()
         self._launch: Any = None
 
     def start(self, stream: torch.cuda.Stream) -> None:
@@ -53,28 +52,14 @@ class Comparison:
             self._launch = sampling.compare[grid](*arguments)[grid]  # From now on, with no look-up.
         else:
             self._launch(*arguments, stream=stream.cuda_stream)
-        self._done.record(stream)
 
     def changed(self) -> list[int]:
-        """The indices of the weights that differed, once the last comparison has run."""
-        self._done.synchronize()
+        """The indices of the weights that have differed since this was last asked."""
         found = self._flags.nonzero()[0].tolist()
-        self._flags.fill(0)
+        for index in found:
+            self._flags[index] = 0
         return found
-
-    def __del__(self) -> None:
-        # The host's allocator does not know that a kernel may yet write to the flags.
-        if not torch.cuda.is_current_stream_capturing():
-            self._done.synchronize()
 
 
 def rows_for(weights: Sequence[Tensor], samples: Sequence[Tensor]) -> list[tuple[int, int, int]]:
-    return [(*_extent(weight), taken.data_ptr()) for weight, taken in zip(weights, samples, strict=True)]
-
-
-def _extent(weight: Tensor) -> tuple[int, int]:
-    """The address of the weight's first byte, and the number of bytes up to its last."""
-    weight = local_shard(weight)
-    last = sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
-    start = storage_address(weight) + int(weight.storage_offset()) * weight.itemsize
-    return start, (last + 1) * weight.itemsize if weight.numel() else 0
+    return [(*extent(weight), taken.data_ptr()) for weight, taken in zip(weights, samples, strict=True)]

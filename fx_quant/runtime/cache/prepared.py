@@ -4,14 +4,18 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from fx_quant._base.torch_api.tensors import can_read_marked
+from fx_quant._base import cuda_graphs
+from fx_quant._base.torch_api.tensors import can_read_marked, extent
 from fx_quant.model.naming import Slot
 from fx_quant.runtime.cache import entries, joins, watch
-from fx_quant.runtime.cache.on_gpu import GpuChecks
+from fx_quant.runtime.cache.on_gpu import GpuChecks, Verdict
 from fx_quant.runtime.hoisting import Hoisted
 
+# After a call had to be repeated, this many wait first, since such updates tend to recur.
+_WARY_CALLS = 16
 _SUSPICIOUS_REFRESHES = 20
 _REFRESHING = (
     f"a frozen weight was requantized in {_SUSPICIOUS_REFRESHES} calls in a row. Unless it does change that "
@@ -48,7 +52,9 @@ class Prepared:
         self._results: list[list[Tensor]] = []  # An entry empties its list when it lets go of its tensors.
         self._snapshot: watch.Snapshot | None = None
         self._refreshes_in_a_row = 0
-        self._gpu = GpuChecks(announce) if any(args[position].is_cuda for position in self._copied) else None
+        self._calls_to_wait = 0
+        self._can_repeat = hoisted.can_repeat
+        self._gpu = GpuChecks() if any(args[position].is_cuda for position in self._copied) else None
 
     def is_current(self, args: Sequence[Any]) -> bool:
         """Whether `args` has the very weights of the last refresh, with no change that the host can see."""
@@ -57,7 +63,56 @@ class Prepared:
         self._refreshes_in_a_row = 0
         return True
 
-    def refresh(self, args: Sequence[Any]) -> None:
+    def inputs(self, args: Sequence[Any], *, is_current: bool) -> tuple[list[Tensor], Verdict | None]:
+        """The cached inputs. If they come with a verdict, the call must ask it once its work is queued."""
+        if self._gpu is not None and torch.cuda.is_current_stream_capturing():
+            self._prepare_for_capture(args, self._gpu)
+            return self._tensors(), None
+        if not is_current:
+            self._refresh(args)
+        verdict = self._gpu and self._gpu.start()
+        if verdict and (self._calls_to_wait or not self._can_repeat):
+            self._calls_to_wait = max(self._calls_to_wait - 1, 0)
+            self._settle(args, verdict)
+            verdict = None
+        return self._tensors(), verdict
+
+    def after_call(self, args: Sequence[Any], verdict: Verdict | None) -> bool:
+        """Whether the call's result stands. The caller does not hold the lock, since this may wait."""
+        for position in self._also_read:
+            watch.forgive_read(args[position])
+        if verdict is None or verdict():
+            return True
+        self._calls_to_wait = _WARY_CALLS
+        return False
+
+    def _tensors(self) -> list[Tensor]:
+        return list(itertools.chain.from_iterable(self._results))
+
+    def _settle(self, args: Sequence[Any], verdict: Verdict) -> None:
+        if not verdict():
+            self._calls_to_wait = _WARY_CALLS
+            self._refresh(args)
+
+    def _prepare_for_capture(self, args: Sequence[Any], gpu: GpuChecks) -> None:
+        """Refresh now what has changed, and in each replay only what the graph itself may have written."""
+        sources = {entry: [args[i] for i in positions] for entry, positions in self._steps if entry}
+        suspects = [entry for entry, weights in sources.items() if entry.has_seen_a_change(weights)]
+        addresses = cuda_graphs.captured_addresses() if suspects else set()
+        with cuda_graphs.beside_capture():
+            self._refresh(args)
+            self._settle(args, gpu.start())
+        for entry in sources:
+            entry.is_captured = True
+        for entry in suspects:
+            spans = list(map(extent, sources[entry]))
+            if addresses is None or any(0 <= at - start < size for at in addresses for start, size in spans):
+                with cuda_graphs.beside_capture():
+                    for weight in sources[entry]:
+                        watch.unmark(weight)
+                entry.record_refresh(sources[entry])
+
+    def _refresh(self, args: Sequence[Any]) -> None:
         self._snapshot = None
         for position in self._also_read:
             if not can_read_marked(args[position]):
@@ -72,13 +127,3 @@ class Prepared:
         self._refreshes_in_a_row = self._refreshes_in_a_row + 1 if any(changed) else 0
         if self._refreshes_in_a_row == _SUSPICIOUS_REFRESHES:
             self._announce(_REFRESHING)
-
-    def inputs(self, args: Sequence[Any]) -> list[Tensor]:
-        if self._gpu is not None and self._gpu.find_changes():
-            self.refresh(args)
-            self._gpu.find_changes()
-        return list(itertools.chain.from_iterable(self._results))
-
-    def after_call(self, args: Sequence[Any]) -> None:
-        for position in self._also_read:
-            watch.forgive_read(args[position])

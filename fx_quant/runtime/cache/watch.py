@@ -3,9 +3,8 @@
 - The version counter sees ordinary in-place ops, but not those on `.data`.
 - A storage's copy-on-write mark serves as a dirty bit: most writes clear it, with no copy.
 - Fused CUDA optimizers slip past both, so a hook counts their steps.
-- Mapped and shared memory cannot be marked. On a CPU its checksum stands in.
 
-fingerprints.py catches what these miss on a GPU.
+What these miss, a checksum catches on a CPU, and fingerprints.py on a GPU.
 """
 
 import ctypes
@@ -22,6 +21,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fx_quant._base.torch_api.tensors import (
+    extent,
     is_marked,
     local_shard,
     read_version,
@@ -34,7 +34,6 @@ from fx_quant._base.torch_api.tensors import (
 @dataclass
 class _Counts:
     changes: int = 0  # That anyone has noticed, in any weight.
-    optimizer_steps: int = 0
 
 
 counts = _Counts()
@@ -72,13 +71,11 @@ def memory_of(weight: Tensor) -> Memory:
 
 def stamp(weight: Tensor) -> tuple[Any, ...]:
     """A value that stays equal for as long as `weight` is not seen to change. It starts with its `Memory`."""
-    memory, weight, content = memory_of(weight), local_shard(weight), None
-    if not is_marked(weight):
-        if memory.is_markable:
-            memory.count_write()
-            memory.is_markable = try_to_mark(weight)
-        if weight.is_cpu and not memory.is_markable:
-            content = checksum(weight)
+    memory, weight = memory_of(weight), local_shard(weight)
+    if memory.is_markable and not is_marked(weight):
+        memory.count_write()
+        memory.is_markable = try_to_mark(weight)
+    content = checksum(weight) if weight.is_cpu else None
     layout = weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
     return memory, memory.writes, version_of(weight), content, layout
 
@@ -101,8 +98,8 @@ class Snapshot:
             [i for i in copied if shards[i].nbytes != shards[i].untyped_storage().nbytes()]
         )
         self._versioned = picker([position for position in copied if not shards[position].is_inference()])
-        needs_checksums = any(shards[i].is_cpu and not is_marked(shards[i]) for i in copied)
-        self._state = None if needs_checksums else self._state_of(args)
+        self._on_cpu = picker([position for position in copied if shards[position].is_cpu])
+        self._state = self._state_of(args)
 
     def holds(self, args: Sequence[Any]) -> bool:
         try:
@@ -120,6 +117,7 @@ class Snapshot:
             list(map(Tensor.storage_offset, self._in_buffers(args))),
             list(map(read_version, self._versioned(args))),
             list(map(is_marked, self._copied(args))),
+            list(map(checksum, self._on_cpu(args))),
         )
 
 
@@ -136,10 +134,15 @@ def forgive_read(weight: Tensor) -> None:
         try_to_mark(local_shard(weight))
 
 
+def unmark(weight: Tensor) -> None:
+    """For a capture that will read `weight`, which newer versions of torch refuse while it is marked."""
+    local_shard(weight).data_ptr()
+
+
 def checksum(weight: Tensor) -> int:
-    """A checksum of a CPU tensor's content."""
-    dense = weight.detach().contiguous()
-    return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
+    """Of the memory that a CPU tensor spans."""
+    start, length = extent(weight)
+    return zlib.crc32((ctypes.c_char * length).from_address(start))
 
 
 @functools.cache
@@ -150,7 +153,6 @@ def _watch_optimizers() -> None:
 def _count_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_compiling():
         return  # A compiled step clears the mark like any other kernel.
-    counts.optimizer_steps += 1
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             local = local_shard(parameter)
