@@ -12,7 +12,7 @@ from torch._inductor.utils import fresh_cache
 import fx_quant
 from fx_quant import Config, Product, Recipe, Spec
 from fx_quant.runtime import sources
-from tests.support import ALL, assert_is_fp8, mlp, rewritten
+from tests.support import ALL, EagerBackend, assert_is_fp8, mlp, rewritten
 
 
 def test_importing_and_compiling_change_no_setting(request):
@@ -120,3 +120,12 @@ def test_the_cache_key_covers_every_source_file(request):
     files = {file.resolve() for folder in folders for file in folder.rglob("*") if file.is_file()}
     expected = {file for file in files if file.suffix not in ("", ".pyc", ".typed")}
     assert len(expected) > 80 and set(sources.package_files()) == expected
+
+
+def test_a_hook_that_is_added_after_the_first_call_runs():
+    model, x = mlp(), torch.randn(4, 32)
+    compiled = torch.no_grad()(torch.compile(model, backend=EagerBackend()))
+    plain = compiled(x)
+    with model.down.register_forward_hook(lambda module, inputs, output: -output):
+        assert torch.equal(compiled(x), -plain)
+    assert torch.equal(compiled(x), plain)

@@ -4,6 +4,7 @@ import copy
 import gc
 import logging
 import random
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -285,6 +286,52 @@ def test_a_conversation_in_the_callers_cache(llama, caplog, family, kind):
     assert_same(fast(model, caplog, **inputs, **WITH_OUTPUTS, max_new_tokens=2), expected)
 
 
+def test_the_callers_cache_is_whole_when_the_stream_ends(llama, caplog):
+    cache, streamer = DynamicCache(), Streamer()
+    streamer.end = lambda: streamer.seen.append(cache.get_seq_length())
+    tokens = fast(
+        llama, caplog, **prompt(llama, 1), max_new_tokens=5, past_key_values=cache, streamer=streamer
+    )
+    assert streamer.seen[-1] == cache.get_seq_length() == tokens.shape[1] - 1
+
+
+@pytest.mark.parametrize("culprit", ["logits_processor", "stopping_criteria", "streamer"])
+def test_an_interrupt_leaves_the_callers_cache_as_the_own_loop_does(llama, caplog, culprit):
+    inputs, caches = prompt(llama, 1) | {"max_new_tokens": 8, "min_new_tokens": 8}, []
+    for run in (lambda **given: fast(llama, caplog, **given), lambda **given: own_loop(llama, **given)):
+        calls, streamer = [], Streamer()
+
+        def interrupt(ids, scores=None, calls=calls):
+            calls.append(1)
+            if len(calls) == 4:
+                raise KeyboardInterrupt
+            return scores if culprit == "logits_processor" else torch.zeros(1, device=ids.device).bool()
+
+        streamer.put = interrupt
+        caches.append(DynamicCache())
+        with pytest.raises(KeyboardInterrupt):
+            run(
+                **inputs,
+                past_key_values=caches[-1],
+                **{culprit: streamer if culprit == "streamer" else [interrupt]},
+            )
+    ours, theirs = (cache.layers[0].keys for cache in caches)
+    assert ours.shape == theirs.shape and error(ours[:, :, :10], theirs[:, :, :10]) < 0.005
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "qwen2", "phi", "mistral"])
+def test_a_window_means_what_it_does_to_the_stock_model(family):
+    model = tiny_lm(family, num_hidden_layers=1, num_key_value_heads=2, initializer_range=0.2, use_cache=True)
+    model.config.sliding_window = 4
+    inputs = prompt(model, 1) | WITH_OUTPUTS | {"max_new_tokens": 3}
+    with fake_quantized():
+        expected = model.generate(**inputs)
+    fx_quant.compile(model, ALL)
+    assert_same(model.generate(**inputs), expected)
+    assert fx_quant.report(model).coverage == 1
+
+
 def test_the_cache_grows_and_is_reused(llama, caplog, monkeypatch):
     monkeypatch.setattr(decoder, "_HEADROOM", 3)
     monkeypatch.setattr(decoder, "_SHORTEST_CACHE", 8)
@@ -327,10 +374,35 @@ def test_an_update_between_requests_is_followed(llama, caplog):
     for update in (
         lambda: layer.weight.data.neg_(),
         lambda: setattr(layer.weight, "data", -layer.weight.data),
+        *[lambda: torch._foreach_copy_([layer.weight.data], [-layer.weight.data])] * 2,
     ):
         update()
         after, _ = assert_like_the_own_loop(llama, caplog, **inputs)
     assert torch.equal(after.sequences, before)
+
+
+@pytest.mark.gpu
+def test_another_thread_may_use_the_gpu_during_a_capture(caplog):
+    model, done = compiled(device="cuda", num_hidden_layers=3), threading.Event()
+    fast(model, caplog, **prompt(model), max_new_tokens=3)
+
+    def keep_busy():
+        while not done.is_set():
+            torch.randn(1000, device="cuda").sum().item()
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(keep_busy)
+        try:
+            requests = [prompt(model, batch) | {"max_new_tokens": 4} for batch in range(4, 24)]
+            replies = [fast(model, caplog, **each) for each in requests]
+        finally:
+            done.set()
+        other.result()
+    assert all(
+        torch.equal(fast(model, caplog, **each), reply) for each, reply in zip(requests, replies, strict=True)
+    )
 
 
 def test_several_threads(llama, caplog):
@@ -365,15 +437,20 @@ def test_what_is_not_covered_runs_quantized_and_is_logged(llama, caplog, options
 
 
 @pytest.mark.slow
-def test_a_hook_runs_at_every_step(device):
-    model, calls = compiled(device=device, num_hidden_layers=1), torch.zeros((), device=device)
-    model.generate(**prompt(model), max_new_tokens=1)
-    seen = []
-    model.model.norm.register_forward_hook(lambda *args: (seen.append(args[2]), calls.add_(1), None)[-1])
-    with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
-        torch.compiler.reset()
-        model.generate(**prompt(model), max_new_tokens=5)
-    assert calls == len(seen) == 5
+@pytest.mark.parametrize("earlier", [None, {}, {"disable_compile": True}], ids=["first", "fast", "own loop"])
+def test_a_hook_sees_the_callers_tokens_and_no_others(device, earlier):
+    model, seen = compiled(device=device, num_hidden_layers=1), torch.zeros((), device=device)
+
+    def add_up(module, ids):
+        seen.add_(ids[0].sum())
+
+    inputs = prompt(model) | {"max_new_tokens": 3, "min_new_tokens": 3}
+    if earlier is not None:
+        model.generate(**inputs, **earlier)
+    with model.model.embed_tokens.register_forward_pre_hook(add_up):
+        tokens = model.generate(**inputs)
+    model.generate(**inputs)
+    assert seen == tokens[:, :-1].sum() and fx_quant.report(model).coverage == 1
 
 
 @pytest.mark.slow

@@ -61,6 +61,7 @@ class Backend:
         options: dict[str, Any] | None = None,
     ) -> inductor.Compiled:
         self._expose_work()
+        dynamo.guard_on_hooks()
         options = dict(options or {})
         in_pieces = options.pop(IN_PIECES, False)
         flags = {TEMPLATES_ONLY: self.config.gemm == "triton", STARTS_EARLY: options.pop(STARTS_EARLY, False)}

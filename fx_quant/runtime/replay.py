@@ -1,8 +1,8 @@
 """CUDA graphs of a compiled function whose tensors stay where they are from call to call."""
 
 import logging
-import threading
-from collections import OrderedDict
+import weakref
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fx_quant._base.cuda_graphs import Recorder
 from fx_quant._base.torch_api.tensors import storage_address
 from fx_quant.runtime.inductor import Compiled
 from fx_quant.runtime.runner import activity
 
 log = logging.getLogger("fx_quant")
 
-# Held while capturing, and while drawing random numbers, which a capture in another thread would refuse.
-lock = threading.RLock()
-
 _MOST_GRAPHS = 32
+# cuBLAS keeps a workspace for each stream for good, so recorders are used again instead of being dropped.
+_spare: dict[torch.device, list[Recorder]] = defaultdict(list)
 
 
 class Replays:
@@ -27,8 +27,7 @@ class Replays:
 
     def __init__(self) -> None:
         self._graphs: OrderedDict[object, tuple[Any, Any]] = OrderedDict()
-        self._pool: Any = None
-        self._stream: torch.cuda.Stream | None = None
+        self._recorder: Recorder | None = None
 
     def start(self, call: Callable[[], Any], code: CodeType) -> tuple[Any, Callable[[], Any]]:
         """The result of `call`, and a function that repeats it for as long as no weight or setting changes.
@@ -48,11 +47,11 @@ class Replays:
             )
             if key in self._graphs:
                 self._graphs.move_to_end(key)
-                graph, outputs = self._graphs[key]
-                if graph is None:
+                replay, outputs = self._graphs[key]
+                if replay is None:
                     outputs = compiled(*inputs)
                 else:
-                    graph.replay()
+                    replay()
             else:
                 outputs = compiled(
                     *inputs
@@ -73,8 +72,8 @@ class Replays:
             return result, call
 
         def repeat() -> Any:
-            graph, outputs, _ = found[0]
-            graph.replay()
+            replay, outputs, _ = found[0]
+            replay()
             return outputs[0]
 
         return result, repeat
@@ -92,18 +91,11 @@ class Replays:
         devices = {each.device for each in inputs if isinstance(each, Tensor)}
         if len(devices) != 1:
             raise RuntimeError(f"its tensors are on {len(devices)} devices")
-        device, graph = devices.pop(), torch.cuda.CUDAGraph()
-        # cuBLAS keeps a workspace for each stream, which Inductor's own CUDA graphs free at any time. On
-        # a stream that has done no eager work, it is made in the capture, and lives as long as our pool.
-        self._stream = self._stream or torch.cuda.Stream(device, priority=-1)
-        # `torch.cuda.graph` would wait for the GPU and empty the allocator's cache.
-        with lock, torch.cuda.device(device), torch.cuda.stream(self._stream):
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                outputs = compiled(*inputs)
-            finally:
-                graph.capture_end()
-        self._pool = graph.pool()
+        if self._recorder is None:
+            spare = _spare[device := devices.pop()]
+            self._recorder = spare.pop() if spare else Recorder(device)
+            weakref.finalize(self, spare.append, self._recorder)
+        replay, outputs = self._recorder.capture(lambda: compiled(*inputs))
         if len(outputs) != 1:
             raise RuntimeError("it changes Python objects, which a replay would not do")
-        return graph, outputs
+        return replay, outputs

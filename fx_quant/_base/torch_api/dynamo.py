@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch.fx import GraphModule, Node
@@ -80,6 +81,16 @@ def trace_again() -> NoReturn:
     for tracer in frames_being_traced():
         tracer.speculation_log.clear()
     raise torch._dynamo.exc.TensorifyScalarRestartAnalysis
+
+
+def guard_on_hooks() -> None:
+    """From a backend: have Dynamo trace again when a module gains a hook, which it would otherwise ignore."""
+    tables = ("._forward_hooks", "._forward_pre_hooks")
+    tables += ("._backward_hooks", "._backward_pre_hooks") if torch.is_grad_enabled() else ()
+    for tracer in frames_being_traced():
+        for guard in list(tracer.output.guards):
+            if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT and guard.name.endswith(tables):
+                install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
 def is_last_allowed_compile(code: CodeType) -> bool:

@@ -4,7 +4,6 @@ The batch size and all lengths are symbolic, so a few graphs serve every request
 """
 
 import inspect
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +15,6 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.inductor import start_compile_workers
-from fx_quant._base.torch_api.modules import has_forward_hooks
 from fx_quant.integrations.transformers import kv_cache, private
 from fx_quant.integrations.transformers.kv_cache import Arena, LayerShape, Pair
 from fx_quant.integrations.transformers.request import NotCovered, Request
@@ -24,8 +22,6 @@ from fx_quant.lowering.template import STARTS_EARLY
 from fx_quant.runtime import replay
 from fx_quant.runtime.backend import IN_PIECES
 from fx_quant.runtime.in_place import compiler_of, plain_forward
-
-log = logging.getLogger("fx_quant")
 
 _SHORTEST_CACHE = 256
 # A request's cache has room for this many new tokens at first, and grows if it needs more.
@@ -105,6 +101,7 @@ class Decoder:
         self._model, self._request = model, request
         self._repeat: Callable[[], Tensor] | None = None
         self._length = request.past + request.tokens.shape[1]  # Of what the cache holds.
+        self._accepted = self._length  # Of that, what transformers' loop would have got to by now.
         self._longest = self._length + most_new_tokens - 1
         with torch.inference_mode(False):
             self._state = state = self._allocate()
@@ -133,22 +130,17 @@ class Decoder:
         if self._repeat is not None:
             return self._repeat()
         call, code = self._call(self._state, is_cross_filled=bool(self._cross_shapes))
-        if not tokens.is_cuda:
-            self._repeat = call
-        elif any(map(has_forward_hooks, self._model.modules())):
-            log.info("The model has forward hooks, which a CUDA graph would skip, so it runs without one.")
-            self._repeat = call
-        else:
-            logits, self._repeat = self._replays.start(call, code)
-            return logits
-        return call()
+        logits, self._repeat = self._replays.start(call, code) if tokens.is_cuda else (call(), call)
+        return logits
 
-    def fill_cache(self, generated: int) -> None:
+    def accept_step(self) -> None:
+        """The last step was wanted. One that ran ahead of the request's end is not."""
+        self._accepted = self._length
+
+    def fill_cache(self) -> None:
         """Give the request's own cache what transformers' loop would have put there."""
         request, (own, cross) = self._request, kv_cache.halves(self._request.cache)
-        kv_cache.copy_out(
-            own, self._state.pairs, request.past, request.past + request.tokens.shape[1] + generated - 1
-        )
+        kv_cache.copy_out(own, self._state.pairs, request.past, self._accepted)
         if cross is not None and not self._had_cross:
             kv_cache.copy_out(cross, self._state.cross, 0, self._state.cross[0][0].shape[2])
             request.cache.is_updated.update(dict.fromkeys(range(len(self._state.cross)), True))

@@ -53,10 +53,14 @@ def members(plain: Any) -> dict[str, Any]:
         with _using(decoder, model):
             most = (stopping_criteria.max_length or generation_config.max_length) - input_ids.shape[1]
             logits = decoder.prefill(model, request, most)
-            with private.decoding_settings(model):
-                found = sampling.sample(decoder, logits, input_ids, *rules, streamer)
-            if generation_config.return_dict_in_generate or private.is_the_callers(request.cache):
-                decoder.fill_cache(found.sequences.shape[1] - input_ids.shape[1])
+            try:
+                with private.decoding_settings(model):
+                    found = sampling.sample(decoder, logits, input_ids, *rules, streamer)
+            finally:
+                if generation_config.return_dict_in_generate or private.is_the_callers(request.cache):
+                    decoder.fill_cache()
+        if streamer is not None:  # Last, because its reader may start the next request at once.
+            streamer.end()
         if not generation_config.return_dict_in_generate:
             return found.sequences
         output = (

@@ -1,11 +1,13 @@
 """One call of `generate()`, and whether the fast path covers it."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 from transformers import DynamicCache, GenerationMixin, StaticCache
 
+from fx_quant._base.torch_api.modules import has_forward_hooks
 from fx_quant.integrations.transformers import kv_cache, private
 from fx_quant.runtime.in_place import compiler_of
 
@@ -17,6 +19,10 @@ _KNOWN_ARGUMENTS = {
     "encoder_outputs",
 }
 _KNOWN_ARGUMENTS |= {"use_cache", "logits_to_keep", "tokenizer"}  # The last is for stop strings.
+_WINDOWS = {
+    "sliding_window": "create_sliding_window_causal_mask",
+    "attention_chunk_size": "create_chunked_causal_mask",
+}
 _WHISPER = "WhisperForConditionalGeneration"  # It takes positions from the mask.
 
 
@@ -58,6 +64,7 @@ def request_of(model: Any, plain: type, input_ids: Tensor, config: Any, argument
     _require(given.get("logits_to_keep", 1) == 1, "logits_to_keep is not 1")
     cache = given[private.CACHE]
     _check_cache(cache, config.max_length)
+    _check_windows(model, cache, config.max_length)
 
     past, mask = (
         int(cache.get_seq_length()),
@@ -111,6 +118,8 @@ def _check_model(model: Any, plain: type) -> None:
             f"the model has its own {name}",
         )
     _require("forward" not in vars(model), "a tool has wrapped the model's forward")
+    # A CUDA graph would skip them, and they would see work that the caller did not ask for.
+    _require(not any(map(has_forward_hooks, model.modules())), "the model has forward hooks")
     devices = {each.device for each in (*model.parameters(), *model.buffers())}
     _require(
         len(devices) == 1 and model.device.type in ("cpu", "cuda"), "the model is offloaded or spans devices"
@@ -151,6 +160,15 @@ def _check_cache(cache: Any, max_length: int) -> None:
     _require(
         all(length < 0 or length >= max_length - 1 for length in full), "its static cache may be too short"
     )
+
+
+def _check_windows(model: Any, cache: Any, max_length: int) -> None:
+    """The fast path leaves windows to the mask. A config may have one that the model's masks ignore."""
+    config = model.config.get_text_config(decoder=True)
+    for setting, mask in _WINDOWS.items():
+        if (window := getattr(config, setting, None)) and window < max_length + int(cache.get_seq_length()):
+            sources = {sys.modules.get(type(module).__module__) for module in model.modules()}
+            _require(any(hasattr(each, mask) for each in sources), f"its masks ignore its {setting}")
 
 
 def _require(condition: object, reason: str) -> None:

@@ -10,7 +10,6 @@ from transformers import EosTokenCriteria, MaxLengthCriteria
 
 from fx_quant.integrations.transformers import private
 from fx_quant.integrations.transformers.decoder import Decoder
-from fx_quant.runtime import replay
 
 
 @dataclass
@@ -61,16 +60,12 @@ def sample(
             break
         if not runs_ahead:
             logits = decoder.step(found.sequences[:, -1:])
-    if streamer is not None:
-        streamer.end()
+        decoder.accept_step()
     return found
 
 
 def _choose(scores: Tensor, at_random: bool) -> Tensor:
-    if not at_random:
-        return _argmax(scores)
-    with replay.lock:
-        return torch.multinomial(scores.softmax(-1), 1)
+    return torch.multinomial(scores.softmax(-1), 1) if at_random else _argmax(scores)
 
 
 def _argmax(scores: Tensor) -> Tensor:
