@@ -171,3 +171,10 @@ def test_many_rules_are_each_compiled_once_and_few_get_a_search_for_near_names()
     ):
         fx_quant.compress(nn.Sequential(*(nn.Linear(16, 16) for _ in range(4))), config)
     assert compiles.call_count < 100 and searches.call_count <= 10 and len(complaints) == 1000
+
+
+def test_a_pattern_full_of_brackets_is_refused_at_once():
+    for pattern in ("[" * 60_000, "[!" * 30_000, "re:" + "[0-\uffff]" * 8000):
+        with pytest.raises(ValueError, match=r"too many '\['"):
+            Rule(pattern, None)
+    assert Rule("layers.[0-3].[", None).matches("layers.2.[")

@@ -21,6 +21,8 @@ _REGEX_PREFIX = "re:"
 # The least count of a repeated group or backreference. Either can match nothing, at a cost for each repeat.
 _GROUP_REPEATS = re.compile(r"(?:\)|\\\d+)\s*\{(\d+)")
 _MOST_REPEATS = 100_000
+# A pattern's length times its number of '['. Each is slow to compile, and may be followed to the end.
+_MOST_SCANNED = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,8 @@ class Rule:
             self.matches("")
         except (re.error, ValueError, OverflowError, RecursionError) as error:
             shown = repr(self.pattern) if len(self.pattern) < 200 else reprlib.repr(self.pattern)
-            raise ValueError(
-                f"Rule.pattern {shown} is no regular expression that can be used: {error}."
-            ) from None
+            kind = "regular expression" if self.pattern.startswith(_REGEX_PREFIX) else "glob"
+            raise ValueError(f"Rule.pattern {shown} is no {kind} that can be used: {error}.") from None
         object.__setattr__(self, "recipe", resolve_recipe(self.recipe, "Rule.recipe"))
 
     def matches(self, name: str) -> bool:
@@ -50,6 +51,8 @@ class Rule:
     @functools.cached_property
     def _compiled(self) -> re.Pattern[str]:
         """Kept here: with more rules than `re` caches, each match would compile its pattern again."""
+        if self.pattern.count("[") * len(self.pattern) > _MOST_SCANNED:
+            raise OverflowError("it has too many '[' for its length")
         if not self.pattern.startswith(_REGEX_PREFIX):
             return re.compile(fnmatch.translate(self.pattern))
         repeats = 1
