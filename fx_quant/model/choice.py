@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fx_quant._base import checks
 from fx_quant.config import Config, Rule
 from fx_quant.config.calibration import STATISTICS, Calibration
-from fx_quant.model.naming import ATTENTION, Owner
+from fx_quant.model.naming import ATTENTION, TOWER, Owner
 from fx_quant.recipes import Recipe
 from fx_quant.recipes.tables import resolve_recipe
 
@@ -32,7 +32,8 @@ def choose(config: Config, owner: Owner) -> Choice:
     if recipe is None:
         return Choice(None, f"the rule {rule.pattern!r} says so" if rule else "no rule names it", rule)
     if is_optional and owner.role:
-        return Choice(None, f"it is {owner.role}, where FP8 costs much accuracy")
+        why = "which servers expect unquantized" if owner.role == TOWER else "where FP8 costs much accuracy"
+        return Choice(None, f"it is {owner.role}, {why}")
     return Choice(recipe, "", rule, is_optional)
 
 

@@ -57,6 +57,22 @@ class Library:
         """The reason that the module's own weights cannot reach a graph, as the module is set up now."""
         return None
 
+    def roles(self, module: nn.Module) -> dict[str, str]:
+        """The submodules that `select="auto"` leaves alone for what they are part of, by relative name."""
+        return {}
+
+    def is_whole_model(self, module: nn.Module) -> bool:
+        """Whether the module's layers are named as they would be with nothing around it."""
+        return False
+
+    def saves_without_scales(self, module: nn.Module) -> bool:
+        """Whether the library's own `save_pretrained` would write the module's state dict as its weights."""
+        return False
+
+    def trains_copies(self, module: nn.Module) -> bool:
+        """Whether the module's `update` copies a layer, to train it in the original's place."""
+        return False
+
     def after_compress(self, module: nn.Module) -> None:
         """Called for each module of a model that has been compressed or loaded."""
 

@@ -22,7 +22,8 @@ from fx_quant._base.torch_api.modules import (
 from fx_quant.model.libraries import library_of, was_considered
 from fx_quant.model.storage import Storage, storages_of
 
-HEAD, ROUTER = "an output head", "a MoE router"
+# What `select="auto"` leaves alone.
+HEAD, ROUTER, TOWER, POOLED = "an output head", "a MoE router", "in a tower or projector", "after the pooling"
 ATTENTION = "attention"  # It stands where a weight's attribute does, in the name of a module's attention.
 
 # Wrappers put these in a name, though the user's model has no such module.
@@ -38,6 +39,8 @@ _HEAD_NAMES = {
     "qa_outputs",
     "score",
 }
+# In a library's model, these may also be several layers that see one row of each sequence.
+_DEEP_HEAD_NAMES = {"classification_head", "classifier", "pre_classifier", "score"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Owner:
 
     name: str
     attribute: str = "weight"
-    role: str | None = None  # HEAD or ROUTER
+    role: str | None = None
     is_linear: bool = True  # As far as the module's type tells, before it has run.
     is_gathered: bool = False  # FSDP fills the weight for each call, and frees it afterwards.
     is_compressed: bool = False
@@ -54,7 +57,7 @@ class Owner:
 
     @property
     def is_adapter(self) -> bool:
-        return any(part.startswith("lora_") for part in self.name.split("."))
+        return any(part.startswith(("lora_", "modules_to_save")) for part in self.name.split("."))
 
     @property
     def parameter(self) -> str:
@@ -93,12 +96,13 @@ class Names:
             id(own_parameters(m).get("weight")) for m in modules.values() if isinstance(m, nn.Embedding)
         }
         considered = {name for name, module in modules.items() if was_considered(module)}
+        role_of = _Roles(modules)
         for path, module in modules.items():
             name, _, parametrized = f".{path}".partition(".parametrizations.")
             name = name.removeprefix(".")
             is_late = bool(considered) and name not in considered and not considered.isdisjoint(_above(name))
             for attribute, storage in storages_of(module).items():
-                owner = Owner(name, attribute, _role(name, modules), is_compressed=True)
+                owner = Owner(name, attribute, role_of(name), is_compressed=True)
                 for part in ("data", "scale"):
                     self._owners[id(getattr(storage, part))].append(owner)
                     self.slots.setdefault(id(getattr(storage, part)), Slot(storage, part))
@@ -107,7 +111,7 @@ class Names:
             for attribute, tensor in [*own_parameters(module).items(), *own_buffers(module).items()]:
                 if tensor is None:
                     continue
-                role = HEAD if id(tensor) in tables else _role(name, modules)
+                role = HEAD if id(tensor) in tables else role_of(name)
                 traits = _is_linear(modules[name], attribute, tensor), is_fsdp_managed(module)
                 owner = Owner(name, parametrized or attribute, role, *traits, is_late=is_late)
                 self._owners[id(tensor)].append(owner)
@@ -232,13 +236,36 @@ def _is_conv1d(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D"  # Hugging Face's name for a linear with a transposed weight.
 
 
-def _role(name: str, modules: dict[str, nn.Module]) -> str | None:
-    parts = name.removesuffix(".base_layer").split(".")
-    if parts[-1] in _HEAD_NAMES and not any(part.isdigit() for part in parts):
-        return HEAD
-    if "router" in parts:
-        return ROUTER
-    for depth, part in enumerate(parts):
-        if part.endswith("gate") and ".".join([*parts[:depth], "experts"]) in modules:
+class _Roles:
+    """Finds a layer's role from its name."""
+
+    def __init__(self, modules: dict[str, nn.Module]) -> None:
+        self._modules = modules
+        self._models: set[str] = set()
+        self._given: dict[str, str] = {}
+        for name, module in modules.items():
+            library = library_of(type(module))
+            self._models |= {name} if library.is_whole_model(module) else set()
+            self._given |= {
+                f"{name}.{part}".lstrip("."): role for part, role in library.roles(module).items()
+            }
+
+    def __call__(self, name: str) -> str | None:
+        name = name.removesuffix(".base_layer")
+        parts, around = name.split("."), [*_above(name), name]
+        if self._is_head(name, around):
+            return HEAD
+        if "router" in parts:
             return ROUTER
-    return None
+        for depth, part in enumerate(parts):
+            if part.endswith("gate") and ".".join([*parts[:depth], "experts"]) in self._modules:
+                return ROUTER
+        return next((self._given[each] for each in around if each in self._given), None)
+
+    def _is_head(self, name: str, around: list[str]) -> bool:
+        """An index above the model that holds the layer, as in a `Sequential`, is not that of a block."""
+        model = max(self._models.intersection(around), key=len, default=None)
+        parts = name.removeprefix(model or "").lstrip(".").split(".")
+        outer = list(itertools.takewhile(lambda part: not part.isdigit(), parts))
+        is_deep = model is not None and not _DEEP_HEAD_NAMES.isdisjoint(outer)
+        return is_deep or (outer == parts and parts[-1] in _HEAD_NAMES)
