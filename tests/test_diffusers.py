@@ -186,6 +186,17 @@ def test_leaves_on_disk_whose_memory_is_uninitialized_between_calls(tmp_path):
     assert torch.equal(gradient(), expected) and torch.equal(rewrite(model, x, config=None)[0], quantized)
 
 
+def test_weights_that_are_offloaded_to_a_disk_are_never_read_as_garbage(tmp_path):
+    plain, small = nn.Sequential(nn.Linear(32, 16)), compress(nn.Sequential(nn.Linear(32, 16)))
+    for name, model in {"plain": plain, "small": small}.items():
+        diffusers.hooks.apply_group_offloading(
+            model, "cpu", offload_type="leaf_level", offload_to_disk_path=str(tmp_path / name)
+        )
+    for attempt in (lambda: compress(plain), lambda: fx_quant.save(small, tmp_path / "saved")):
+        with pytest.raises(ValueError, match="offloaded to a disk"):
+            attempt()
+
+
 @pytest.mark.slow
 def test_projections_that_are_fused_after_compressing():
     model, backend = compress(tiny_flux()), EagerBackend(None)

@@ -47,6 +47,7 @@ class Checkpoint:
             raise ValueError(
                 "This command feeds text, and a diffusion model takes latents. Use the Python API."
             )
+        self.source.check_has_no_codes()
         options = self._options | {"dtype": dtype, "trust_remote_code": False, "output_loading_info": True}
         return self._whole(*self._kind.from_pretrained(self.source.name, **options)).to(device)
 

@@ -77,6 +77,7 @@ class Plan:
         self._is_loading = is_loading
         self._jobs: dict[int, Job] = {}
         layers: dict[str, Layer] = {}
+        libraries.check_holds_values(model)
         names = Names(model)
         linears = [(owner, weight) for owner, weight in names.matrices if owner.is_linear]
         families: dict[tuple[str, int], list[int]] = defaultdict(list)

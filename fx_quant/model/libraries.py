@@ -1,13 +1,16 @@
 """What a model's library needs beyond plain torch. `fx_quant.integrations` fills this in for each."""
 
 import functools
+import gc
 import pkgutil
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fx_quant._base.torch_api.modules import children_so_far
 from fx_quant.model import encoder_layers
 
 Table = dict[str, Any]
@@ -20,6 +23,8 @@ _CONSIDERED, _WANTS_ATTENTION = "_fx_quant_considered", "_fx_quant_wants_8bit_at
 # By the package that a model's class comes from.
 _INTEGRATIONS = dict.fromkeys(["transformers", "peft"], "fx_quant.integrations.transformers:LIBRARY")
 _INTEGRATIONS["diffusers"] = "fx_quant.integrations.diffusers:LIBRARY"
+_INTEGRATIONS["sentence_transformers"] = "fx_quant.integrations.sentence_transformers:LIBRARY"
+_INTEGRATIONS["huggingface_hub"] = "fx_quant.integrations.huggingface_hub:LIBRARY"
 # By the attributes in which a library keeps its hooks on a module.
 _OFFLOADERS = {
     "_hf_hook": "fx_quant.integrations.accelerate:OFFLOADER",
@@ -32,6 +37,9 @@ HOOKING_ATTRIBUTES = frozenset(["forward", "_diffusers_hook"])
 
 class Library:
     """The default behaviour, for a module that comes from no known library."""
+
+    marker = "config.json"  # A file that each of the library's folders has.
+    has_standard_layouts = False  # Whether its own loader reads the hub's quantized layouts.
 
     def entry_points(self, module: nn.Module) -> list[nn.Module]:
         """The submodules that the module's own methods call without going through its `forward`."""
@@ -92,6 +100,10 @@ class Library:
         """The model's tensors as the library would save them, which may rename, split or join them."""
         return tensors
 
+    def misreading(self, model: nn.Module, draft: Any) -> tuple[str, str] | None:
+        """A weight that a reader of the `hub.Draft` would get wrong, and a clause that says how."""
+        return None
+
     def rebuilt(self, model: nn.Module, contents: Any) -> nn.Module | None:
         """A model like `model`, from contents that have the hub's names, if the library converts those."""
         return None
@@ -99,8 +111,8 @@ class Library:
     def loader(self, model_class: type) -> Callable[..., tuple[Any, Any]]:
         """What loads the class: from it, a source, a config and options, to a model and its loading info."""
         raise TypeError(
-            f"{model_class.__name__} is not a model class of transformers or diffusers. For any other "
-            "model, use fx_quant.compress or fx_quant.load."
+            f"{model_class.__name__} is not a model class of transformers, diffusers or "
+            "sentence-transformers. For any other model, use fx_quant.compress or fx_quant.load."
         )
 
     def initializer(self, module: nn.Module) -> Callable[[nn.Module], object] | None:
@@ -114,6 +126,10 @@ class Offloader:
     def adopt(self, layer: nn.Module) -> None:
         """Called whenever a layer with compressed weights, or one of those, may have been hooked."""
 
+    def hides_values(self, module: nn.Module) -> bool:
+        """Whether the module's tensors hold uninitialized memory between calls."""
+        return False
+
     def fetcher(self, storage: Any) -> tuple[Callable[[str], Tensor], torch.device] | None:
         """What reads an offloaded tensor by name, and the device that it reads to."""
         return None
@@ -125,13 +141,19 @@ def offloaders_of(*modules: nn.Module) -> list[Offloader]:
     return list(map(pkgutil.resolve_name, dict.fromkeys(hooked)))
 
 
+def check_holds_values(model: nn.Module) -> None:
+    if any(each.hides_values(module) for module in model.modules() for each in offloaders_of(module)):
+        raise ValueError("The model's weights are offloaded to a disk. Compress and save it before that.")
+
+
 def library_of(model_class: type) -> Library:
     return _find_library(model_class)
 
 
 @functools.cache
 def _find_library(model_class: type) -> Library:
-    packages = (kind.__module__.partition(".")[0] for kind in model_class.__mro__)
+    packages = [kind.__module__.partition(".")[0] for kind in model_class.__mro__]
+    packages.sort(key=lambda package: package == "huggingface_hub")  # Its mixin may join any library's class.
     known = next((package for package in packages if package in _INTEGRATIONS), None)
     return pkgutil.resolve_name(_INTEGRATIONS[known]) if known else Library()
 
@@ -149,6 +171,23 @@ def after_compress(model: nn.Module) -> None:
     for module in model.modules():
         vars(module)[_CONSIDERED] = True
         library_of(type(module)).after_compress(module)
+    for holder in _holders_of(model):
+        library_of(type(holder)).after_compress(holder)
+
+
+def _holders_of(part: nn.Module) -> list[nn.Module]:
+    """The modules that contain any of `part`. Nothing leads from a module to them, so all are searched."""
+    parents = defaultdict(list)
+    for module in [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]:
+        for child in children_so_far(module):
+            parents[id(child)].append(module)
+    found = list(part.modules())
+    inside, seen = len(found), set(map(id, found))
+    for module in found:
+        new = {id(each): each for each in parents[id(module)] if id(each) not in seen}
+        seen |= new.keys()
+        found += new.values()
+    return found[inside:]
 
 
 def was_considered(module: nn.Module) -> bool:

@@ -1,9 +1,12 @@
+import pytest
 import torch
 
 from fx_quant.deploy.checkpoints.contents import contents_of, slots_of
 from tests.support import tiny_lm
 
 TOKENS = torch.arange(24).view(2, 12)
+NATIVE = "is in the native layout, which only fx_quant reads"
+MAY_BE_NATIVE = pytest.mark.filterwarnings(f"ignore:.*{NATIVE}")
 
 
 def on_meta(family="llama", **sizes):

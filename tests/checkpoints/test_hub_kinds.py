@@ -1,5 +1,6 @@
 """Each kind of quantized checkpoint on the hub opens as it is stored."""
 
+import contextlib
 import json
 
 import pytest
@@ -8,10 +9,11 @@ import torch
 import transformers
 
 import fx_quant
-from fx_quant import from_pretrained
+from fx_quant import FallbackWarning, compress, from_pretrained, load
+from fx_quant.cli import main
 from tests.checkpoints.support import TOKENS, logits, written_by_the_library
-from tests.checkpoints.test_pretrained import UP, build
-from tests.support import compressed, error, rewrite
+from tests.checkpoints.test_pretrained import UP, build, settings_in
+from tests.support import Module, compressed, error, rewrite
 
 pytestmark = pytest.mark.stock_model
 STATIC = "in place of the checkpoint's static one"
@@ -95,7 +97,12 @@ def test_scales_that_are_powers_of_two(tmp_path):
     expected = quantized_by_hand(
         build("llama"), tmp_path, settings, *BLOCKS[1:], rounded=lambda x: x.log2().ceil().exp2()
     )
-    assert torch.equal(logits(from_pretrained(transformers.LlamaForCausalLM, tmp_path)), logits(expected))
+    model = from_pretrained(transformers.LlamaForCausalLM, tmp_path)
+    assert torch.equal(logits(model), logits(expected))
+    model.save_pretrained(tmp_path / "again")
+    assert settings_in(tmp_path / "again")["scale_fmt"] == "ue8m0"
+    for loaded in (opened(tmp_path / "again"), type(expected).from_pretrained(tmp_path / "again")):
+        assert torch.equal(logits(loaded), logits(expected))
 
 
 def test_extra_tensors_are_refused_unless_the_class_ignores_them(tmp_path):
@@ -111,3 +118,117 @@ def test_extra_tensors_are_refused_unless_the_class_ignores_them(tmp_path):
     assert torch.equal(logits(from_pretrained(WithoutPrediction, tmp_path)), logits(expected))
     with pytest.raises(ValueError, match=f"the model has no {name}"):
         from_pretrained(transformers.LlamaForCausalLM, tmp_path)
+
+
+def opened(folder):
+    return from_pretrained(transformers.AutoModelForCausalLM, folder)
+
+
+@contextlib.contextmanager
+def editing(folder):
+    """The folder's config and tensors, which are written back."""
+    config = json.loads((folder / "config.json").read_text())
+    tensors = {k: v.clone() for k, v in safetensors.torch.load_file(folder / "model.safetensors").items()}
+    yield config, tensors
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors").unlink()
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def assert_has_weights(model, expected):
+    assert len(compressed(model)) == len(expected)
+    assert all(torch.equal(model.get_submodule(name).weight, weight) for name, weight in expected.items())
+
+
+@pytest.mark.parametrize("preset", ["FP8_DYNAMIC", "W8A8", "W4A16"])
+def test_settings_under_their_older_name_are_read_and_codes_with_none_are_refused(tmp_path, capsys, preset):
+    expected = written_by_the_library(build("llama"), tmp_path, preset)
+    with editing(tmp_path) as (config, _):
+        config["compression_config"] = config.pop("quantization_config")
+    assert_has_weights(opened(tmp_path), expected)
+    assert_has_weights(load(build("llama"), tmp_path), expected)
+    opened(tmp_path).save_pretrained(tmp_path / "again")
+    assert "compression_config" not in (tmp_path / "again" / "config.json").read_text()
+    with editing(tmp_path) as (config, _):
+        del config["compression_config"]
+    for attempt in (opened, lambda folder: load(build("llama"), folder)):
+        with pytest.raises(ValueError, match="belongs to a quantized weight"):
+            attempt(tmp_path)
+    assert main(["report", str(tmp_path), "--device", "cpu"]) == 1
+    assert "belongs to a quantized weight" in capsys.readouterr().err
+
+
+def test_a_model_that_is_only_pruned_opens_as_plain_weights(tmp_path):
+    original = build("llama")
+    original.save_pretrained(tmp_path)
+    with editing(tmp_path) as (config, _):
+        config["compression_config"] = {"sparsity_config": {"format": "dense"}}
+    assert torch.equal(logits(opened(tmp_path)), logits(compress(original)))
+
+
+@pytest.mark.parametrize("kind", ["W4A16_ASYM", "experts", "classifier"])
+def test_no_missing_tensor_is_guessed(tmp_path, kind):
+    model = build("mixtral" if kind == "experts" else "llama")
+    if kind == "classifier":
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+        model = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes, vocab_size=96))
+    if kind == "W4A16_ASYM":
+        written_by_the_library(model, tmp_path, kind)
+    else:
+        compress(model).save_pretrained(tmp_path)
+    with editing(tmp_path) as (_, tensors):
+        whole = dict(tensors)
+    parts = UP, "experts.2.w1", "experts.0.w2", "pooler", "classifier"
+    layers = {part: found for part in parts if (found := [name for name in whole if part in name])}
+    names = [name for layer in layers.values() for name in layer]
+    assert len(names) >= 4
+    for missing in [*([name] for name in names), *layers.values()]:
+        with editing(tmp_path) as (_, tensors):
+            tensors |= whole
+            for name in missing:
+                del tensors[name]
+        with pytest.raises(ValueError, match="Cannot load"):
+            from_pretrained(type(model), tmp_path)
+
+
+@pytest.mark.parametrize("preset", ["FP8_DYNAMIC", "FP8_BLOCK", "W4A16"])
+def test_scales_in_e4m3_are_read_as_they_are(tmp_path, preset):
+    written_by_the_library(build("llama"), tmp_path, preset)
+    results = []
+    for factor, dtype in ((4096, torch.float8_e4m3fn), (1, torch.bfloat16)):
+        with editing(tmp_path) as (_, tensors):
+            tensors[f"{UP}.weight_scale"] = (tensors[f"{UP}.weight_scale"].float() * factor).to(dtype)
+        results.append(opened(tmp_path).get_submodule(UP).weight.clone())
+    assert torch.equal(*results)
+
+
+def test_negative_int4_scales_open_run_and_save(tmp_path, engine):
+    expected = written_by_the_library(build("llama"), tmp_path, "W4A16")
+    with editing(tmp_path) as (_, tensors):
+        tensors[f"{UP}.weight_scale"][::2] *= -1
+    expected[UP][::2] *= -1
+    opened(tmp_path).save_pretrained(tmp_path / "again")
+    model = opened(tmp_path / "again")
+    assert_has_weights(model, expected)
+    layer = Module(lambda m, x: m.up(x), up=model.get_submodule(UP))
+    for rows in (1, 20):
+        x = torch.randn(rows, 128, dtype=torch.bfloat16)
+        actual = engine(layer, x, config=fx_quant.Config(recipe="int4", select="all"))(x)
+        assert error(actual, x.float() @ expected[UP].float().T) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("settings", "scale"),
+    [
+        ({"sparsity_config": {"format": "dense", "sparsity_structure": "2:4"}}, None),
+        ({"kv_cache_scheme": {"num_bits": 8, "type": "float", "strategy": "tensor"}}, "k_scale"),
+        ({}, "k_proj.output_scale"),
+    ],
+)
+def test_settings_that_leave_the_weights_as_they_are(tmp_path, settings, scale):
+    expected = written_by_the_library(build("llama"), tmp_path)
+    with editing(tmp_path) as (config, tensors):
+        config["quantization_config"] |= settings
+        tensors |= {f"model.layers.0.self_attn.{scale}": torch.ones(1)} if scale else {}
+    with pytest.warns(FallbackWarning, match="KV cache") if scale else contextlib.nullcontext():
+        assert_has_weights(opened(tmp_path), expected)

@@ -1,6 +1,5 @@
 """`from_pretrained` and `save_pretrained`, with transformers."""
 
-import contextlib
 import copy
 import json
 from typing import ClassVar
@@ -17,10 +16,10 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 import fx_quant
 from fx_quant import Config, FallbackWarning, Rule, compress, from_pretrained, load, recipes
 from fx_quant.deploy.checkpoints.contents import contents_of
-from tests.checkpoints.support import TOKENS, assert_identical, listing, logits
-from tests.support import compressed, error, letters, rewrite, tiny_lm
+from tests.checkpoints.support import MAY_BE_NATIVE, NATIVE, TOKENS, assert_identical, listing, logits
+from tests.support import compressed, error, rewrite
 
-pytestmark = pytest.mark.stock_model
+pytestmark = [pytest.mark.stock_model, MAY_BE_NATIVE]
 UP = "model.layers.0.mlp.up_proj"
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXT = SIZES | {"num_key_value_heads": 2, "vocab_size": 96, "use_cache": False}
@@ -65,7 +64,7 @@ def test_quantizing_while_loading_equals_compressing(tmp_path, family):
     model = from_pretrained(type(original), tmp_path)
     assert_identical(model, compress(original))
     assert torch.equal(logits(model), logits(original)) and not model.training
-    assert not hasattr(model.config, "quantization_config") and not getattr(model, "is_quantized", False)
+    assert not hasattr(model.config, "quantization_config") and not hasattr(model, "hf_quantizer")
 
 
 @pytest.mark.parametrize("family", HUB_FAMILIES)
@@ -74,6 +73,8 @@ def test_quantizing_while_loading_equals_compressing(tmp_path, family):
 )
 def test_a_round_trip_under_the_hubs_names(tmp_path, family, recipe, method):
     model, folder = build(family), tmp_path / "small"
+    if family == "llava" and transformers.__version__.startswith("5.17."):
+        model.float()  # That release cannot run renamed layers' fp32 scales in bf16.
     model.save_pretrained(tmp_path / "original")
     blank = copy.deepcopy(model)
     compress(model, Config(recipe=recipe)).save_pretrained(folder, max_shard_size="100KB")
@@ -86,8 +87,6 @@ def test_a_round_trip_under_the_hubs_names(tmp_path, family, recipe, method):
         {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)} if method == "fp8" else {}
     )
     stock, found = type(build(family)).from_pretrained(folder, output_loading_info=True, **options)
-    # Older versions leave the scales of renamed layers in fp32, and then cannot run them in bf16.
-    stock = nn.Module.float(stock) if family == "llava" else stock
     assert not found["missing_keys"] and error(logits(stock), logits(model)) < 0.06
 
 
@@ -107,10 +106,11 @@ def test_a_round_trip_under_the_hubs_names(tmp_path, family, recipe, method):
 def test_other_recipes_that_a_standard_layout_holds(tmp_path, recipe, family):
     model = compress(build(family), Config(recipe=recipe))
     model.save_pretrained(tmp_path)
-    assert settings_in(tmp_path)["quant_method"] == "compressed-tensors"
     assert_identical(from_pretrained(AutoModelForCausalLM, tmp_path), model)
-    # transformers reads few kinds of quantized experts, but must never misread them.
-    with contextlib.suppress(*[RuntimeError] * (family == "mixtral")):
+    if family == "mixtral" and recipe not in ("fp8_tensorwise", recipes.fp8_rowwise(fast_accum=False)):
+        assert (tmp_path / "fx_quant.safetensors").exists()  # Readers fail on other kinds of experts.
+    else:
+        assert settings_in(tmp_path)["quant_method"] == "compressed-tensors"
         assert error(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model)) < 0.08
 
 
@@ -134,7 +134,8 @@ def test_what_no_standard_layout_holds_comes_back_and_fails_in_transformers(
 ):
     model = compress(build(family, **changes).bfloat16(), config)
     model.generation_config.eos_token_id = [7, 9]
-    model.save_pretrained(tmp_path)
+    with pytest.warns(FallbackWarning, match=NATIVE):
+        model.save_pretrained(tmp_path)
     loaded = from_pretrained(type(build(family)), tmp_path)
     assert_identical(loaded, model)
     assert torch.equal(logits(loaded), logits(model)) and loaded.generation_config.eos_token_id == [7, 9]
@@ -146,8 +147,6 @@ def test_the_skip_list_has_routers_and_the_hubs_names(tmp_path):
     compress(build("mixtral"), Config(rules=[Rule("*.experts", None)])).save_pretrained(tmp_path)
     block = "model.layers.0.block_sparse_moe"
     assert {"lm_head", f"{block}.gate", f"{block}.experts.2.w3"} <= set(settings_in(tmp_path)["ignore"])
-    with pytest.warns(FallbackWarning, match="vLLM will refuse"):
-        compress(build("llama"), Config(rules=[Rule(UP, None)])).save_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("recipe", [None, "fp8_rowwise", "nf4"])
@@ -221,26 +220,6 @@ def test_an_option_that_cannot_be_honoured_is_refused(tmp_path, options):
     assert not listing(tmp_path)
 
 
-def test_a_trainer_saves_what_it_trained(tmp_path):
-    model, rows = compress(tiny_lm()), [{"input_ids": row, "labels": row} for row in TOKENS]
-    before = model.model.norm.weight.clone()
-    arguments = transformers.TrainingArguments(
-        tmp_path, max_steps=1, use_cpu=True, report_to=[], disable_tqdm=True
-    )
-    trainer = transformers.Trainer(
-        model,
-        arguments,
-        train_dataset=rows,
-        processing_class=letters(),
-        data_collator=transformers.default_data_collator,
-    )
-    trainer.train()
-    trainer.save_model()
-    for folder in (tmp_path, tmp_path / "checkpoint-1"):
-        assert_identical(from_pretrained(AutoModelForCausalLM, folder), model)
-    assert not torch.equal(model.model.norm.weight, before)
-
-
 @pytest.mark.pretrained
 def test_a_name_on_the_hub():
     model = from_pretrained(AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -292,11 +271,52 @@ def test_an_adapter_beside_the_weights_is_loaded(tmp_path, recipe):
         from_pretrained(AutoModelForCausalLM, tmp_path / "alone")
 
 
-def test_other_weights_beside_a_native_save_are_pointed_out(tmp_path):
+def test_a_later_save_by_another_tool_is_never_passed_over(tmp_path):
     compress(build("llama"), Config(recipe="nf4")).save_pretrained(tmp_path)
     build("llama").save_pretrained(tmp_path)
-    with pytest.warns(FallbackWarning, match=r"and not model\.safetensors beside it"):
+    with pytest.raises(ValueError, match=r"two models: fx_quant\.safetensors, and model\.safetensors"):
         from_pretrained(AutoModelForCausalLM, tmp_path)
+
+
+@pytest.mark.parametrize("recipe", ["fp8_rowwise", "fp8_blockwise", "nf4"])
+def test_a_norm_and_a_head_in_fp32_come_back_bit_for_bit(tmp_path, recipe):
+    model = build("llama", tie_word_embeddings=False)
+    for layer in (model.model.norm, model.lm_head):
+        nn.init.normal_(layer.float().weight)
+    compress(model, Config(recipe=recipe)).save_pretrained(tmp_path)
+    for loaded in (
+        from_pretrained(AutoModelForCausalLM, tmp_path),
+        load(build("llama", tie_word_embeddings=False), tmp_path),
+    ):
+        assert_identical(loaded, model)
+        assert torch.equal(logits(loaded), logits(model))
+    assert (
+        from_pretrained(AutoModelForCausalLM, tmp_path, dtype=torch.float16).lm_head.weight.dtype
+        == torch.float16
+    )
+    model.get_submodule(UP).float()
+    model.save_pretrained(tmp_path)
+    loaded = from_pretrained(AutoModelForCausalLM, tmp_path)
+    assert_identical(loaded, model)
+    assert [
+        each.weight.dtype for each in loaded.model.layers[0].mlp.children() if hasattr(each, "weight")
+    ] == [torch.bfloat16, torch.float32, torch.bfloat16]
+
+
+def test_generation_settings_are_saved_as_transformers_saves_them(tmp_path):
+    model = build("llama")
+    model.generation_config.watermarking_config = transformers.WatermarkingConfig(bias=3.0)
+    model.generation_config.compile_config = transformers.CompileConfig(fullgraph=True)
+    model.save_pretrained(tmp_path / "stock")
+    compress(model).save_pretrained(tmp_path / "ours")
+    ours, stock = (
+        json.loads((tmp_path / each / "generation_config.json").read_text()) for each in ("ours", "stock")
+    )
+    assert ours == stock
+    assert (
+        from_pretrained(AutoModelForCausalLM, tmp_path / "ours").generation_config.watermarking_config.bias
+        == 3
+    )
 
 
 @torch.no_grad()

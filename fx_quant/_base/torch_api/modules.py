@@ -17,6 +17,11 @@ def own_children(module: nn.Module) -> Any:
     return module._modules
 
 
+def children_so_far(module: nn.Module) -> list[nn.Module]:
+    """Safe for a module that another thread is still building."""
+    return list(vars(module).get("_modules", {}).values())
+
+
 def is_transient(module: nn.Module, buffer: str) -> bool:
     """Whether `state_dict` leaves the buffer out."""
     return buffer in module._non_persistent_buffers_set

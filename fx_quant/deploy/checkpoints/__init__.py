@@ -1,7 +1,6 @@
 """`save` and `load`: compressed models as safetensors files. docs/checkpoints.md gives the formats."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ from torch import nn
 
 from fx_quant._base import checks
 from fx_quant._base.fallbacks import Announcer
-from fx_quant.deploy.checkpoints import folders, hub, native, ownership, schemes
+from fx_quant.deploy.checkpoints import folders, hub, hub_layers, native, ownership, schemes
 from fx_quant.deploy.checkpoints.contents import Contents, contents_of, first_fault
 from fx_quant.deploy.checkpoints.filling import Mismatch, fill
 from fx_quant.deploy.checkpoints.ownership import CONFIG
@@ -20,8 +19,6 @@ from fx_quant.deploy.compression import Model
 from fx_quant.model import libraries
 from fx_quant.model.naming import unwrap
 from fx_quant.numerics.references import FLOAT_DTYPES
-
-log = logging.getLogger("fx_quant")
 
 LAYOUTS = ("native", *schemes.LAYOUTS)
 SHARD_BYTES = 5 * 10**9
@@ -46,12 +43,35 @@ def save_exactly(
     model: nn.Module, contents: Contents, folder: Path, shard_bytes: int, layouts: tuple[str, ...]
 ) -> None:
     """In the first of `layouts` that gives the model back bit for bit, or else in the native one."""
+    misfits = []
     for layout in layouts:
         try:
             return _write(model, contents, folder, layout, shard_bytes, is_exact=True)
-        except hub.DoesNotFit as reason:
-            log.info("%s", reason)
-    return _write(model, contents, folder, "native", shard_bytes, is_exact=True)
+        except hub.DoesNotFit as misfit:
+            misfits.append(misfit)
+    _write(model, contents, folder, "native", shard_bytes, is_exact=True)
+    if misfits:
+        Announcer(strict=False)(
+            f"{folder} is in the native layout, which only fx_quant reads. {_most_telling(misfits).reason}"
+        )
+    return None
+
+
+def standard_layout_for(model: nn.Module) -> str:
+    """The first that holds the model as it is. If there is none, it raises `DoesNotFit`."""
+    misfits = []
+    for layout in schemes.LAYOUTS:
+        try:
+            hub.pack(contents_of(model), model, layout, is_exact=True)
+            return layout
+        except hub.DoesNotFit as misfit:
+            misfits.append(misfit)
+    raise _most_telling(misfits)
+
+
+def _most_telling(misfits: list[hub.DoesNotFit]) -> hub.DoesNotFit:
+    """That of a layout which takes the recipe, if one does."""
+    return next((each for each in misfits if not isinstance(each, hub.OtherRecipe)), misfits[-1])
 
 
 def load(model: Model, dir: str | os.PathLike[str], device: torch.device | str | None = None) -> Model:
@@ -91,13 +111,15 @@ def read(folder: Path, dtype: torch.dtype) -> Contents:
     if stem == folders.NATIVE_STEM:
         contents = native.unpack(tensors, metadata)
         if others := ownership.foreign_weights(folder):
-            Announcer(strict=False)(
-                f"{folders.entry_of(folder, stem)} is loaded, and not {others[0].name} beside it, which "
-                "fx_quant did not write. Keep each model in a folder of its own."
+            raise ValueError(
+                f"it holds two models: {folders.entry_of(folder, stem).name}, and {others[0].name}, which "
+                "fx_quant did not write. Move the one that you do not mean to another folder."
             )
     elif (settings := hub_settings(folder)) is not None:
-        contents = hub.unpack(tensors, metadata, settings, dtype)
+        stated = native.DTYPES.get(str(folders.read_json(folder / CONFIG).get("dtype")))
+        contents = hub.unpack(tensors, metadata, settings, stated or dtype)
     else:
+        hub_layers.check_has_no_codes(tensors)
         raise ValueError(
             f"{CONFIG} has no {schemes.SETTINGS}. fx_quant.from_pretrained quantizes such a model."
         )
@@ -108,9 +130,10 @@ def read(folder: Path, dtype: torch.dtype) -> Contents:
 
 def hub_settings(folder: Path) -> Any:
     """How the hub checkpoint in `folder` is quantized, or None."""
-    config, separate = folders.read_json(folder / CONFIG), table_in(folder, MODELOPT_CONFIG)
-    places = [each for each in (config, config.get("text_config")) if isinstance(each, dict)]
-    found = next((each[schemes.SETTINGS] for each in places if each.get(schemes.SETTINGS)), None)
+    found, separate = (
+        schemes.settings_in(folders.read_json(folder / CONFIG)),
+        table_in(folder, MODELOPT_CONFIG),
+    )
     return {"quant_method": "modelopt"} | separate if found is None and separate else found
 
 
@@ -137,7 +160,8 @@ def _write(
     if fault := first_fault(contents):
         raise ValueError(f"The model cannot be saved: {fault}. Check the weight that it was compressed from.")
     tables = libraries.library_of(type(unwrap(model))).settings(unwrap(model))
-    tables.get(CONFIG, {}).pop(schemes.SETTINGS, None)
+    if CONFIG in tables:
+        tables[CONFIG] = schemes.without_settings(tables[CONFIG])
     if layout == "native":
         stem, (tensors, metadata) = folders.NATIVE_STEM, native.pack(contents)
     else:

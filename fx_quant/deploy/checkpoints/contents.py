@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from fx_quant._base.torch_api.modules import is_transient, own_buffers, own_parameters
+from fx_quant.model.libraries import check_holds_values
 from fx_quant.model.naming import modules_by_name
 from fx_quant.model.storage import Storage, storages_of
 from fx_quant.numerics.references import FLOAT_DTYPES
 from fx_quant.numerics.scales import real_scale
+from fx_quant.numerics.spec import is_integer
 
 
 @dataclass
@@ -20,6 +22,8 @@ class Contents:
     storages: dict[str, Storage] = field(default_factory=dict)
     # The buffers that `state_dict` leaves out, such as a rotary table.
     transient: set[str] = field(default_factory=set)
+    # Whether the dtypes are those that the model had. Other writers count on the loader to cast.
+    has_own_dtypes: bool = True
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ def slots_of(model: nn.Module) -> Iterator[Slot]:
 
 def contents_of(model: nn.Module) -> Contents:
     contents = Contents()
+    check_holds_values(model)
     for slot in slots_of(model):
         tensor = slot.held.data if isinstance(slot.held, Storage) else slot.held
         if tensor.is_meta or tensor.is_sparse or type(tensor) not in (Tensor, nn.Parameter):
@@ -73,7 +78,8 @@ def first_fault(contents: Contents) -> str | None:
         for part, values in {"scale": scale, **storage.calibration}.items():
             if not values.isfinite().all():
                 return f"the {part} of {name} holds NaN or infinity"
-        if (scale < 0).any():
+        # Integers have one more code below zero, so some writers give it to the peak, whatever its sign.
+        if (scale < 0).any() and not is_integer(storage.packing.spec):
             return f"the scale of {name} holds a negative number"
         if "balance" in storage.calibration and (storage.calibration["balance"] <= 0).any():
             return f"the balance of {name} is not positive"

@@ -1,8 +1,9 @@
 """A model's contents in a layout of the Hugging Face hub, under the names that its library saves."""
 
 import json
+import re
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -12,23 +13,43 @@ from fx_quant.config.calibration import effects_of
 from fx_quant.deploy.checkpoints import hub_layers, schemes, skip_lists
 from fx_quant.deploy.checkpoints.contents import Contents, first_names
 from fx_quant.deploy.checkpoints.folders import Metadata, Tensors
-from fx_quant.deploy.checkpoints.native import blaming_the_manifest
+from fx_quant.deploy.checkpoints.native import DTYPES, blaming_the_manifest, name_of
+from fx_quant.deploy.checkpoints.ownership import SAVE_ID
 from fx_quant.deploy.checkpoints.rows import NotRows, Rows, as_rows
 from fx_quant.deploy.checkpoints.schemes import Settings
 from fx_quant.model.libraries import library_of
 from fx_quant.model.naming import Names, unwrap
-from fx_quant.model.storage import Packing, Storage
+from fx_quant.model.storage import Storage
 from fx_quant.numerics.references import FLOAT_DTYPES
 from fx_quant.recipes import Recipe, tables
 
 # In the files' metadata, for the options that the layout has no words for, such as fast_accum.
 _RECIPE = "fx_quant_recipe"
-_KV_SCALES = {"k_scale", "v_scale", "q_scale", "kv_scale", "prob_scale"}
+# Also there: the dtype of each compressed weight, if the model mixes dtypes.
+_DTYPES = "fx_quant_dtypes"
+_KV_SCALE = re.compile(r".*(\.(k|v|q|kv|prob)|_proj\.output)_(scale|zero_point)")
 
 
 class DoesNotFit(ValueError):
     def __init__(self, layout: str, name: str, obstacle: str) -> None:
-        super().__init__(f"The {layout} layout cannot hold {name}, which {obstacle}. The native layout can.")
+        self.reason = f"The {layout} layout cannot hold {name}, which {obstacle}."
+        super().__init__(f"{self.reason} The native layout can.")
+
+
+class OtherRecipe(DoesNotFit):
+    """The layout has no words for how the model is compressed."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    """What would be written. The compressed weights are there by the model's names and by the files'."""
+
+    layout: str
+    recipe: Recipe
+    settings: Settings
+    tensors: Tensors
+    storages: dict[str, Storage]
+    stored: dict[str, Storage]
 
 
 def check_recipes(recipes: dict[str, Recipe], layout: str) -> None:
@@ -38,20 +59,22 @@ def check_recipes(recipes: dict[str, Recipe], layout: str) -> None:
         held = held or schemes.nearest_recipe(recipe, layout)
         if schemes.operands_of(recipe) != schemes.operands_of(held):
             how = "with a rotation" if recipe.forward.right.rotation else f"not as {held}"
-            raise DoesNotFit(layout, name, f"is compressed as {recipe}, {how}")
+            raise OtherRecipe(layout, name, f"is compressed as {recipe}, {how}")
 
 
 def pack(
     contents: Contents, model: nn.Module, layout: str, *, is_exact: bool
 ) -> tuple[Tensors, Metadata, Settings]:
-    """With `is_exact`, everything comes back bit for bit, or this raises `DoesNotFit`."""
-    check_recipes({name: each.packing.recipe for name, each in contents.storages.items()}, layout)
+    """Raises `DoesNotFit` if a reader would fail, or if `is_exact` and anything would come back changed."""
     names, first = Names(model), next(iter(contents.storages.values())).packing.recipe
     recipe = schemes.nearest_recipe(first, layout)
     for name, storage in contents.storages.items():
-        obstacle = _obstacle(name, storage, names)
-        if obstacle or (is_exact and storage.packing.recipe != first):
-            raise DoesNotFit(layout, name, obstacle or "has other options than the first layer")
+        if obstacle := _obstacle(name, storage, names):
+            raise DoesNotFit(layout, name, obstacle)
+    check_recipes({name: each.packing.recipe for name, each in contents.storages.items()}, layout)
+    for name, storage in contents.storages.items():
+        if is_exact and storage.packing.recipe != first:
+            raise DoesNotFit(layout, name, "has other options than the first layer")
     renamed = _renamed(contents, model, layout)
     if whole := [
         each for each in renamed.values() if isinstance(each, Rows) and (each.dim() > 2 or each.is_transposed)
@@ -60,33 +83,51 @@ def pack(
             contents, {origin for each in whole for origin in each.origins()}, layout, is_exact
         )
         renamed = _renamed(contents, model, layout)
-    tensors: Tensors = {}
-    is_read_by_a_library = bool(library_of(type(unwrap(model))).settings(unwrap(model)))
-    for name, tensor in renamed.items():
-        if isinstance(tensor, Rows):
-            storage = tensor.stored()
-            if obstacle := _obstacle_in_the_file(name, storage.packing, recipe, is_read_by_a_library):
-                raise DoesNotFit(layout, name, obstacle)
-            parts = hub_layers.write(storage, layout, is_exact=is_exact)
-            tensors |= {name.removesuffix("weight") + part: stored for part, stored in parts.items()}
-        elif not tensor.is_meta:
-            tensors[name] = tensor
-    is_uniform = all(each.packing.recipe == first for each in contents.storages.values())
-    metadata = {_RECIPE: json.dumps(tables.describe(first))} if is_uniform and first != recipe else {}
+    stored = {name: each.stored() for name, each in renamed.items() if isinstance(each, Rows)}
+    tensors = {name: each for name, each in renamed.items() if name not in stored and not each.is_meta}
+    metadata = _metadata(stored, first, schemes.as_written(recipe), tensors)
+    for name, storage in stored.items():
+        if name.rpartition(".")[2] != "weight":
+            raise DoesNotFit(layout, name, "is not stored as a linear's weight")
+        if schemes.operands_of(storage.packing.recipe) != schemes.operands_of(recipe):
+            raise DoesNotFit(layout, name, "shares its tiles with the weight beside it")
+        parts = hub_layers.write(storage, layout, is_exact=is_exact)
+        tensors |= {name.removesuffix("weight") + part: each for part, each in parts.items()}
     skipped, patterns = skip_lists.left_alone(contents, names, renamed), []
     if prefix := getattr(unwrap(model), "base_model_prefix", None):
-        quantized = [*contents.storages, *(name for name, each in renamed.items() if isinstance(each, Rows))]
-        patterns = skip_lists.for_other_classes(skipped, quantized, prefix)
-    return tensors, metadata, schemes.describe(recipe, layout, skipped, patterns)
+        patterns = skip_lists.for_other_classes(skipped, [*contents.storages, *stored], prefix)
+    is_exponent = layout == schemes.FP8 and all(
+        (each.scale.frexp()[0] == 0.5).all() for each in stored.values()
+    )
+    settings = schemes.describe(
+        schemes.as_written(recipe), layout, skipped, patterns, in_powers_of_two=is_exponent
+    )
+    draft = Draft(layout, recipe, settings, tensors, contents.storages, stored)
+    if fault := library_of(type(unwrap(model))).misreading(unwrap(model), draft):
+        raise DoesNotFit(layout, *fault)
+    return tensors, metadata, settings
+
+
+def _metadata(stored: dict[str, Storage], first: Recipe, written: Recipe, plain: Tensors) -> Metadata:
+    """What the layout's own settings would not tell."""
+    metadata = {}
+    is_uniform = all(each.packing.recipe == first for each in stored.values())
+    if is_uniform and first != written:
+        metadata[_RECIPE] = json.dumps(tables.describe(first))
+    dtypes = {each.dtype for each in stored.values()} | {each.dtype for each in plain.values()}
+    if len(dtypes.intersection(FLOAT_DTYPES)) > 1:
+        metadata[_DTYPES] = json.dumps({name: name_of(each.dtype) for name, each in stored.items()})
+    return metadata
 
 
 def unpack(tensors: Tensors, metadata: Metadata, settings: Settings, dtype: torch.dtype) -> Contents:
-    """The names stay those of the files. `dtype` is the weights', if no other tensor tells."""
+    """The names stay those of the files. `dtype` is the likeliest for the compressed weights."""
     scheme = schemes.interpret(settings)
     if _RECIPE in metadata:
         with blaming_the_manifest("model"):
             own = tables.resolve_recipe(tables.recipe(json.loads(metadata[_RECIPE])))
-        if own is not None and schemes.operands_of(own) == schemes.operands_of(scheme.recipe):
+        spellings = (own, schemes.as_written(own)) if own else ()
+        if own and schemes.operands_of(scheme.recipe) in map(schemes.operands_of, spellings):
             scheme = replace(scheme, recipe=own)
     layers = {}
     for name in [name for name in tensors if _is_quantized(name, tensors)]:
@@ -94,24 +135,30 @@ def unpack(tensors: Tensors, metadata: Metadata, settings: Settings, dtype: torc
         layers[layer] = {
             part: tensors.pop(layer + part) for part in hub_layers.PARTS if layer + part in tensors
         }
-    if stray := next((name for name, each in tensors.items() if each.dtype == torch.float8_e4m3fn), None):
-        raise ValueError(f"{stray} is in FP8, but is not the weight of a linear.")
-    if unused := [
-        name for name in tensors if name.rpartition(".")[2] in _KV_SCALES and tensors[name].numel() == 1
-    ]:
+    is_ours = SAVE_ID in metadata
+    if unused := [name for name in tensors if _KV_SCALE.fullmatch(name) and not is_ours]:
         Announcer(strict=False)(
             f"the KV cache stays in the model's precision, so {unused[0]} and its like are not used."
         )
     tensors = {name: tensor for name, tensor in tensors.items() if name not in unused}
+    hub_layers.check_has_no_codes(tensors, "is not part of a linear that is stored in codes")
+    with blaming_the_manifest("model"):
+        dtypes = {name: DTYPES[each] for name, each in json.loads(metadata.get(_DTYPES, "{}")).items()}
+    usual = _usual_dtype(tensors, dtype)
+    storages = {
+        f"{layer}weight": hub_layers.read(layer, parts, scheme, dtypes.get(f"{layer}weight", usual))
+        for layer, parts in layers.items()
+    }
+    return Contents(tensors, storages, has_own_dtypes=is_ours)
+
+
+def _usual_dtype(tensors: Tensors, likeliest: torch.dtype) -> torch.dtype:
+    """The layouts do not record a weight's type, so it takes one that its neighbours have."""
     sizes: Counter[torch.dtype] = Counter()
     for tensor in tensors.values():
         sizes[tensor.dtype] += tensor.numel()
-    # The layouts do not record a weight's type, so it takes that of its neighbours.
-    dtype = next((each for each, _ in sizes.most_common() if each in FLOAT_DTYPES), dtype)
-    storages = {
-        f"{layer}weight": hub_layers.read(layer, parts, scheme, dtype) for layer, parts in layers.items()
-    }
-    return Contents(tensors, storages)
+    found = [each for each, _ in sizes.most_common() if each in FLOAT_DTYPES]
+    return found[0] if found and likeliest not in found else likeliest
 
 
 def _is_quantized(name: str, tensors: Tensors) -> bool:
@@ -126,24 +173,6 @@ def _obstacle(name: str, storage: Storage, names: Names) -> str | None:
     ):
         return "is not the weight of an nn.Linear"
     return f"is {effects_of(storage.calibration)[0]}" if storage.calibration else None
-
-
-def _obstacle_in_the_file(
-    name: str, packing: Packing, recipe: Recipe, is_read_by_a_library: bool
-) -> str | None:
-    if name.rpartition(".")[2] != "weight":
-        return "is not stored as a linear's weight"
-    if schemes.operands_of(packing.recipe) != schemes.operands_of(recipe):
-        return "shares its tiles with the weight beside it"
-    across, along = recipe.forward.right.tile
-    # transformers infers a tile's size by division, and so misreads a shorter last one.
-    is_ragged = any(
-        tile and size > tile and size % tile
-        for size, tile in zip(packing.shape, (across, along), strict=True)
-    )
-    if is_read_by_a_library and (is_ragged or (across == 1 and packing.width % (along or 1))):
-        return f"is {packing.outputs} x {packing.width}, so that transformers would misread its last tile"
-    return None
 
 
 def _renamed(contents: Contents, model: nn.Module, layout: str) -> Tensors:

@@ -7,6 +7,8 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from fx_quant._base import checks
 from fx_quant.deploy.checkpoints.contents import Contents, first_names
 from fx_quant.deploy.checkpoints.folders import NATIVE_STEM, Metadata, Tensors
@@ -19,7 +21,13 @@ from fx_quant.recipes.tables import resolve_recipe
 VERSIONS = 1, 2
 
 _MANIFEST = "fx_quant"
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+DTYPES = {name_of(dtype): dtype for dtype in FLOAT_DTYPES}
 
 
 def pack(contents: Contents) -> tuple[Tensors, Metadata]:
@@ -33,7 +41,7 @@ def pack(contents: Contents) -> tuple[Tensors, Metadata]:
                 "recipe": tables.describe(storage.packing.recipe),
                 "shape": storage.packing.shape,
                 "transposed": storage.packing.is_transposed,
-                "dtype": str(storage.dtype).removeprefix("torch."),
+                "dtype": name_of(storage.dtype),
             }
     ties = {name: other for name, other in first.items() if other != name}
     version = 2 if any(storage.packing.is_stack for storage in contents.storages.values()) else 1
@@ -76,7 +84,7 @@ def _storage(name: str, layer: dict[str, Any], tensors: Tensors) -> Storage:
     if len(shape) not in (2, 3) or not all(type(size) is int and 0 <= size < 2**31 for size in shape):
         raise ValueError(f"the shape of {name} is {layer['shape']}, which is no matrix's or stack's.")
     checks.flag(f"'transposed' of {name}", layer["transposed"])
-    packing, dtype = Packing(recipe, shape, layer["transposed"]), _DTYPES[layer["dtype"]]
+    packing, dtype = Packing(recipe, shape, layer["transposed"]), DTYPES[layer["dtype"]]
     parts = {part: tensors.pop(f"{name}.{part}") for part in PARTS if f"{name}.{part}" in tensors}
     packing.check(name, parts)
     return Storage(packing, dtype, **parts)

@@ -27,6 +27,7 @@ _WEIGHTS = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+_PRETRAINED = re.compile(r"((diffusion_)?pytorch_)?model([-.].*)?\.(safetensors|bin)")
 # A config's calibration vectors, which take the config's name.
 _VECTORS = re.compile(r".*\.[0-9a-f]{12}\.safetensors")
 # Settings, tokenizers and documents.
@@ -54,9 +55,9 @@ def earlier_saves(folder: Path, *, writes_config: bool) -> list[Path]:
 
 
 def foreign_weights(folder: Path) -> list[Path]:
-    """Those of a whole model, which an adapter's are not."""
-    paths = (path for path in sorted(folder.iterdir()) if path.is_file() and holds_weights(path.name))
-    return [path for path in paths if not path.name.startswith("adapter_") and not _is_ours(path)]
+    """Those that another tool's `save_pretrained` wrote for a whole model."""
+    paths = (path for path in sorted(folder.iterdir()) if path.is_file() and _PRETRAINED.fullmatch(path.name))
+    return [path for path in paths if not _is_ours(path)]
 
 
 def holds_weights(name: str) -> bool:

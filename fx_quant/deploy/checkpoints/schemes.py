@@ -1,6 +1,7 @@
 """The `quantization_config` in a hub checkpoint's config.json, and the recipe that it stands for."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fx_quant import recipes
@@ -9,8 +10,9 @@ from fx_quant.numerics.formats import FORMATS
 from fx_quant.numerics.spec import Spec, has_byte_scales, is_integer
 from fx_quant.recipes import Product, Recipe
 
-SETTINGS = "quantization_config"
-LAYOUTS = COMPRESSED_TENSORS, FP8 = "compressed-tensors", "fp8"
+# The keys of config.json that may hold the settings. llm-compressor wrote the second in 2024.
+SETTINGS, _ = KEYS = "quantization_config", "compression_config"
+LAYOUTS = FP8, COMPRESSED_TENSORS = "fp8", "compressed-tensors"  # In the order in which they are tried.
 BLOCK = 128
 
 _MODELOPT = "modelopt"
@@ -26,12 +28,49 @@ Settings = dict[str, Any]
 class Scheme:
     recipe: Recipe
     has_static_inputs: bool = False
+    allows_exponents: bool = False  # Whether a scale of one byte is a power of two, whatever the recipe.
+    # The targets of each config group, and whether it stores zero points.
+    targets: tuple[tuple[str, bool], ...] = ()
+
+    def has_zero_points(self, layer: str) -> bool:
+        """A group that names the layer takes priority over one that names its class."""
+        by_name = [
+            stores
+            for target, stores in self.targets
+            if target == layer or (target.startswith("re:") and re.match(target.removeprefix("re:"), layer))
+        ]
+        by_class = [stores for target, stores in self.targets if target == "Linear"]
+        return any(by_name or by_class or (stores for _, stores in self.targets))
+
+
+def settings_in(config: Settings) -> Any:
+    """None if config.json has none."""
+    places = [each for each in (config, config.get("text_config")) if isinstance(each, dict)]
+    found = next((each[key] for key in KEYS for each in places if each.get(key)), None)
+    if not isinstance(found, dict) or found.get("quant_method") not in (None, "sparseml", COMPRESSED_TENSORS):
+        return found
+    if "config_groups" in found:  # The first releases of compressed-tensors had another name, or none.
+        return found | {"quant_method": COMPRESSED_TENSORS}
+    # A model that is only pruned has plain weights, or lacks them.
+    return None if "sparsity_config" in found and not any(SETTINGS in each for each in places) else found
+
+
+def without_settings(config: Settings) -> Settings:
+    kept = {key: value for key, value in config.items() if key not in KEYS}
+    text = kept.get("text_config")
+    return kept | {"text_config": without_settings(text)} if isinstance(text, dict) else kept
 
 
 def nearest_recipe(recipe: Recipe, layout: str) -> Recipe:
     """The recipe with the same operands if the layout has one, and else the layout's usual recipe."""
     options = [recipes.fp8_blockwise()] if layout == FP8 else _standard(recipe.forward.right.tile[1])
     return next((each for each in options if operands_of(each) == operands_of(recipe)), options[0])
+
+
+def as_written(recipe: Recipe) -> Recipe:
+    """One scale a tensor is written for each row, or vLLM would round fused layers again to share one."""
+    is_tensorwise = operands_of(recipe) == operands_of(recipes.fp8_tensorwise())
+    return recipes.fp8_rowwise() if is_tensorwise else recipe
 
 
 def operands_of(recipe: Recipe) -> tuple[Spec | None, Spec]:
@@ -43,10 +82,13 @@ def is_packed(recipe: Recipe) -> bool:
     return is_integer(recipe.forward.right) and recipe.forward.left is None
 
 
-def describe(recipe: Recipe, layout: str, left_alone: list[str], patterns: list[str]) -> Settings:
+def describe(
+    recipe: Recipe, layout: str, left_alone: list[str], patterns: list[str], *, in_powers_of_two: bool
+) -> Settings:
     """`patterns` are regular expressions for more layers that are left alone."""
     if layout == FP8:
         own = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
+        own |= {"scale_fmt": "ue8m0"} if in_powers_of_two else {}
         # vLLM reads the second list, and takes no patterns.
         return {
             "quant_method": layout,
@@ -78,16 +120,32 @@ def interpret(settings: Any) -> Scheme:
         _expect(settings, weight_block_size=[[BLOCK, BLOCK], None])
         if settings.get("weight_block_size"):
             _expect(settings, activation_scheme=["dynamic", None])
-            return Scheme(recipes.fp8_blockwise())
+            return Scheme(recipes.fp8_blockwise(), allows_exponents=settings.get("scale_fmt") == "ue8m0")
         _expect(settings, activation_scheme=["dynamic", "static", None])
         return Scheme(recipes.fp8_rowwise(), settings.get("activation_scheme") == "static")
-    _expect(settings, format=_FORMATS, kv_cache_scheme=[None])
-    _expect(settings, sparsity_config=[None, {}], transform_config=[None, {}])
-    groups = settings.get("config_groups")
-    schemes = set(map(_scheme_of, groups.values())) if isinstance(groups, dict) else set()
+    _expect(settings, format=_FORMATS, transform_config=[None, {}])
+    if sparsity := settings.get("sparsity_config"):
+        _expect(
+            {"sparsity_config": isinstance(sparsity, dict) and sparsity.get("format")},
+            sparsity_config=["dense"],
+        )
+    table = settings.get("config_groups")
+    groups = (
+        [each for each in table.values() if not _is_for_the_kv_cache(each)] if isinstance(table, dict) else []
+    )
+    schemes = set(map(_scheme_of, groups))
     if len(schemes) != 1:
         raise ValueError(f"{CONFIG} must have config_groups that all quantize alike.")
-    return schemes.pop()
+    targets = (
+        (str(target), group["weights"].get("symmetric") is False)
+        for group in groups
+        for target in group.get("targets") or ["Linear"]
+    )
+    return replace(schemes.pop(), targets=tuple(targets))
+
+
+def _is_for_the_kv_cache(group: Any) -> bool:
+    return isinstance(group, dict) and not group.get("weights") and bool(group.get("output_activations"))
 
 
 def _standard(group_size: Any) -> list[Recipe]:
@@ -113,8 +171,9 @@ def _arguments(spec: Spec, *, is_input: bool = False) -> Settings:
 
 
 def _scheme_of(group: Any) -> Scheme:
-    _expect(group, output_activations=[None])
-    _expect(group.get("weights"), actorder=[None, False, "weight", "static"])
+    _expect(
+        group.get("weights") if isinstance(group, dict) else group, actorder=[None, False, "weight", "static"]
+    )
     weight = _DEFAULTS | group["weights"]
     inputs = group.get("input_activations")
     if inputs is not None:

@@ -5,14 +5,11 @@ from collections.abc import Collection
 
 from torch import nn
 
-from fx_quant._base.fallbacks import Announcer
 from fx_quant.deploy.checkpoints.contents import Contents
 from fx_quant.deploy.checkpoints.folders import Tensors
 from fx_quant.deploy.checkpoints.rows import Rows
 from fx_quant.model.naming import ROUTER, Names
 
-# vLLM runs each of these sets as one layer.
-_FUSED = {"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"}
 _IN_A_BLOCK = r".*\.\d+\."
 
 
@@ -36,14 +33,6 @@ def left_alone(contents: Contents, names: Names, renamed: Tensors) -> list[str]:
         and not isinstance(each, Rows)
         and each.data_ptr() not in tables
     ]
-    for name in in_the_files:
-        parent, _, layer = name.rpartition(".")
-        siblings = next((each for each in _FUSED if layer in each), ())
-        if any(isinstance(renamed.get(f"{parent}.{each}.weight"), Rows) for each in siblings):
-            Announcer(strict=False)(
-                f"vLLM will refuse this checkpoint: it fuses {name}, left alone, with a quantized layer."
-            )
-            break
     return list(dict.fromkeys([*in_the_model, *in_the_files]))
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fx_quant.deploy import checkpoints
-from fx_quant.deploy.checkpoints import folders
+from fx_quant.deploy.checkpoints import folders, hub_layers
 from fx_quant.deploy.checkpoints.ownership import CONFIG
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -17,11 +17,14 @@ _IN_PLACE_OF_A_MODEL = {
 
 
 class Source:
-    def __init__(self, name: str | os.PathLike[str], options: dict[str, Any]) -> None:
-        """Takes the arguments that say where the files are out of `options`."""
+    def __init__(self, name: str | os.PathLike[str], options: dict[str, Any], marker: str = CONFIG) -> None:
+        """Takes the arguments that say where the files are out of `options`.
+
+        `marker` is a file that shows the source to hold a model, even with no config.json.
+        """
         self.name = os.fspath(name)
         self.options = {key: options.pop(key) for key in (*_DOWNLOAD_OPTIONS, "subfolder") if key in options}
-        config = self.fetch(CONFIG)
+        config = self.fetch(marker) or self.fetch(CONFIG)
         if config is None:
             advice = next((text for file, text in _IN_PLACE_OF_A_MODEL.items() if self.fetch(file)), "")
             raise FileNotFoundError(f"{self} has no {CONFIG}.{advice}")
@@ -77,3 +80,9 @@ class Source:
         checkpoints.schemes.interpret(settings)  # Before a long download.
         self.fetch_weights(*folders.entry_names(folders.HUB_STEM))
         return True
+
+    def check_has_no_codes(self) -> None:
+        """Before a library's own loader opens a checkpoint that claims not to be quantized."""
+        with checkpoints.loading(self):
+            paths = self.fetch_weights(*folders.entry_names(folders.HUB_STEM))
+            hub_layers.check_has_no_codes(folders.read_files(paths)[0])

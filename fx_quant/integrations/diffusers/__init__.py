@@ -24,6 +24,12 @@ class Diffusers(Library):
         if _is_model(type(module)) and pretrained.is_compressed(module):
             extensions.extend(module, model_members)
 
+    def is_whole_model(self, module: nn.Module) -> bool:
+        return _is_model(type(module))
+
+    def saves_without_scales(self, module: nn.Module) -> bool:
+        return _is_model(type(module))
+
     def settings(self, model: Any) -> dict[str, Table]:
         return {"config.json": json.loads(model.to_json_string())} if _is_model(type(model)) else {}
 
@@ -44,6 +50,10 @@ class GroupOffloading(Offloader):
         if not _is_ours(inspect.unwrap(layer.forward, stop=_is_ours)):
             call = functools.partial(_call_hooked, layer, layer.forward)
             vars(layer)["forward"] = functools.update_wrapper(call, layer.forward)
+
+    def hides_values(self, module: nn.Module) -> bool:
+        hook = _group_hook(module)
+        return hook is not None and bool(hook.group.offload_to_disk_path)
 
 
 LIBRARY, OFFLOADER = Diffusers(), GroupOffloading()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fx_quant.config import Config, or_default
 from fx_quant.deploy import checkpoints
-from fx_quant.deploy.checkpoints import folders
+from fx_quant.deploy.checkpoints import folders, hub_layers
 from fx_quant.deploy.checkpoints.contents import slots_of
 from fx_quant.deploy.checkpoints.filling import check_names, check_shape
 from fx_quant.deploy.checkpoints.ownership import CONFIG
@@ -63,6 +63,7 @@ def _quantizing(
     if not paths:
         raise FileNotFoundError(f"{source} has no {_STEM}{variant}.safetensors.")
     stored, sizes = folders.read_files(paths)[0], Counter[torch.dtype]()
+    hub_layers.check_has_no_codes(stored)
     for tensor in stored.values():
         sizes[tensor.dtype] += tensor.numel()
     ours = {"torch_dtype": max(sizes, key=sizes.__getitem__), "output_loading_info": True}

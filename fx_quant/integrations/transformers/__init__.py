@@ -1,6 +1,8 @@
 """Hugging Face's transformers, and PEFT's wrappers around its models."""
 
+import json
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -11,6 +13,7 @@ from fx_quant.deploy.checkpoints import schemes
 from fx_quant.integrations.transformers import hub_kernels
 from fx_quant.model import extensions
 from fx_quant.model.libraries import Library, Table
+from fx_quant.model.naming import TOWER
 
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
 _LOOP = (
@@ -20,6 +23,8 @@ _LOOP = (
 
 
 class Transformers(Library):
+    has_standard_layouts = True
+
     def entry_points(self, module: Any) -> list[nn.Module]:
         return (
             [module.get_encoder()]
@@ -62,6 +67,24 @@ class Transformers(Library):
 
         return _LOOP if private.loops_over_experts(module) else None
 
+    def roles(self, module: nn.Module) -> dict[str, str]:
+        if not _is_pretrained(module):
+            return {}
+        from fx_quant.integrations.transformers import towers
+
+        return dict.fromkeys(towers.towers_of(module), TOWER)
+
+    def is_whole_model(self, module: nn.Module) -> bool:
+        return _is_pretrained(module)
+
+    def saves_without_scales(self, module: nn.Module) -> bool:
+        from fx_quant.integrations.transformers import private
+
+        return _is_pretrained(module) and not private.has_adapter(module)
+
+    def trains_copies(self, module: nn.Module) -> bool:
+        return type(module).__name__ == "ModulesToSaveWrapper"
+
     def after_compress(self, module: nn.Module) -> None:
         if _is_pretrained(module) and pretrained.is_compressed(module):
             vars(module).pop("save_pretrained", None)
@@ -72,14 +95,19 @@ class Transformers(Library):
 
         return private.as_saved(model, tensors) if _is_pretrained(model) else tensors
 
+    def misreading(self, model: nn.Module, draft: Any) -> tuple[str, str] | None:
+        from fx_quant.integrations.transformers import readers
+
+        return next(readers.faults(model, draft), None) if _is_pretrained(model) else None
+
     def rebuilt(self, model: Any, contents: Any) -> nn.Module | None:
         versions.require("transformers")
         from fx_quant.integrations.transformers import loading
 
         if not _is_pretrained(model):
             return None
-        dtype = next((each.dtype for each in contents.storages.values()), model.dtype)
-        return loading.assemble(extensions.plain_class(model), model.config, contents, {"dtype": dtype})[0]
+        as_stored = replace(contents, has_own_dtypes=True)
+        return loading.assemble(extensions.plain_class(model), model.config, as_stored, {})[0]
 
     def loader(self, model_class: type) -> Callable[..., tuple[Any, Any]]:
         versions.require("transformers")
@@ -95,9 +123,11 @@ class Transformers(Library):
         if not _is_pretrained(model):
             return {}
         identity = {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
-        tables = {_CONFIG: model.config.to_diff_dict() | identity}
+        tables = {_CONFIG: json.loads(model.config.to_json_string()) | identity}
         if getattr(model, "generation_config", None) is not None:
-            tables[_GENERATION_CONFIG] = model.generation_config.to_diff_dict()
+            # As in transformers, how a model is compiled is not saved with it.
+            text = model.generation_config.to_json_string(keys_to_pop=["compile_config"])
+            tables[_GENERATION_CONFIG] = json.loads(text)
         return tables
 
     def restored(self, model: Any, read: Callable[[str], Table | None]) -> dict[str, Any]:
@@ -123,12 +153,27 @@ def model_members(plain: Any) -> dict[str, Any]:
         # With an adapter, transformers saves that alone.
         if private.has_adapter(model) or not pretrained.is_compressed(model):
             return plain.save_pretrained(model, save_directory, *args, **kwargs)
-        pretrained.save_pretrained(
-            model, (schemes.FP8, schemes.COMPRESSED_TENSORS), save_directory, *args, **kwargs
-        )
+        pretrained.save_pretrained(model, schemes.LAYOUTS, save_directory, *args, **kwargs)
         return private.save_own_code(model, save_directory)
 
-    return {"save_pretrained": save_pretrained}
+    # transformers refuses these casts for a model that `is_quantized`, but a compressed weight takes them.
+    casts = {"half": nn.Module.half, "float": nn.Module.float}
+    return {"save_pretrained": save_pretrained, "is_quantized": IS_QUANTIZED, **casts}
+
+
+def _would_train_in_part(model: Any) -> bool:
+    """Whether the backbone is compressed, has no adapter, and is not frozen as it is for prompt tuning."""
+    if any("peft_config" in vars(each) for each in model.modules()):
+        return False
+    backbones = (each.base_model for each in model.modules() if _is_pretrained(each))
+    return any(
+        pretrained.is_compressed(each) and any(parameter.requires_grad for parameter in each.parameters())
+        for each in backbones
+    )
+
+
+# What a Trainer asks before it refuses a model. Otherwise it would train only the norms and embeddings.
+IS_QUANTIZED = property(_would_train_in_part, lambda model, value: None)
 
 
 def refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:

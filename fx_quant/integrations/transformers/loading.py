@@ -1,7 +1,8 @@
 """`fx_quant.from_pretrained`, through transformers' own loader. It holds compressed weights as `Rows`."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,13 +12,13 @@ from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from fx_quant._base.torch_api.tensors import no_torch_function
 from fx_quant.config import Config, or_default
 from fx_quant.deploy import checkpoints
-from fx_quant.deploy.checkpoints import folders, transients
+from fx_quant.deploy.checkpoints import folders, hub_layers, schemes, transients
 from fx_quant.deploy.checkpoints.contents import Contents, slots_of
 from fx_quant.deploy.checkpoints.filling import check_names, check_shape
 from fx_quant.deploy.checkpoints.rows import Rows, as_rows
-from fx_quant.deploy.checkpoints.schemes import SETTINGS
 from fx_quant.deploy.checkpoints.sources import ADAPTER_CONFIG, Source
 from fx_quant.deploy.compression import Job, Plan, compress
 from fx_quant.model import libraries
@@ -26,8 +27,9 @@ from fx_quant.model.storage import Storage, set_weight
 from fx_quant.numerics.formats import FORMATS
 
 _METHOD = "fx_quant_while_loading"
+_DTYPE_OPTIONS = "dtype", "torch_dtype"
 # A config would take these for its own settings.
-_FOR_THE_MODEL = "dtype", "torch_dtype", "attn_implementation", "experts_implementation"
+_FOR_THE_MODEL = *_DTYPE_OPTIONS, "attn_implementation", "experts_implementation"
 
 
 def load(kind: Any, source: Source, config: Config | None, options: dict[str, Any]) -> tuple[Any, Any]:
@@ -53,16 +55,21 @@ def assemble(kind: Any, settings: Any, contents: Contents, options: dict[str, An
     """The model of a quantized checkpoint, whose tensors have either the hub's names or the model's."""
     settings = copy.deepcopy(settings)
     for each in (settings, settings.get_text_config(decoder=True)):
-        vars(each).pop(SETTINGS, None)
+        for key in schemes.KEYS:
+            vars(each).pop(key, None)
     if not issubclass(kind, transformers.PreTrainedModel):  # An Auto class cannot load without a path.
         with torch.device("meta"):
             blank = kind.from_config(copy.deepcopy(settings), trust_remote_code=options["trust_remote_code"])
         kind = type(blank)
         settings = settings if type(blank.config) is type(settings) else settings.get_text_config()
     state = {name: each for name, each in contents.tensors.items() if name not in contents.transient}
+    keeps_dtypes = contents.has_own_dtypes and all(
+        options.get(key) in (None, "auto") for key in _DTYPE_OPTIONS
+    )
+    state = {name: each.as_subclass(_Uncast) if keeps_dtypes else each for name, each in state.items()}
     bits = max((FORMATS[each.packing.spec.format].bits for each in contents.storages.values()), default=16)
     options = options | {"config": settings, "state_dict": state | as_rows(contents.storages)}
-    model, info = _through_the_loader(kind, None, _Request(None, bits), options)
+    model, info = _through_the_loader(kind, None, _Request(None, bits, keeps_dtypes), options)
     # A head that the class lacks is no fault, but a block or a part of one is.
     check_names(
         [], sorted(name for name in info["unexpected_keys"] if any(map(str.isdigit, name.split("."))))
@@ -72,6 +79,7 @@ def assemble(kind: Any, settings: Any, contents: Contents, options: dict[str, An
 
 def _quantizing(kind: Any, source: Source, config: Config, options: dict[str, Any]) -> tuple[Any, Any]:
     request = _Request(config)
+    request.weights_only = options.get("weights_only", True)
     try:
         model, info = _through_the_loader(kind, source.name, request, source.options | options)
     except SafetensorError:
@@ -100,7 +108,14 @@ def _through_the_loader(
     kind: Any, name: str | None, request: "_Request", options: dict[str, Any]
 ) -> tuple[Any, Any]:
     ours = {"quantization_config": request, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    model, info = kind.from_pretrained(name, **options | ours)
+    try:
+        model, info = kind.from_pretrained(name, **options | ours)
+    except RuntimeError as error:
+        if "CONVERSION" not in str(error):
+            raise
+        raise ValueError(
+            "its tensors cannot be joined into the model's. An expert's may be missing."
+        ) from error
     for key, found, needed in (
         () if options.get("ignore_mismatched_sizes") else sorted(info["mismatched_keys"])
     ):
@@ -109,14 +124,35 @@ def _through_the_loader(
     return model, info
 
 
-def _essential(model: Any, names: Iterable[str]) -> list[str]:
-    """transformers fills a missing weight at random, which is meant for a new head."""
-    prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
-    return [
-        name
-        for name in names
-        if (name.startswith(prefix) and ".pooler." not in f".{name}") or model.can_generate()
-    ]
+def _tensors_in(path: str, weights_only: bool) -> dict[str, Tensor]:
+    """For their names and dtypes. No value is read."""
+    if path.endswith(".safetensors"):
+        return folders.read_files([Path(path)])[0]
+    return torch.load(path, map_location="meta", weights_only=weights_only)
+
+
+def _essential(model: Any, names: Collection[str]) -> list[str]:
+    """transformers fills a missing weight at random, which is meant for a new head or a whole pooler."""
+    has_head = model.base_model is not model
+    is_whole = model.can_generate() or (
+        has_head and type(model).__name__ in (model.config.architectures or ())
+    )
+    prefix = f"{model.base_model_prefix}." if has_head else ""
+    pooler = {name for name in model.state_dict() if ".pooler." in f".{name}"}
+    new = pooler if pooler.issubset(names) else ()
+    return [name for name in names if is_whole or (name.startswith(prefix) and name not in new)]
+
+
+class _Uncast(Tensor):
+    """The loader takes `tensor[...].to(device, dtype)`, with one dtype for all. This keeps its own."""
+
+    __torch_function__ = no_torch_function
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return super().__getitem__(index).as_subclass(_Uncast)
+
+    def to(self, device: Any = None, dtype: Any = None) -> Tensor:  # type: ignore[override]
+        return self.as_subclass(Tensor).to(device=device)
 
 
 @register_quantization_config(_METHOD)
@@ -124,9 +160,10 @@ class _Request(QuantizationConfigMixin):
     """With a config, weights are compressed as they arrive. Without one, they arrive in `bits` bits."""
 
     quant_method = _METHOD
+    weights_only = True  # The caller's option, for files that are pickles.
 
-    def __init__(self, config: Config | None, bits: int = 16) -> None:
-        self.config, self.bits = config, bits
+    def __init__(self, config: Config | None, bits: int = 16, keeps_dtypes: bool = False) -> None:
+        self.config, self.bits, self.keeps_dtypes = config, bits, keeps_dtypes
         self.jobs: dict[str, Job] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Request":
@@ -161,8 +198,10 @@ class _Quantizer(HfQuantizer):
                 "this device_map offloads weights. Load the model to the CPU, and offload it afterwards."
             )
 
-    def _process_model_before_weight_loading(self, model: Any, **others: Any) -> None:
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any, **others: Any) -> None:
         request = self.quantization_config
+        for path in checkpoint_files or ():
+            hub_layers.check_has_no_codes(_tensors_in(path, request.weights_only))
         self._shapes = {name: tuple(each.shape) for name, each in model.state_dict().items()}
         if request.config is None:
             self._bits = {
@@ -194,6 +233,8 @@ class _Quantizer(HfQuantizer):
             if isinstance(slot.held, Rows):
                 if id(slot.held) not in storages:
                     storages[id(slot.held)] = slot.held.stored()
+                    if self.quantization_config.keeps_dtypes:
+                        storages[id(slot.held)].dtype = slot.held.origins()[0].dtype
                 set_weight(slot.module, slot.attribute, storages[id(slot.held)])
         self.remove_quantization_config(model)
         libraries.after_compress(model)

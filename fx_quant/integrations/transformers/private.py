@@ -45,6 +45,24 @@ def as_saved(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
     return revert_weight_conversion(model, tensors)
 
 
+def converted_names(model: Any) -> list[list[str]]:
+    """For each split or join that the loader may apply, the patterns of the stored names that it takes."""
+    from transformers import conversion_mapping, core_model_loading
+
+    conversions = conversion_mapping.get_model_conversion_mapping(model)
+    return [
+        each.source_patterns for each in conversions if isinstance(each, core_model_loading.WeightConverter)
+    ]
+
+
+def kept_in_fp32(model: Any) -> list[str]:
+    return list(model._keep_in_fp32_modules or ())
+
+
+def ignore_missing_weights(model: Any) -> None:
+    model._keys_to_ignore_on_load_missing = {".*"}
+
+
 def has_adapter(model: Any) -> bool:
     return bool(model._hf_peft_config_loaded)
 
