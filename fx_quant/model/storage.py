@@ -5,8 +5,9 @@ shows the stored tensors, which the passes hand straight to the GEMM.
 """
 
 import functools
+import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -182,7 +183,13 @@ class Storage(nn.Module):
         text += " balanced" if self._is_balanced else ""
         return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
+    @property
+    def _tied_weights_keys(self) -> None:
+        """transformers asks each module for this before it saves, even if it was given the state dict."""
+        _check_no_library_is_saving()
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        _check_no_library_is_saving()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}encoding"] = self._encoding
 
@@ -245,9 +252,29 @@ def compressed_members(plain: type[nn.Module], attributes: frozenset[str]) -> di
     def set_state(module: nn.Module, state: Any) -> None:
         plain.__setstate__(module, state)
         _remember_holder(module)
+        if any(library.trains_copies(caller) for library, caller in _running("update")):
+            for attribute, storage in storages_of(module).items():
+                set_weight(module, attribute, nn.Parameter(storage.dequantized().contiguous()))
 
     getters = {attribute: getter(attribute + SUFFIX) for attribute in attributes}
     return {"__setattr__": guarded_setattr, "__setstate__": set_state} | getters
+
+
+def _check_no_library_is_saving() -> None:
+    """A model that was given a compressed part later still has its library's own `save_pretrained`."""
+    if any(library.saves_without_scales(module) for library, module in _running("save_pretrained")):
+        raise RuntimeError(
+            "save_pretrained would lose the weights that were compressed before they became part of this "
+            "model. Use fx_quant.save(model, dir)."
+        )
+
+
+def _running(method: str) -> Iterator[tuple[libraries.Library, nn.Module]]:
+    """The modules whose method of that name is on the stack. Their libraries have no hooks there."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == method and isinstance(module := frame.f_locals.get("self"), nn.Module):
+            yield libraries.library_of(type(module)), module
 
 
 def _remember_holder(module: nn.Module) -> None:
