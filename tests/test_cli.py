@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import sys
 
@@ -144,6 +145,23 @@ def test_report_takes_encoders_too(run, tmp_path, family):
 def test_the_fp8_layout_brings_its_recipe(run, folder, tmp_path):
     found = json.loads(run("compress", folder, "--layout", "fp8", "--out", tmp_path, "--json")[1])
     assert {layer["recipe"] for layer in found["layers"]} == {"fp8_blockwise", None}
+
+
+def test_compress_says_who_reads_the_folder_and_its_advice_works(run, folder, tmp_path):
+    out = run("compress", folder, "--recipe", "int8", "--out", tmp_path / "native")[1]
+    assert "Only fx_quant reads this folder" in out
+    (tmp_path / "int8.toml").write_text(re.search(r"recipe = \{.*\}", out)[0])
+    advised = re.search(r"use (--recipe \w+) (--layout [\w-]+)", out)
+    for choice in (advised[1].split(), ["--config", tmp_path / "int8.toml"]):
+        status, out, err = run(
+            "compress", folder, *choice, *advised[2].split(), "--out", tmp_path / "standard"
+        )
+        assert status == 0 and "transformers read this folder" in out, err
+        found = transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path / "standard", output_loading_info=True
+        )
+        assert not found[1]["missing_keys"]
+    assert "use --layout compressed-tensors." in run("compress", folder, "--out", tmp_path / "native")[1]
 
 
 def test_tune_and_report_read_different_text():

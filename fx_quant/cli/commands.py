@@ -14,18 +14,22 @@ from torch import Tensor, nn
 
 import fx_quant
 from fx_quant._base.fallbacks import Announcer
-from fx_quant.cli import companions, generation, options, pretrained, text, timing
+from fx_quant.cli import generation, options, pretrained, text, timing
 from fx_quant.config import Config, or_default
 from fx_quant.config import files as config_files
-from fx_quant.deploy.checkpoints import hub, ownership
+from fx_quant.deploy import checkpoints
+from fx_quant.deploy.checkpoints import companions, hub, ownership
 from fx_quant.deploy.checkpoints.sources import ADAPTER_CONFIG
 from fx_quant.deploy.compression import Plan
 from fx_quant.model import printing
-from fx_quant.model.libraries import ATTENTION_IS_NOT_STORED
+from fx_quant.model.libraries import ATTENTION_IS_NOT_STORED, library_of
 from fx_quant.model.naming import Names
 from fx_quant.model.reporting import Report, summary_of
 
 _NOT_STORED = "the checkpoint does not quantize it"
+_UNROTATED = (
+    'To keep INT8, give --config a file with recipe = { preset = "int8", rotation = 0 } in place of --recipe.'
+)
 _NEW_TOKENS = 24
 _WARM_UP_CALLS = 3  # A CUDA graph is recorded on the second.
 
@@ -128,7 +132,10 @@ def compress(args: Namespace) -> Result:
     before = _bytes(model, dequantized=not checkpoint.is_quantized)
     data = {"out": str(args.out), "layout": args.layout, "bytes_before": before, "bytes": _bytes(model)}
     summary = f"Wrote {args.out}: {data['bytes'] / 1e6:.1f} MB, from {before / 1e6:.1f} MB."
-    return Result(f"{found.table(fold=not args.all)}\n\n{summary}", data | _described(found))
+    data["readers"] = _readers(model, args.layout)
+    return Result(
+        f"{found.table(fold=not args.all)}\n\n{summary}\n{data['readers']}", data | _described(found)
+    )
 
 
 @torch.no_grad()
@@ -159,6 +166,25 @@ def bench(args: Namespace) -> Result:
         data["generation"] = generated
         summary += f"\n{generation.summary(generated)}"
     return Result(f"{summary_of(backend.report())}\n{summary}", data | _described(backend.report()))
+
+
+def _readers(model: nn.Module, layout: str) -> str:
+    """Who can open the folder, and what to type for one that others can."""
+    ours = "Only fx_quant reads this folder, with fx_quant.from_pretrained."
+    if not library_of(type(model)).has_standard_layouts:
+        return ours
+    if layout != "native":
+        return "fx_quant and transformers read this folder, which is in a layout that vLLM and SGLang take."
+    try:
+        return (
+            f"{ours} For transformers, vLLM or SGLang, use --layout {checkpoints.standard_layout_for(model)}."
+        )
+    except hub.OtherRecipe as misfit:
+        advice = "For transformers, vLLM or SGLang, use --recipe fp8_rowwise --layout compressed-tensors."
+        is_rotated = any(each.packing.spec.rotation for each in Names(model).storages.values())
+        return " ".join([ours, misfit.reason, advice, *[_UNROTATED] * is_rotated])
+    except hub.DoesNotFit as misfit:
+        return f"{ours} {misfit.reason}"
 
 
 def _check_folder_of(path: Path | None) -> None:

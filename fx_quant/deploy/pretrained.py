@@ -24,7 +24,7 @@ _FIXED |= {"save_peft_format": True, "use_flashpack": False, "token": None}
 def from_pretrained(
     model_class: type, source: str | os.PathLike[str], cfg: Config | None = None, **kwargs: Any
 ) -> Any:
-    """A compressed model of a class from transformers or diffusers, from a hub name or a folder.
+    """A compressed model of transformers, diffusers or sentence-transformers, from a hub name or a folder.
 
     A checkpoint is compressed as `cfg` says while it loads, one weight at a time. One that is quantized
     already opens as stored. `kwargs` are those of the class's own `from_pretrained`.
@@ -37,8 +37,9 @@ def from_pretrained(
             raise TypeError(
                 f"fx_quant.from_pretrained reads and quantizes the weights itself, so it takes no {option}."
             )
-    load, wants_info = library_of(model_class).loader(model_class), kwargs.pop("output_loading_info", False)
-    place = Source(source, kwargs)
+    library = library_of(model_class)
+    load, wants_info = library.loader(model_class), kwargs.pop("output_loading_info", False)
+    place = Source(source, kwargs, library.marker)
     with checkpoints.loading(place):
         model, info = load(model_class, place, cfg, kwargs)
     if cfg is not None:
