@@ -142,8 +142,9 @@ def test_report_takes_encoders_too(run, tmp_path, family):
     assert found["kl"] is None and 0.99 < found["cosine"] < 1 and found["coverage"] == 1
 
 
-def test_the_fp8_layout_brings_its_recipe(run, folder, tmp_path):
-    found = json.loads(run("compress", folder, "--layout", "fp8", "--out", tmp_path, "--json")[1])
+def test_the_fp8_layout_brings_its_recipe(run, tmp_path):
+    folder = save_tiny_lm(tmp_path / "model", hidden_size=128)  # Or else a tile would span q and k.
+    found = json.loads(run("compress", folder, "--layout", "fp8", "--out", tmp_path / "small", "--json")[1])
     assert {layer["recipe"] for layer in found["layers"]} == {"fp8_blockwise", None}
 
 
