@@ -54,8 +54,8 @@ def _gemm_variants(m: int, n: int, k: int) -> dict[str, list[timing.Call]]:
     x, bias = random(m, k), random(n)
     x8, weights8 = fx_quant.quantize(x, Spec("e4m3")), [fx_quant.quantize(w, Spec("e4m3")) for w in weights]
 
-    def library(data: Tensor, scale: Tensor) -> Tensor:
-        return torch._scaled_mm(x8.data, data.T, x8.scale, scale.T, bias, None, torch.bfloat16, True)
+    def library(data: Tensor, scale: Tensor, fast_accum: bool = True) -> Tensor:
+        return torch._scaled_mm(x8.data, data.T, x8.scale, scale.T, bias, None, torch.bfloat16, fast_accum)
 
     def template(data: Tensor, scale: Tensor) -> Tensor:
         return ops.scaled_mm(x8.data, x8.scale, data, scale, bias, torch.bfloat16)
@@ -75,6 +75,7 @@ def _gemm_variants(m: int, n: int, k: int) -> dict[str, list[timing.Call]]:
     return {
         "bf16": [functools.partial(F.linear, x, weight, bias) for weight in weights],
         "_scaled_mm": [functools.partial(library, *weight) for weight in weights8],
+        "_scaled_mm, exact": [functools.partial(library, *weight, False) for weight in weights8],
         "template": [functools.partial(static, *weight) for weight in weights8],
         "dynamic M": [functools.partial(dynamic, *rows, *weight) for weight in weights8],
     }

@@ -17,16 +17,16 @@ from benchmarks.workloads import WORKLOADS
 from fx_quant.cli import pretrained, text
 from fx_quant.recipes import PRESETS
 
+_FAST = "fp8_rowwise(fast_accum=True)"
+_RECIPES = {_FAST: fx_quant.recipes.fp8_rowwise(fast_accum=True)}
 SPEED_CASES = [
+    *((name, (_FAST,)) for name in ("llama-prefill", "bert-large")),
     ("llama-prefill", ("fp8_tensorwise", "fp8_blockwise")),
     ("llama-prefill", ("mxfp8", "mxfp4", "nf4")),
     ("llama-1-token", ("fp8_tensorwise", "fp8_blockwise", "mxfp4")),
     ("llama-1-token", ("fp8_weight_only", "nf4", "fp4")),
-    *(
-        (name, ("fp8_rowwise", "int8", "int4"))
-        for name in ("llama-prefill", "llama-16-tokens", "llama-1-token")
-    ),
-    ("bert-large", ("fp8_rowwise", "int8")),
+    *((name, ("int8", "int4")) for name in ("llama-prefill", "llama-16-tokens", "llama-1-token")),
+    ("bert-large", ("int8",)),
 ]
 LANGUAGE_MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 _CONFIGS = {preset: fx_quant.Config(recipe=preset) for preset in PRESETS}
@@ -35,7 +35,8 @@ _CONFIGS["8-bit attention alone"] = fx_quant.Config(recipe=None, attention="8bit
 
 def speed(name: str, presets: tuple[str, ...]) -> Iterator[Row]:
     model, x = WORKLOADS[name].model(), WORKLOADS[name].input()
-    models = {"bf16": variants.bf16(model)} | {each: variants.ours(model, recipe=each) for each in presets}
+    models = {"bf16": variants.bf16(model)}
+    models |= {each: variants.ours(model, recipe=_RECIPES.get(each, each)) for each in presets}
     exact = model(x).float()
     errors = {key: ((each(x) - exact).norm() / exact.norm()).item() for key, each in models.items()}
     times = timing.race({key: [functools.partial(each, x)] for key, each in models.items()})

@@ -200,10 +200,8 @@ def _choose(problem: _Problem) -> TensorBox:
             choices.append(_library(problem))
         return fastest("fx_quant_gemm", choices, list(problem.inputs.values()), problem.layout)
     if _library_wins(problem):
-        import os
-
-        defers = not (problem.fast_accum or problem.method.scales_each_step) and not os.environ.get("NODEFER")
-        if defers and inlining.is_read_inline(V.graph.current_node):
+        is_exact_by_row = not (problem.fast_accum or problem.method.scales_each_step)
+        if is_exact_by_row and inlining.is_read_inline(V.graph.current_node):
             return _scaled_by_readers(problem)
         return _library(problem).output_node()
     return _template(problem, [Regime(tiles.pick(table, problem.gpu, m, problem.n))]).output_node()
@@ -217,9 +215,6 @@ def _library_wins(problem: _Problem) -> bool:
 
 def _is_faster_unfused(problem: _Problem) -> bool:
     is_long = problem.may_use_library and problem.k > _LONGEST_FUSED_SUM
-    import os
-
-    is_long = is_long or bool(os.environ.get("UNFUSED"))
     return is_long and problem.m.is_number and _library_wins(problem)
 
 

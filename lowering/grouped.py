@@ -14,7 +14,7 @@ from fx_quant.ops.arguments import by_name, stored_spec, summed_length
 
 # Up to this many rows fit in one tile, so they need no sort.
 _MOST_UNSORTED = 16
-_SORTED_AT_ONCE = 4096
+_SORTED_AT_ONCE, _GATHERED_AT_ONCE = 4096, 8
 
 # For each graph being lowered, the sorts that it has, by the node of the ids and the number of experts.
 _sorts: "weakref.WeakKeyDictionary[Any, dict[object, dict[str, Any]]]" = weakref.WeakKeyDictionary()
@@ -62,6 +62,9 @@ def grouped_mm(
     if is_sorted:
         inputs |= _sorted(experts, m, count)
         regimes = tiles.grouped_regimes(table, gpu, count, int(m) if m.is_number else None)
+        least_rows = max(regime.most_rows or 0 for regime in regimes)  # Of the last regime.
+        if regimes[-1].tile.tma and V.graph.sizevars.statically_known_leq(m, least_rows):
+            regimes.pop()  # So that decoding launches no gather.
         # Each expert's last tile may be nearly empty.
         down = sympy.Min(m, CeilDiv(m, regimes[0].tile.m) + count)
         programs = down * math.ceil(n / min(regime.tile.n for regime in regimes))
@@ -76,6 +79,9 @@ def grouped_mm(
     # Indices past an edge are clamped, so no load needs a mask for its rows.
     settings |= {"is_ragged": lambda side, tile: False, "gate": None}
     tile = regimes[-1].tile
+    settings["uses_tma"] = tile.tma
+    if tile.tma:
+        inputs["X_SORTED"] = _gathered(inputs, settings, least_rows)
     return template.run(
         "grouped",
         settings,
@@ -86,6 +92,21 @@ def grouped_mm(
         stages=tile.stages,
         may_start_early=False,
     )
+
+
+def _gathered(inputs: dict[str, Any], settings: dict[str, Any], least_rows: int) -> Any:
+    """TMA cannot gather, and is worth a copy. A batch of up to `least_rows` needs none."""
+    x, m = inputs["X"], settings["m"]
+    copy = template.run(
+        "grouped_gather",
+        settings | {"least_rows": least_rows, "height": _GATHERED_AT_ONCE, "uses_tma": False},
+        {name: inputs[name] for name in ("X", "COUNTS", "MEMBERS")},
+        ir.FixedLayout(x.get_device(), x.get_dtype(), [m, sympy.Integer(settings["k"])]),
+        programs=CeilDiv(m, _GATHERED_AT_ONCE),
+        warps=4,
+        may_start_early=False,
+    )
+    return template.contiguous(copy)
 
 
 def _sorted(experts: TensorBox, m: sympy.Expr, count: int) -> dict[str, Any]:

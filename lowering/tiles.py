@@ -123,9 +123,10 @@ def _sums_each_step(method: Method, operands: Operands) -> bool:
 
 def _for_partial_sums(tile: Tile, method: Method, operands: Operands) -> Tile:
     """`tile`, for a kernel that adds the product of each step to its totals outside the tensor cores."""
-    step = operands.longest_step if method.scales_each_step else LONGEST_RUN[operands.fast_accum]
     pieces = max(tile.m * tile.n // tile.warps // _MOST_PARTIAL_SUMS, 1)
-    return replace(_shortened(tile, step), pieces=pieces)
+    if method.scales_each_step:  # Its scales take the registers that a second piece would need.
+        return replace(_shortened(tile, operands.longest_step), m=tile.m // pieces)
+    return replace(_shortened(tile, LONGEST_RUN[operands.fast_accum]), pieces=pieces)
 
 
 def _8_bit_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
@@ -199,7 +200,7 @@ def regimes(tiles: list[Tile], gpu: Gpu, n: int) -> list[Regime]:
 
 
 def grouped_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
-    """One tile of each height. Rows are gathered, which TMA cannot do."""
+    """One tile of each height."""
     by_height = {tile.m: tile for tile in gemm_tiles(gpu, method, operands) if not tile.tma}
     if not (method.is_for_speed and operands.aligned and gpu.shared_memory >= 227 * 1024):
         return [
@@ -208,9 +209,7 @@ def grouped_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
         ]
     if not _sums_each_step(method, operands):
         return _GROUPED
-    import os
-
-    large = eval(os.environ.get("GT", "Tile(128, 128, 128, warps=4, stages=3, residents=2)"))
+    large = replace(_GROUPED[-1], n=128) if method.scales_each_step else _LARGE_MEMORY[-1]
     return [_for_partial_sums(tile, method, operands) for tile in (*_GROUPED[:-1], large)]
 
 

@@ -11,7 +11,7 @@ from torch.torch_version import TorchVersion
 
 import fx_quant
 from fx_quant import Config, ops, recipes
-from fx_quant.lowering import library
+from fx_quant.lowering import library, tiles
 from fx_quant.testing import generated_code
 from tests.support import ALL, allowing_bare_ops, error, everywhere, mlp, one_linear, rewrite, round_rows
 
@@ -109,12 +109,12 @@ def test_each_step_of_a_template_is_summed_from_zero(kind, target, monkeypatch):
     assert len(starts) >= 3 and all(f"{each} = arith.constant dense<0.000000e+00>" in ir for each in starts)
 
 
-def test_the_library_sums_exactly_and_leaves_scales_to_a_kernel_that_reads_them():
-    model, x = mlp(512, 2048).bfloat16(), torch.randn(2304, 512).bfloat16()
+def test_the_library_sums_exactly_and_leaves_scales_to_a_kernel_that_reads_them(monkeypatch):
+    monkeypatch.setattr(tiles, "pick", lambda table, *args: table[-1])
+    model, x = mlp(272, 64).bfloat16(), torch.randn(8, 272).bfloat16()
     code = generated_code(model, x, config=ALL)
-    calls = [launch.source for launch in code.launches if launch.variant == "cublaslt"]
-    assert calls and all("fast_accum=False" in call for call in calls)
-    assert "full" in code.source
+    _, _, up, activation, _ = code.launches
+    assert "fast_accum=False" in up.source and activation.source.count("tl.load") > 3
     assert error(code.run(), rewrite(model, x)[0]) < 0.02
 
 

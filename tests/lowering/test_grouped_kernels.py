@@ -72,6 +72,12 @@ def test_every_routing(engine, rows, repeats):
     check(engine, routings(rows), repeats=repeats)
 
 
+@pytest.mark.parametrize("name", ["fp8_rowwise", "fp8_blockwise"])
+def test_many_rows_of_many_steps(kernels, name):
+    product = getattr(recipes, name)().forward
+    check(kernels, routings(300)[::3], k=1152, repeats=3, specs=(product.left, product.right))
+
+
 def test_no_tokens(engine):
     check(engine, [[]])
 
