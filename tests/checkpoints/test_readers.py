@@ -108,3 +108,10 @@ def test_a_model_that_only_sees_is_no_tower():
     vision = SIZES | {"image_size": 8, "patch_size": 4}
     model = transformers.CLIPModel(transformers.CLIPConfig(text_config=SIZES, vision_config=vision))
     assert sum("vision_model" in name for name in compressed(compress(model))) == 6
+
+
+def test_a_tower_inside_an_encoder_is_left_alone():
+    encoder = {"text_config": TEXT, "vision_config": SIZES | {"image_size": 8, "patch_size": 4}}
+    config = transformers.T5Gemma2Config(encoder=encoder | {"mm_tokens_per_image": 4}, decoder=TEXT)
+    names = compressed(compress(transformers.AutoModelForSeq2SeqLM.from_config(config)))
+    assert len(names) == 14 and not any("vision" in name for name in names)

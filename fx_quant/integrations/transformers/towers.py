@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 _MODALITY = re.compile(r"vision|visual|image|img|video|audio|speech|projector|connector|qformer")
@@ -46,7 +46,8 @@ def _parts_of(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Mod
 
 def _is_multimodal(config: Any) -> bool:
     return any(
-        _MODALITY.search(name) and name.endswith("config") and value is not None
+        (_MODALITY.search(name) and name.endswith("config") and value is not None)
+        or (isinstance(value, PreTrainedConfig) and _is_multimodal(value))
         for name, value in vars(config).items()
     ) or (config.get_text_config() is not config and not config.is_encoder_decoder)
 
