@@ -1,13 +1,17 @@
 """The few PTX instructions that the templates write inline, for the interpreter."""
 
 import functools
+import re
 from typing import Any
 
 import numpy as np
+import torch
+
+from fx_quant.numerics.formats import FORMATS
 
 
 def run(asm: str, operand: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
-    """A dot product, a tanh, the split of a word, or bit operations that turn four bytes into four words."""
+    """A dot product, a cast, a tanh, the split of a word, or bit operations that turn 4 bytes to 4 words."""
     if asm.startswith(("dp2a.lo.s32.u32", "dp2a.hi.s32.u32")):
         codes, total = others
         codes = codes >> 16 if asm.startswith("dp2a.hi") else codes
@@ -15,6 +19,10 @@ def run(asm: str, operand: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
     if asm.startswith("dp4a.s32.s32 $0, $1, $2, 0;"):
         left, right = (np.ascontiguousarray(each[..., None]).view(np.int8) for each in (operand, *others))
         return [(left.astype(np.int32) * right).sum(-1, dtype=np.int32)]
+    if cast := re.fullmatch(r"cvt\.rn\.satfinite\.(e4m3|e5m2)x2\.f32 \$0, \$2, \$1;", asm):
+        format = FORMATS[cast[1]]
+        codes = torch.tensor(operand).clamp(-format.largest, format.largest).to(format.dtype)
+        return [codes.view(torch.uint8).numpy()]
     if asm.startswith("tanh.approx.f32"):
         return [np.tanh(operand)]
     if asm.startswith("mov.b32 {$0, $1}"):

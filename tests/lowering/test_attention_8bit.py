@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 from torch import nn
 
 import fx_quant
@@ -129,6 +130,16 @@ def test_the_kernel_fits_and_both_products_take_8_bits(target, width, is_masked)
     ]
     instruction = r"wgmma\.mma_async" if target == "sm90" else r"mma\.sync"
     assert all(re.search(rf"{instruction}\S*\.{kind}\.{kind}", binary.ptx) for kind in ("s8", "e4m3"))
+
+
+@pytest.mark.parametrize("target", ["sm89", "sm90", "sm100", "sm120"])
+def test_each_tile_of_values_is_summed_from_zero(target, monkeypatch):
+    compiled, compile = [], triton.compile
+    monkeypatch.setattr(triton, "compile", lambda *a, **k: compiled.append(compile(*a, **k)) or compiled[-1])
+    generated_code(attention(), *operands(64, 256), config=ALONE, target=target).compile()
+    ir = compiled[-1].asm["ttir"]
+    starts = re.findall(r"tt\.dot \S+, \S+, (%\w+).*f8E4M3FN", ir)
+    assert starts and all(f"{each} = arith.constant dense<0.000000e+00>" in ir for each in starts)
 
 
 def block(width=128):

@@ -2,6 +2,7 @@
 
 import contextvars
 import dataclasses
+import re
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
@@ -17,6 +18,7 @@ from fx_quant import Config, FallbackWarning
 from fx_quant._base import gpus
 from fx_quant._base.torch_api import inductor
 from fx_quant.testing import generated_code
+from tests.lowering.test_attention_8bit import ALONE, attention
 from tests.support import ALL, EagerBackend, Module, assert_is_fp8, error, mlp, one_linear, reasons, rewritten
 
 TEMPLATES = Config(select="all", gemm="triton")
@@ -58,6 +60,29 @@ def test_the_cpp_wrapper_allocates_scratch_for_every_program():
     (size, *_), _ = wrapper.device_codegen.cpp_scratch(0, workspace=mock.Mock(size=384))
     assert "384" in size and size.count("* grid_0 * grid_1 * grid_2") == 1
     assert len(wrapper.device_codegen.cpp_scratch(0, workspace=mock.Mock(size=0))[0]) == 1
+
+
+def quantized_both_ways(x):
+    transposed = fx_quant.ops.quantize_transposed(x, 16, False, False, "e4m3", [1, 128], "fp32", None)
+    return *fx_quant.ops.quantize(x, "e5m2"), *transposed
+
+
+@pytest.mark.filterwarnings("ignore:fx_quant. nothing was rewritten")
+@pytest.mark.parametrize(
+    ("model", "shapes", "config"),
+    [
+        (mlp(), [(4, 32)], ALL),
+        (quantized_both_ways, [(40, 64)], ALL),
+        (attention(), [(1, 2, 40, 32)] * 3, ALONE),
+    ],
+    ids=["linears", "gradients", "attention"],
+)
+def test_casts_to_fp8_round_once_on_sm89(model, shapes, config):
+    inputs = [torch.randn(shape) for shape in shapes]
+    code, later = (generated_code(model, *inputs, config=config, target=each) for each in ("sm89", "sm90"))
+    sources = [set(re.findall(r"cvt\S*\.e[45]m[32]x2\.(\w+)", each.ptx)) for each in code.compile()]
+    assert [each for each in sources if each] == [{"f32"}] * 2
+    torch.testing.assert_close(code.run(), later.run(), rtol=0, atol=0)
 
 
 @pytest.mark.gpu
