@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 import fx_quant
 from tests.support import ALL, error, tiny_lm
@@ -53,6 +54,30 @@ def test_gradient_checkpointing_is_quantized(compile, reentrant, lora):
     layers = [each for each in fx_quant.report(model).layers if "lora_" not in each.name]
     assert [each.rewritten for each in layers] == [True] * 15 and ops["fx_quant::scaled_mm"] >= 30
     assert error(found, gradients(twin)) < 1e-4
+
+
+def test_checkpointing_by_another_tool_is_quantized():
+    model = tiny_lm(num_hidden_layers=1).train()
+    apply_activation_checkpointing(model, check_fn=lambda each: each is model.model.layers[0])
+    _, ops = ops_run_by(lambda: gradients(wrapped(model)))
+    assert [each.rewritten for each in fx_quant.report(model).layers] == [True] * 8
+    assert ops["fx_quant::scaled_mm"] >= 16
+
+
+@pytest.mark.slow
+def test_a_trainer_with_gradient_checkpointing(tmp_path, monkeypatch):
+    monkeypatch.undo()  # Through Inductor.
+    tiny_lm(tie_word_embeddings=False, use_cache=True).save_pretrained(tmp_path)
+    model = in_place(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=8, learning_rate=1e-2, logging_steps=1, gradient_checkpointing=True, use_cpu=True
+    )
+    samples = [{"input_ids": each, "labels": each} for each in TOKENS.tolist()]
+    trainer = transformers.Trainer(model, arguments, train_dataset=samples)
+    _, ops = ops_run_by(trainer.train)
+    losses = [each["loss"] for each in trainer.state.log_history if "loss" in each]
+    assert [each.rewritten for each in fx_quant.report(model).layers] == [True] * 15
+    assert ops["fx_quant::scaled_mm"] >= 8 * 3 * 15 and losses[-1] < losses[0] / 2
 
 
 torch.library.define("stand_in::kernel", "(Tensor x) -> Tensor")

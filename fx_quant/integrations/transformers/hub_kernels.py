@@ -27,8 +27,8 @@ def hide_work(model: nn.Module) -> bool:
     ]
     if _has_default_kernels(model) and any(_LOADED in vars(each) for each in layers):
         return True
-    is_checkpointed = any(each.training and getattr(each, "gradient_checkpointing", False) for each in layers)
-    return torch.is_grad_enabled() and is_checkpointed and bool(_with_side_effects(model))
+    # Other tools checkpoint too, and leave no sign of it on the model.
+    return torch.is_grad_enabled() and model.training and bool(_with_side_effects(model))
 
 
 def expose_work(model: Any) -> None:
