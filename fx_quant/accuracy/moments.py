@@ -1,5 +1,6 @@
 """The mean and the spread of each input that gets quantized, and the calibration that follows from them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from fx_quant.config.calibration import content_of
 # any width while the product's grows with the width, so a wider layer needs a smaller share.
 _SHARE_FOR_NARROW_INPUTS = 1 / 3
 _NARROW = 640
+# A centred row gets the mean's rounding error, which is about this share of the mean.
+_ROUNDING = 1 / 32
 # A balance is kept if it predicts at most this share of the rounding noise.
 _HELPFUL = 0.8
 # A channel that the samples left quiet may not stay so, and must then not drown the others.
@@ -24,6 +27,7 @@ _MOST_GAIN = 8
 class Centre:
     mean: Tensor
     share: float  # Of the input's energy.
+    drowns_a_row: bool
 
     @property
     def pays(self) -> bool:
@@ -35,6 +39,7 @@ class Moments:
         self._sums: dict[str, list[Tensor]] = defaultdict(list)
         self._energy: dict[str, float] = defaultdict(float)
         self._rows: dict[str, int] = defaultdict(int)
+        self._smallest: dict[str, float] = defaultdict(lambda: math.inf)  # The norm of a row.
         self._squares: dict[str, list[Tensor]] = defaultdict(list)
         self._columns: dict[str, Tensor] = {}  # The sum of squares of each column of the weight.
 
@@ -46,6 +51,7 @@ class Moments:
             self._columns[parameter] = norms.square().cpu()
         self._energy[parameter] += torch.linalg.vector_norm(rows, dtype=torch.float64).item() ** 2
         self._rows[parameter] += len(rows)
+        self._smallest[parameter] = min([self._smallest[parameter], *rows.norm(dim=1).tolist()])
 
     def centres(self) -> dict[str, Centre]:
         found = {}
@@ -58,7 +64,7 @@ class Moments:
             if not mean.isfinite().all():
                 raise ValueError(f"The samples give {name} an input that is not finite.")
             share = mean.double().square().sum().item() * self._rows[name] / self._energy[name]
-            found[name] = Centre(mean, share)
+            found[name] = Centre(mean, share, self._smallest[name] < _ROUNDING * mean.float().norm().item())
         return found
 
     def balances(self, means: Mapping[str, Tensor]) -> dict[str, Tensor]:

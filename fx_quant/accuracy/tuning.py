@@ -34,7 +34,7 @@ def tune(
 ) -> Config:
     """`cfg` with quantized inputs centred, and integer ones balanced, where that pays on `samples`.
 
-    With a budget, all are centred, and rules move the most sensitive layers to a finer recipe or to the
+    With a budget, more are centred, and rules move the most sensitive layers to a finer recipe or to the
     model's own precision, until the KL on `samples` is within `max_kl` nats per token, or the output's
     signal-to-noise ratio is at least `min_sqnr` dB. The model is not changed.
     """
@@ -47,7 +47,8 @@ def tune(
     )
     moments, exact = observe(probe, inputs, bar, has_budget=most is not None, needs_logits=max_kl is not None)
     # Under a budget, any centring is cheaper than moving one more layer.
-    means = {name: each.mean for name, each in moments.centres().items() if each.pays or most is not None}
+    centres = {name: each for name, each in moments.centres().items() if not each.drowns_a_row}
+    means = {name: each.mean for name, each in centres.items() if each.pays or most is not None}
     balances = moments.balances(means)
 
     def calibration(name: str, recipe: Recipe | None) -> Calibration:
@@ -61,7 +62,7 @@ def tune(
         moves = Search(probe, inputs, exact, max_kl is not None, calibration, bar).meet(most)
     final = {name: calibration(name, moves.get(name, recipe)) for name, (_, recipe) in probe.layers.items()}
     if most is None and final and not any(final.values()):
-        cause = "no input has a large mean" if moments.centres() else "no input is quantized"
+        cause = "no input has a large mean in all rows" if moments.centres() else "no input is quantized"
         announce(f"{cause}, so there is nothing to centre. With max_kl or min_sqnr, tune can move layers.")
     if moves and moves == dict.fromkeys(probe.layers):
         budget = f"max_kl={max_kl}" if min_sqnr is None else f"min_sqnr={min_sqnr}"

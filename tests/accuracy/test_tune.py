@@ -9,7 +9,7 @@ from fx_quant import Config, FallbackError, FallbackWarning, Rule, compare, reci
 from fx_quant.accuracy.probe import Probe
 from fx_quant.accuracy.samples import as_samples
 from fx_quant.accuracy.sensitivity import Sensitivities
-from tests.support import Module, error, everywhere, mlp, rewrite, rewritten, tiny_lm
+from tests.support import ALL, Module, error, everywhere, mlp, rewrite, rewritten, tiny_lm
 
 GAINS = 0.3, 3.0, 0.1, 1.0, 6.0
 
@@ -51,6 +51,17 @@ def test_only_a_mean_that_pays_for_its_time_is_subtracted(width, expected):
     layers = {name: nn.Linear(width, 16) for name in offsets}
     model = Module(lambda m, x: sum(getattr(m, name)(x + by) for name, by in offsets.items()), **layers)
     assert list(tune(model, [torch.randn(256, width)]).means) == [f"{name}.weight" for name in expected]
+
+
+@pytest.mark.parametrize("budget", [{}, {"min_sqnr": 10}])
+def test_a_row_that_is_far_smaller_than_the_mean_is_not_drowned(budget):
+    layers = {name: nn.Linear(32, 16, bias=False) for name in ("some", "all")}
+    model, x = Module(lambda m, x: (m.some(x), m.all(x + 5)), **layers), torch.randn(64, 32) + 5
+    x[0] *= 1e-3
+    config = tune(model, [x], ALL, **budget)
+    (actual, _), backend = rewrite(model, x, config=config)
+    assert error(actual, model(x)[0], dim=1) < 0.15
+    assert list(config.means) == ["all.weight"] and rewritten(backend.report()) == ["some", "all"]
 
 
 def test_the_predicted_costs_follow_the_measured_kl():
