@@ -12,7 +12,13 @@ from fx_quant.lowering import template
 from fx_quant.lowering.attention import AttentionTile, realized, strides_of
 from fx_quant.lowering.operands import ceil_div
 from fx_quant.numerics.scales import SMALLEST_SCALE
-from fx_quant.ops.attention_8bit import KEYS_PER_SCALE, LARGEST_CODE, LARGEST_WEIGHT, padded_width
+from fx_quant.ops.attention_8bit import (
+    FEWEST_TILES,
+    KEYS_PER_SCALE,
+    LARGEST_CODE,
+    LARGEST_WEIGHT,
+    padded_width,
+)
 
 _OF_THE_MASK = "mask", "first", "end", "unchanged"
 _CONSTANTS = {
@@ -35,7 +41,7 @@ def quantize_for_attention(
     width, value_width = map(padded_width, widths.values())
     if used is not None:
         inputs["USED"] = realized(lowering.expand(used, [batch, heads, keys]), is_operand=False)
-    heads, tiles = static(heads), ceil_div(keys, KEYS_PER_SCALE)
+    heads, tiles = static(heads), sympy.Max(ceil_div(keys, KEYS_PER_SCALE), FEWEST_TILES)
     shares = min(1 << (4 * gpu.sms // heads >> 1).bit_length(), _MOST_SHARES)
     settings = _CONSTANTS | {
         "strides": {name: strides_of(tensor) for name, tensor in inputs.items()},
@@ -107,6 +113,7 @@ def attention_8bit(
         "strides": {name: strides_of(tensor) for name, tensor in inputs.items()},
         "queries": queries,
         "keys": keys,
+        "padded_keys": tensors["key"].get_size()[2],
         "sequences": batch * kv_heads,
         "heads": heads,
         "group": heads // kv_heads,

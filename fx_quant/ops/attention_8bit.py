@@ -12,18 +12,19 @@ from fx_quant.ops.arguments import check_broadcast, check_shape, is_shape_only
 from fx_quant.ops.masked_attention import NO_GRADIENT
 from fx_quant.ops.table import define, define_composite
 
-KEYS_PER_SCALE = 128
+KEYS_PER_SCALE, FEWEST_TILES = 128, 2
 LARGEST_WEIGHT = 448.0  # Of e4m3. A row's largest weight is lifted to it.
 LARGEST_CODE = 127.0
 
-_BARRED = -1e4  # The highest value with which models mask a key out.
+_BARRED = -9e3  # Models mask a key out with -1e4 or less, which bf16 rounds to -9984.
 _MOST_SCORES_AT_ONCE = 2**24
 
 
 @define_composite
 def used_keys(mask: Tensor, kv_heads: int) -> Tensor:
     """For each sequence and group of heads of a 4-D mask, the keys that any query attends to, else all."""
-    used = (mask if mask.dtype == torch.bool else mask > _BARRED).any(2)
+    # Softmax ignores what a row's scores have in common, so a query that is barred from all keys uses all.
+    used = (mask if mask.dtype == torch.bool else mask - mask.amax(-1, keepdim=True) > _BARRED).any(2)
     used = used | ~used.any(-1, keepdim=True)
     return used.unflatten(1, (kv_heads, -1)).any(2) if used.shape[1] > 1 else used
 
@@ -41,7 +42,8 @@ def quantize_for_attention(
     batch, heads, keys, _ = key.shape
     check_shape("value", value, (batch, heads, keys, value.shape[3]))
     check_broadcast("used", used, (batch, heads, keys))
-    blocks = (keys + KEYS_PER_SCALE - 1) // KEYS_PER_SCALE
+    # torch would assume of an axis that may have length 1 that it always or never has.
+    blocks = torch.sym_max((keys + KEYS_PER_SCALE - 1) // KEYS_PER_SCALE, FEWEST_TILES)
     if is_shape_only(key):
         width, value_width = padded_width(key.shape[3]), padded_width(value.shape[3])
         return (

@@ -86,6 +86,14 @@ def test_masked_keys_do_not_move_the_statistics(is_additive):
     assert backend.ops["attention_8bit"] == 1
 
 
+@pytest.mark.parametrize("barred", [-1e4, torch.finfo(torch.float32).min])
+def test_a_query_that_a_finite_mask_bars_from_all_keys(engine, barred):
+    mask = torch.where((torch.arange(200) < 100) & (torch.arange(20)[:, None] > 4), 0, barred)
+    inputs = *operands(20, 200, dtype=torch.float32), mask
+    result = engine(attention(), *inputs, config=ALONE)(*inputs)
+    assert 0.01 < error(result[:, :, :5], attention()(*inputs)[:, :, :5]) < ROUNDING
+
+
 @pytest.mark.parametrize("reach", [150, 300])
 def test_keys_and_values_get_the_references_codes(kernels, reach):
     def function(key, value, used):
