@@ -142,6 +142,22 @@ def test_a_package_on_a_cpu(dtype, tmp_path):
     assert result.dtype == dtype and error(result, rewrite(model, x, config=None)[0]) < 1e-5
 
 
+_PACKAGING = """
+import sys, torch, fx_quant
+torch._inductor.aoti_compile_and_package(torch.export.load(sys.argv[1]), package_path=sys.argv[2])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.stock_model
+def test_a_saved_program_is_packaged_by_another_process(tmp_path):
+    model, x = compress(mlp().bfloat16()), torch.randn(4, 32).bfloat16()
+    saved, package = str(tmp_path / "program.pt2"), str(tmp_path / "package.pt2")
+    torch.export.save(export(model, (x,)), saved)
+    subprocess.run([sys.executable, "-c", _PACKAGING, saved, package], check=True)
+    assert error(torch._inductor.aoti_load_package(package)(x), rewrite(model, x, config=None)[0]) < 1e-5
+
+
 _WITHOUT_US = """
 import sys, torch
 model, cases = torch._inductor.aoti_load_package(sys.argv[1]), torch.load(sys.argv[2])
@@ -211,14 +227,13 @@ def test_a_part_of_a_compiled_model_needs_a_config(in_place):
         export(model[0], (x,))
 
 
-def test_8_bit_attention_takes_any_length_over_one_tile_of_keys():
+def test_8_bit_attention_takes_any_length():
     model, config = tiny_lm(num_hidden_layers=1, use_cache=False), Config(attention="8bit")
-    program, inputs = export(model, (), text(2, 130), config=config, dynamic_shapes=SIZES), text(3, 300)
-    expected = rewrite(lambda: model(**inputs).logits, config=config)[0]
+    program = export(model, (), text(2, 16), config=config, dynamic_shapes=SIZES)
     assert "attention_8bit" in str(program.graph)
-    assert error(program.module()(**inputs).logits, expected) < SAME_BUT_FOR_ROUNDING
-    with pytest.raises((AssertionError, RuntimeError)):
-        program.module()(**text(2, 128))
+    for inputs in (text(3, 300), text(2, 128)):
+        expected = rewrite(lambda inputs=inputs: model(**inputs).logits, config=config)[0]
+        assert error(program.module()(**inputs).logits, expected) < SAME_BUT_FOR_ROUNDING
 
 
 def test_an_encoder_layer_takes_any_batch():

@@ -37,6 +37,8 @@ from fx_quant.runtime.rewrite import rewrite
 # Gives one argument of the graph, from the flattened inputs of a call.
 Argument = Callable[[Sequence[Any]], Any]
 
+register_lowerings()  # A saved program may be packaged by a process that exports and compiles nothing.
+
 
 def export(
     model: nn.Module,
