@@ -115,6 +115,15 @@ def test_state_is_the_programs_own_and_the_model_is_unchanged():
     assert model.count == 0 and error(first, reference(model.fc, x)) < SAME_BUT_FOR_ROUNDING
 
 
+@pytest.mark.parametrize("kind", [nn.Buffer, lambda tensor: nn.Parameter(tensor, requires_grad=False)])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
+def test_state_of_any_kind_starts_as_it_was(kind, dtype):
+    model, x = Module(lambda m, x: m.fc(x) * m.count.add_(1), fc=nn.Linear(32, 8)), torch.randn(4, 32)
+    model.count = kind(torch.zeros(1, dtype=dtype))
+    result = export(model, (x,)).module()(x)
+    assert model.count == 0 and error(result, reference(model.fc, x)) < SAME_BUT_FOR_ROUNDING
+
+
 def test_what_would_be_lost_is_refused():
     def counting(m, x):
         m.count = m.count + 1

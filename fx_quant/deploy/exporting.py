@@ -24,6 +24,7 @@ from fx_quant._base.torch_api.exporting import guards_of, tree_flatten, tree_unf
 from fx_quant._base.torch_api.tensors import tree_leaves, tree_map_only
 from fx_quant.config import Config
 from fx_quant.graph import subgraphs
+from fx_quant.graph.effects import Effects
 from fx_quant.graph.nodes import value
 from fx_quant.lowering.registration import register_lowerings
 from fx_quant.model import libraries
@@ -110,10 +111,11 @@ class _Tracer(Backend):
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
         self._graph = subgraphs.copy_graph(gm)
-        self._examples = [value(node) for node in self._graph.graph.find_nodes(op="placeholder")]
+        inputs, effects = self._graph.graph.find_nodes(op="placeholder"), Effects(self._graph.graph)
+        self._examples, written = list(map(value, inputs)), list(map(effects.is_written, inputs))
 
         def run(*arguments: Any) -> Any:
-            self._arguments, self._results = arguments, gm.forward(*_with_copies_of_state(arguments))
+            self._arguments, self._results = arguments, gm.forward(*map(_spared, arguments, written))
             return self._results
 
         return run
@@ -204,12 +206,9 @@ def _size(source: Argument, axis: int, given: Sequence[Any]) -> Any:
     return source(given).shape[axis]
 
 
-def _with_copies_of_state(arguments: Sequence[Any]) -> list[Any]:
-    """So that the program starts from the buffers as they are now, whatever the call writes to them."""
-    is_state = [
-        isinstance(a, Tensor) and not isinstance(a, nn.Parameter) and a.itemsize > 1 for a in arguments
-    ]
-    return [each.clone() if copies else each for each, copies in zip(arguments, is_state, strict=True)]
+def _spared(argument: Any, is_written: bool) -> Any:
+    """So that the model keeps its state, and the program starts from that, whatever the call writes."""
+    return argument.clone() if is_written and isinstance(argument, Tensor) else argument
 
 
 def _copied(inputs: Any) -> Any:
