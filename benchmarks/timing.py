@@ -15,9 +15,11 @@ def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
         for call in calls:  # Compiles and tunes, which a capture must not see.
             call()
         graph.capture_begin()
-        for call in calls:
-            call()
-        graph.capture_end()
+        try:
+            for call in calls:
+                call()
+        finally:  # Or else the case could not hand the GPU on to the next.
+            graph.capture_end()
     torch.cuda.synchronize()
     return graph
 

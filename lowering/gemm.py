@@ -208,9 +208,9 @@ def _choose(problem: _Problem) -> TensorBox:
 
 
 def _library_wins(problem: _Problem) -> bool:
-    """cuBLASLt has a high fixed cost, so it wins only on shapes that need the largest tile."""
-    tile = tiles.pick(problem.table, problem.gpu, int(problem.m), problem.n)
-    return tile == problem.table[-1] and _suits_library(problem)
+    """cuBLASLt has a high fixed cost, so it wins only on shapes that need a tile of the largest size."""
+    tile, largest = tiles.pick(problem.table, problem.gpu, int(problem.m), problem.n), problem.table[-1]
+    return tile.m * tile.n >= largest.m * largest.n and _suits_library(problem)
 
 
 def _is_faster_unfused(problem: _Problem) -> bool:

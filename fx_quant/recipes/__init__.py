@@ -63,6 +63,13 @@ class Product:
     def __str__(self) -> str:
         return f"{self.left or 'unquantized'} by {self.right}"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Product, (self.left, self.right, self.fast_accum, self.hadamard)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only pickles from releases whose default was `fast_accum=True` come here. They get today's."""
+        vars(self).update(state, fast_accum=None if state["fast_accum"] else False)
+
 
 def offers_fast_accum(left: Spec | None, right: Spec) -> bool:
     lengths = [spec.tile[1] or 0 for spec in (left, right) if spec]
