@@ -1,13 +1,15 @@
 """Run an unmodified PyTorch model in FP8: ``torch.compile(model, backend=fx_quant.backend())``."""
 
-from fx_quant import _released as _released
+from fx_quant import _pickles as _pickles
+from fx_quant import integrations as integrations  # Registers the libraries.
 from fx_quant import ops as ops  # Registers torch.ops.fx_quant.
 from fx_quant import recipes
 from fx_quant._base.fallbacks import FallbackError, FallbackWarning
 from fx_quant.accuracy.comparison import compare
 from fx_quant.accuracy.tuning import tune
 from fx_quant.config import Config, Rule
-from fx_quant.deploy.checkpoints import load, save
+from fx_quant.deploy.checkpoints.reading import load
+from fx_quant.deploy.checkpoints.writing import save
 from fx_quant.deploy.compression import compress
 from fx_quant.deploy.exporting import export
 from fx_quant.deploy.pretrained import from_pretrained

@@ -9,10 +9,10 @@ import sympy
 import torch
 
 from fx_quant._base.torch_api.inductor import TensorBox, V, ir
-from fx_quant.lowering import encoding, inlining, template
+from fx_quant.lowering import encoders, inlining, template
 from fx_quant.lowering.operands import Side, ceil_div
 from fx_quant.numerics import quantization
-from fx_quant.ops.arguments import spec_of
+from fx_quant.ops.arguments import Encoding
 
 _BLOCK = 128
 _WARPS = 8
@@ -66,12 +66,10 @@ class _Grid:
         sizes = {name: getattr(self, name) for name in ("width", "length", "padded", "bands", "stripes")}
         return sizes | {"block": _BLOCK, "is_ragged": not fills or self.padded != self.length}
 
-    def copy(
-        self, is_transposed: bool, format: str, tile: Sequence[int] | None, scale: str, seed: TensorBox | None
-    ) -> _Copy:
-        width = self.sequences * self.padded if is_transposed else self.width
+    def copy(self, encoding: Encoding, *, is_transposed: bool) -> _Copy:
+        width, seed = self.sequences * self.padded if is_transposed else self.width, encoding.seed
         pointer = None if seed is None else f"{_prefix(is_transposed)}SEED"
-        side = Side("x", spec_of(format, tile, scale), width, pointer)
+        side = Side("x", encoding.spec, width, pointer)
         is_local = all(each and _BLOCK % each == 0 for each in (side.across, side.along))
         if is_transposed:
             return _Copy(True, side, seed, [self.width], self.sequences * self.bands, is_local)
@@ -79,21 +77,17 @@ class _Grid:
         return _Copy(False, side, seed, self.leading, self.stripes, is_local)
 
 
-def quantize_transposed(
-    x: TensorBox, multiple: int, per_sequence: bool, hadamard: bool, **how: Any
-) -> tuple[TensorBox, ...]:
-    grid = _grid(x, multiple, per_sequence)
-    return _lower("quantize_transposed", x, grid, hadamard, [grid.copy(True, **how)])
+def quantize_transposed(x: TensorBox, hadamard: bool, encoding: Encoding, **padding: Any) -> Any:
+    grid = _grid(x, **padding)
+    return _lower("quantize_transposed", x, grid, hadamard, [grid.copy(encoding, is_transposed=True)])
 
 
 def quantize_both(
-    x: TensorBox, multiple: int, per_sequence: bool, hadamard: bool, **how: Any
-) -> tuple[TensorBox, ...]:
-    grid = _grid(x, multiple, per_sequence)
-    transposed = {name: how.pop(f"transposed_{name}") for name in ("format", "tile", "scale", "seed")}
-    return _lower(
-        "quantize_both", x, grid, hadamard, [grid.copy(True, **transposed), grid.copy(False, **how)]
-    )
+    x: TensorBox, hadamard: bool, transposed_encoding: Encoding, encoding: Encoding, **padding: Any
+) -> Any:
+    grid = _grid(x, **padding)
+    copies = [grid.copy(transposed_encoding, is_transposed=True), grid.copy(encoding, is_transposed=False)]
+    return _lower("quantize_both", x, grid, hadamard, copies)
 
 
 def _lower(
@@ -101,11 +95,11 @@ def _lower(
 ) -> tuple[TensorBox, ...]:
     device = x.get_device_or_error()
     spread = [copy for copy in copies if not copy.is_local]
-    if spread and len(inlining.Operand(x).buffer_names) > 1:
+    if spread and len(inlining.Input(x).buffer_names) > 1:
         x.realize()  # It is read twice, which costs more than storing it.
-    operand = inlining.Operand(x)
+    operand = inlining.Input(x)
     settings = {"kind": kind, "x": operand, "hadamard": hadamard, "signs": quantization.HADAMARD_SIGNS}
-    settings |= grid.settings | encoding.SETTINGS | {"column_rank": 2}
+    settings |= grid.settings | encoders.SETTINGS | {"column_rank": 2}
 
     def launch(these: list[_Copy], given: dict[str, Any], layouts: dict[str, Any]) -> list[TensorBox]:
         (_, first), *others = layouts.items()
@@ -120,9 +114,9 @@ def _lower(
     found = launch(spread, {}, layouts) if spread else []
     for name, copy, peaks in zip(layouts, spread, found, strict=True):
         side = copy.side
-        given[name] = encoding.tile_peaks(peaks, side.across, side.along and side.along // side.group(_BLOCK))
+        given[name] = encoders.tile_peaks(peaks, side.across, side.along and side.along // side.group(_BLOCK))
     names = [f"{copy.name}{part}" for copy in copies for part in ("DATA", "SCALE")]
-    outputs = [layout for copy in copies for layout in encoding.layouts(copy.side, copy.leading, device)]
+    outputs = [layout for copy in copies for layout in encoders.layouts(copy.side, copy.leading, device)]
     return tuple(launch(copies, given, dict(zip(names, outputs, strict=True))))
 
 

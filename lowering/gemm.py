@@ -1,7 +1,6 @@
 """The lowering of `scaled_mm` and `gated_mm`."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,21 +8,13 @@ import sympy
 import torch
 
 from fx_quant._base.gpus import Gpu
-from fx_quant._base.torch_api.inductor import (
-    CeilDiv,
-    TensorBox,
-    V,
-    config,
-    fastest,
-    ir,
-    lowering,
-)
+from fx_quant._base.torch_api.inductor import CeilDiv, TensorBox, V, config, fastest, ir, lowering
 from fx_quant.lowering import dequantize, inlining, library, template, tiles
 from fx_quant.lowering.operands import Side
 from fx_quant.lowering.tiles import Regime, Tile
 from fx_quant.numerics.methods import DECODE, Method, method_for
 from fx_quant.numerics.spec import Spec
-from fx_quant.ops.arguments import stored_spec, summed_length
+from fx_quant.ops.arguments import Operand, summed_length
 
 _ALIGNMENT = 16  # The alignment in bytes that TMA and cuBLASLt need.
 # From this many rows on, decoding the operands once costs less than doing so in every tile.
@@ -101,27 +92,12 @@ class _Problem:
 
 
 def scaled_mm(
-    x_data: TensorBox,
-    x_scale: TensorBox | None,
-    weight_data: TensorBox,
-    weight_scale: TensorBox,
-    bias: TensorBox | None,
-    out_dtype: torch.dtype,
-    fast_accum: bool | None,
-    x_format: str | None,
-    x_tile: Sequence[int] | None,
-    weight_format: str | None,
-    weight_tile: Sequence[int] | None,
-    gate: _Gate | None = None,
-    **for_gradients: Any,
+    x: Operand, weight: Operand, bias: Any, out_dtype: torch.dtype, fast_accum: Any, gate: _Gate | None = None
 ) -> TensorBox:
-    device = x_data.get_device_or_error()
-    gpu, (*leading, x_length) = template.gpu(device), x_data.get_size()
+    device = x.data.get_device_or_error()
+    gpu, (*leading, x_length) = template.gpu(device), x.data.get_size()
     m = math.prod(leading, start=sympy.S.One)
-    n = V.graph.sizevars.guard_int(weight_data.get_size()[0])
-    left = None if x_scale is None else stored_spec(x_data.get_dtype(), x_scale.get_dtype(), x_format, x_tile)
-    right = stored_spec(weight_data.get_dtype(), weight_scale.get_dtype(), weight_format, weight_tile)
-    k = summed_length(left, x_length, right, weight_data.get_size()[1])
+    n, k = V.graph.sizevars.guard_int(weight.data.get_size()[0]), summed_length(x, weight)
     # Only a padded K stays symbolic: with no known alignment, the main loop would lose its pipelining.
     if k.is_number or not V.graph.sizevars.statically_known_multiple_of(k, 2 * _ALIGNMENT):
         k = V.graph.sizevars.guard_int(k)
@@ -129,21 +105,15 @@ def scaled_mm(
     if m * n == 0:
         return lowering.empty_strided(size, None, dtype=out_dtype, device=device)
 
-    method, x, weight = sides(gpu, left, right, k)
+    method, left, right = sides(gpu, x, weight, k)
     if fast_accum is None and isinstance(k, int) and k <= tiles.LONGEST_RUN[None]:
         fast_accum = True
-    scale_rows = m if x_scale is None or x.across == 1 else x_scale.get_size()[0]
-    given = {
-        "X": lowering.view(x_data, [m, x_length]),
-        "X_SCALE": None if x_scale is None else lowering.view(x_scale, [scale_rows, x.scales_per_row]),
-        "WEIGHT": weight_data,
-        "WEIGHT_SCALE": weight_scale,
-        "BIAS": bias,
-    }
-    tensors = {name: tensor for name, tensor in given.items() if tensor is not None}
+    scale_rows = m if x.scale is None or left.across == 1 else x.scale.get_size()[0]
+    scale = None if x.scale is None else lowering.view(x.scale, [scale_rows, left.scales_per_row])
+    tensors = pointers(Operand(lowering.view(x.data, [m, x_length]), scale, x.spec), weight, bias)
     inputs = {name: template.contiguous(tensor) for name, tensor in tensors.items()}
     layout = ir.FixedLayout(device, out_dtype, [m, size[-1]])
-    problem = _Problem(gpu, tensors, inputs, layout, m, n, x, weight, method, fast_accum, gate)
+    problem = _Problem(gpu, tensors, inputs, layout, m, n, left, right, method, fast_accum, gate)
     if (
         config.epilogue_fusion
         and inlining.has_epilogue(V.graph.current_node)
@@ -161,10 +131,24 @@ def gated_mm(kind: str, gate_first: bool, **operands: Any) -> TensorBox:
     return scaled_mm(**operands, gate=_Gate(kind, gate_first))
 
 
-def sides(gpu: Gpu, left: Spec | None, right: Spec, k: Any) -> tuple[Method, Side, Side]:
+def pointers(x: Operand, weight: Operand, bias: TensorBox | None) -> dict[str, TensorBox]:
+    """By their names in the templates."""
+    given = {
+        "X": x.data,
+        "X_SCALE": x.scale,
+        "WEIGHT": weight.data,
+        "WEIGHT_SCALE": weight.scale,
+        "BIAS": bias,
+    }
+    return {name: tensor for name, tensor in given.items() if tensor is not None}
+
+
+def sides(gpu: Gpu, x: Operand, weight: Operand, k: Any) -> tuple[Method, Side, Side]:
     def simplified(spec: Spec) -> Spec:
         return replace(spec, tile=(spec.tile[0], None)) if (spec.tile[1] or 0) >= k else spec
 
+    left, right = x.spec, weight.spec
+    assert right is not None
     if not method_for(left, right).keeps_tiles and isinstance(k, int):
         left, right = left and simplified(left), simplified(right)
     method = method_for(left, right)
@@ -175,9 +159,9 @@ def sides(gpu: Gpu, left: Spec | None, right: Spec, k: Any) -> tuple[Method, Sid
 
 def tile_needs(
     x: Side, weight: Side, inputs: dict[str, Any], dtype: torch.dtype, *, fast_accum: bool | None
-) -> tiles.Operands:
+) -> tiles.Needs:
     step = math.gcd(x.along or 0, weight.along or 0, 2**16)
-    return tiles.Operands(_are_aligned(x, weight, inputs), fast_accum, step, wide=dtype.itemsize == 4)
+    return tiles.Needs(_are_aligned(x, weight, inputs), fast_accum, step, wide=dtype.itemsize == 4)
 
 
 def decoded_dtype(x: Side, result: torch.dtype) -> torch.dtype:

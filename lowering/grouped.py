@@ -2,7 +2,6 @@
 
 import math
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -10,7 +9,7 @@ import torch
 
 from fx_quant._base.torch_api.inductor import CeilDiv, TensorBox, V, ir, lowering
 from fx_quant.lowering import gemm, template, tiles
-from fx_quant.ops.arguments import by_name, stored_spec, summed_length
+from fx_quant.ops.arguments import Operand, by_name, summed_length
 
 # Up to this many rows fit in one tile, so they need no sort.
 _MOST_UNSORTED = 16
@@ -21,43 +20,20 @@ _sorts: "weakref.WeakKeyDictionary[Any, dict[object, dict[str, Any]]]" = weakref
 
 
 def grouped_mm(
-    x_data: TensorBox,
-    x_scale: TensorBox | None,
-    weight_data: TensorBox,
-    weight_scale: TensorBox,
-    bias: TensorBox | None,
-    experts: TensorBox,
-    repeats: int,
-    outputs: int,
-    out_dtype: torch.dtype,
-    fast_accum: bool | None,
-    x_format: str | None,
-    x_tile: Sequence[int] | None,
-    weight_format: str | None,
-    weight_tile: Sequence[int] | None,
-    **for_gradients: Any,
+    x: Operand, weight: Operand, bias: Any, experts: Any, repeats: int, outputs: int, **options: Any
 ) -> TensorBox:
-    device, static = x_data.get_device_or_error(), V.graph.sizevars.guard_int
+    device, static, out_dtype = x.data.get_device_or_error(), V.graph.sizevars.guard_int, options["out_dtype"]
     gpu, m, n = template.gpu(device), sympy.sympify(experts.get_size()[0]), static(outputs)
-    count, stored_rows, length = map(static, weight_data.get_size())
+    count, stored_rows, _ = map(static, weight.data.get_size())
     layout = ir.FixedLayout(device, out_dtype, [m, sympy.Integer(n)])
     if m == 0:
         return template.allocate(layout)
-    left = None if x_scale is None else stored_spec(x_data.get_dtype(), x_scale.get_dtype(), x_format, x_tile)
-    right = stored_spec(weight_data.get_dtype(), weight_scale.get_dtype(), weight_format, weight_tile)
-    k = static(summed_length(left, x_data.get_size()[-1], right, length))
-    method, x, weight = gemm.sides(gpu, left, right, k)
-    given = {
-        "X": x_data,
-        "X_SCALE": x_scale,
-        "WEIGHT": weight_data,
-        "WEIGHT_SCALE": weight_scale,
-        "BIAS": bias,
-    }
-    inputs = {name: template.contiguous(tensor) for name, tensor in given.items() if tensor is not None}
+    k, fast_accum = static(summed_length(x, weight)), options["fast_accum"]
+    method, left, right = gemm.sides(gpu, x, weight, k)
+    inputs = {name: template.contiguous(tensor) for name, tensor in gemm.pointers(x, weight, bias).items()}
 
-    operands = gemm.tile_needs(x, weight, inputs, out_dtype, fast_accum=fast_accum)
-    table = tiles.grouped_tiles(gpu, method, operands)
+    needs = gemm.tile_needs(left, right, inputs, out_dtype, fast_accum=fast_accum)
+    table = tiles.grouped_tiles(gpu, method, needs)
     is_sorted = not (m.is_number and m <= min(_MOST_UNSORTED, table[-1].m))
     if is_sorted:
         inputs |= _sorted(experts, m, count)
@@ -73,9 +49,17 @@ def grouped_mm(
         inputs["EXPERTS"] = template.contiguous(experts)
         regimes = [tiles.Regime(next(tile for tile in table if tile.m >= m))]
         programs = m * math.ceil(n / regimes[0].tile.n)
-    settings = {"m": m, "n": n, "k": k, "x": x, "weight": weight, "method": method, "fast_accum": fast_accum}
+    settings = {
+        "m": m,
+        "n": n,
+        "k": k,
+        "x": left,
+        "weight": right,
+        "method": method,
+        "fast_accum": fast_accum,
+    }
     settings |= {"count": count, "stored_rows": stored_rows, "repeats": static(repeats), "regimes": regimes}
-    settings |= {"is_sorted": is_sorted, "dtype": gemm.decoded_dtype(x, out_dtype)}
+    settings |= {"is_sorted": is_sorted, "dtype": gemm.decoded_dtype(left, out_dtype)}
     # Indices past an edge are clamped, so no load needs a mask for its rows.
     settings |= {"is_ragged": lambda side, tile: False, "gate": None}
     tile = regimes[-1].tile

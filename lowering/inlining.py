@@ -23,7 +23,7 @@ _aten = torch.ops.aten
 _VIEWS = _aten.reshape.default, _aten.split_with_sizes.default, _aten.slice.Tensor, operator.getitem
 
 
-class Operand:
+class Input:
     """An input that a kernel reads row by row: any view of any buffers, with any pointwise work on them."""
 
     def __init__(self, tensor: ir.TensorBox) -> None:
@@ -35,11 +35,11 @@ class Operand:
 
 
 class Joined:
-    """Operands side by side, which a kernel reads as one row. Each may have an activation."""
+    """Inputs side by side, which a kernel reads as one row. Each may have an activation."""
 
     def __init__(self, tensors: Sequence[ir.TensorBox], activations: Sequence[str | None]) -> None:
         self.activations = activations
-        self.parts = [Operand(tensor) for tensor in tensors]
+        self.parts = [Input(tensor) for tensor in tensors]
         widths = (V.graph.sizevars.guard_int(part.size[-1]) for part in self.parts)
         self.edges = [0, *itertools.accumulate(widths)]
         self.buffer_names = [name for part in self.parts for name in part.buffer_names]
@@ -49,7 +49,7 @@ class Joined:
         return [*self.parts[0].size[:-1], sympy.Integer(self.edges[-1])]
 
 
-def buffers_of(operands: Iterable[Operand | Joined]) -> dict[str, ir.IRNode]:
+def buffers_of(operands: Iterable[Input | Joined]) -> dict[str, ir.IRNode]:
     """What the operands read, with layouts fixed so that a template can index them."""
     names = dict.fromkeys(name for operand in operands for name in operand.buffer_names)
     buffers: list[Any] = [V.graph.get_buffer(name) for name in names]

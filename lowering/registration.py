@@ -1,19 +1,40 @@
 """Register an Inductor lowering for each op in the table of ops."""
 
 import functools
-import pkgutil
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from fx_quant import ops
 from fx_quant._base import gpus
 from fx_quant._base.torch_api.inductor import TensorBox, V, convert_shape_to_inductor, lowering
 from fx_quant._base.torch_api.tensors import tree_leaves
-from fx_quant.lowering import library  # noqa: F401 (Code from Inductor's cache calls it by name.)
+from fx_quant.lowering import attention, attention_8bit, blocks, dequantize, gemm, grouped, rotary, rows
 from fx_quant.lowering.outside import Kernel
+from fx_quant.numerics.formats import FORMATS
 from fx_quant.ops import packaged
 from fx_quant.ops.arguments import by_name
 from fx_quant.ops.table import OPS
+
+# Each takes the arguments of the op's reference.
+_LOWERINGS: dict[object, Callable[..., Any]] = {
+    ops.activation_fp8: rows.activation,
+    ops.attention: attention.attention,
+    ops.attention_8bit: attention_8bit.attention_8bit,
+    ops.dequantize: dequantize.dequantize,
+    ops.gated_mm: gemm.gated_mm,
+    ops.grouped_mm: grouped.grouped_mm,
+    ops.layernorm_fp8: functools.partial(rows.norm, "layernorm_fp8"),
+    ops.quantize: rows.quantize,
+    ops.quantize_both: blocks.quantize_both,
+    ops.quantize_for_attention: attention_8bit.quantize_for_attention,
+    ops.quantize_joined: rows.quantize_joined,
+    ops.quantize_transposed: blocks.quantize_transposed,
+    ops.rmsnorm_fp8: functools.partial(rows.norm, "rmsnorm_fp8"),
+    ops.rotary: rotary.rotary,
+    ops.scaled_mm: gemm.scaled_mm,
+}
 
 
 def register_lowerings() -> None:
@@ -34,9 +55,11 @@ def _register(op: Any) -> None:
             if V.graph.aot_mode:
                 return call_twin(**{name: packaged.spelled_out(each) for name, each in arguments.items()})
             return call_reference(*args, **kwargs)
-        if isinstance(row.lowering, str):
-            return pkgutil.resolve_name(row.lowering)(**arguments)
-        assert row.template is not None
+        if op is ops.quantize and FORMATS[arguments["format"]].has_zero_point:
+            # Only weights have one, and only those that are being trained are quantized on each call.
+            return call_reference(*args, **kwargs)
+        if not (row.lowering and row.template):
+            return _LOWERINGS[op](**row.grouped(arguments))
         result = row.lowering(Kernel(op.name(), row.template, device), **arguments)
         _check_against_reference(op, result)
         return result

@@ -30,9 +30,9 @@ def rotary(
     tables = [lowering.expand(table, [batch, tokens, 1, width]) for table in (cos, sin)]
     kept = [index for index, length in enumerate(lengths) if length != 0]
     operands = {
-        "parts": [inlining.Operand(rows[index]) for index in kept],
-        "weights": [inlining.Operand(weights[index]) for index in kept if weights],
-        "tables": [inlining.Operand(table) for table in tables],
+        "parts": [inlining.Input(rows[index]) for index in kept],
+        "weights": [inlining.Input(weights[index]) for index in kept if weights],
+        "tables": [inlining.Input(table) for table in tables],
     }
     tile = [1 << (size - 1).bit_length() for size in (heads, width)]
     settings = {"tokens": tokens, "heads": heads, "width": width, "tile": tile, "eps": float(eps)}

@@ -1,6 +1,5 @@
 """Lowerings of the ops that quantize: one program per row, and one pass over it."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,12 +8,10 @@ from typing import Any
 import sympy
 import torch
 
-from fx_quant import ops
-from fx_quant._base.torch_api.inductor import CeilDiv, TensorBox, V, ir, lowering
-from fx_quant.lowering import encoding, inlining, template, tiles
+from fx_quant._base.torch_api.inductor import CeilDiv, TensorBox, V, ir
+from fx_quant.lowering import encoders, inlining, template, tiles
 from fx_quant.lowering.operands import Side
-from fx_quant.numerics.formats import FORMATS
-from fx_quant.ops.arguments import spec_of
+from fx_quant.ops.arguments import Encoding
 
 Outputs = tuple[TensorBox | None, ...]
 
@@ -22,21 +19,18 @@ Outputs = tuple[TensorBox | None, ...]
 _SIDE_OUTPUTS = ("SCALE", "RESULT", "TOTAL")
 
 
-def quantize(x: TensorBox, **how: Any) -> Outputs:
-    if FORMATS[how["format"]].has_zero_point:
-        # Only weights have one, and only those that are being trained are quantized on each call.
-        return lowering.fallback_handler(ops.quantize, add_to_fallback_set=False)(x, *how.values())
-    return _lower({"kind": "quantize"}, {"x": x}, [], **how)
+def quantize(x: TensorBox | inlining.Joined, encoding: Encoding) -> Outputs:
+    return _lower({"kind": "quantize"}, {"x": x}, [], encoding)
 
 
 def quantize_joined(
-    parts: Sequence[TensorBox], kind: str | None, activated: Sequence[int] | None, **how: Any
+    parts: Sequence[TensorBox], kind: str | None, activated: Sequence[int] | None, encoding: Encoding
 ) -> Outputs:
     kinds = [kind if index in (activated or ()) else None for index in range(len(parts))]
-    return _lower({"kind": "quantize"}, {"x": inlining.Joined(parts, kinds)}, [], **how)
+    return quantize(inlining.Joined(parts, kinds), encoding)
 
 
-def _norm(
+def norm(
     kind: str,
     x: TensorBox,
     weight: TensorBox | None,
@@ -44,7 +38,7 @@ def _norm(
     eps: float,
     residual: TensorBox | None,
     out_dtype: torch.dtype | None,
-    **how: Any,
+    encoding: Encoding,
 ) -> Outputs:
     total_dtype = x.get_dtype()
     if residual is not None:
@@ -59,7 +53,7 @@ def _norm(
         "centred": kind == "layernorm_fp8",
         "total_dtype": total_dtype,
     }
-    return _lower(settings, operands, [out_dtype or total_dtype, total_dtype], **how)
+    return _lower(settings, operands, [out_dtype or total_dtype, total_dtype], encoding)
 
 
 def _spread(term: TensorBox, x: TensorBox) -> Any:
@@ -67,33 +61,17 @@ def _spread(term: TensorBox, x: TensorBox) -> Any:
     return term if is_one_row else TensorBox(ir.ExpandView.create(term.data, x.get_size()))
 
 
-layernorm = functools.partial(_norm, "layernorm_fp8")
-rmsnorm = functools.partial(_norm, "rmsnorm_fp8")
-
-
 def activation(
-    x: TensorBox, kind: str, multiplier: TensorBox | None, out_dtype: torch.dtype | None, **how: Any
+    x: TensorBox, kind: str, multiplier: TensorBox | None, out_dtype: torch.dtype | None, encoding: Encoding
 ) -> Outputs:
     settings = {"kind": "activation_fp8", "activation": kind}
-    return _lower(settings, {"x": x, "multiplier": multiplier}, [out_dtype or x.get_dtype()], **how)
+    return _lower(settings, {"x": x, "multiplier": multiplier}, [out_dtype or x.get_dtype()], encoding)
 
 
 def _lower(
-    settings: dict[str, Any],
-    tensors: dict[str, Any],
-    extra_dtypes: list[torch.dtype],
-    format: str,
-    tile: Sequence[int] | None,
-    scale: str,
-    seed: TensorBox | None,
-    mean: TensorBox | None,
-    rotation: int,
-    balance: TensorBox | None,
+    settings: dict[str, Any], tensors: dict[str, Any], extra_dtypes: list[torch.dtype], encoding: Encoding
 ) -> Outputs:
-    spec, device = (
-        spec_of(format, tile, scale, V.graph.sizevars.guard_int(rotation)),
-        tensors["x"].get_device(),
-    )
+    spec, seed, device = encoding.spec, encoding.seed, tensors["x"].get_device()
     *leading, last = tensors["x"].get_size()
     side = Side("x", spec, V.graph.sizevars.guard_int(last), None if seed is None else "SEED")
     rows = math.prod(leading, start=sympy.S.One)
@@ -102,7 +80,7 @@ def _lower(
         return ir.FixedLayout(device, dtype, [*leading, sympy.Integer(length)])
 
     used = {user.args[1] for user in V.graph.current_node.users}
-    data, scales = encoding.layouts(side, leading, device)
+    data, scales = encoders.layouts(side, leading, device)
     side_outputs = [
         template.allocate(scales),
         *(
@@ -118,19 +96,19 @@ def _lower(
         side.width, few_rows=V.graph.sizevars.statically_known_leq(rows, sms), rotation=spec.rotation
     )
     group = side.group(plan.chunk) if side.scales_per_row > 1 else None
-    tensors = tensors | {"mean": mean, "balance": balance}
+    tensors = tensors | {"mean": encoding.mean, "balance": encoding.balance}
     operands = {
-        name: tensor if isinstance(tensor, inlining.Joined) else inlining.Operand(tensor)
+        name: tensor if isinstance(tensor, inlining.Joined) else inlining.Input(tensor)
         for name, tensor in tensors.items()
         if tensor is not None
     }
     settings = {"eps": None, "activation": None, "side": side, "width": side.width, "group": group} | settings
-    kernel = _RowKernel(settings | encoding.SETTINGS, operands, plan, rows, sms)
+    kernel = _RowKernel(settings | encoders.SETTINGS, operands, plan, rows, sms)
 
     given = {} if seed is None else {"SEED": template.contiguous(seed)}
     if side.across != 1 or group not in (None, side.along):
         peaks = kernel.run("peaks", layout([rows], side.count(group or side.width), torch.float32))
-        given["PEAKS"] = encoding.tile_peaks(peaks, side.across, (side.along or 1) // group if group else 1)
+        given["PEAKS"] = encoders.tile_peaks(peaks, side.across, (side.along or 1) // group if group else 1)
     written = {name: out for name, out in zip(_SIDE_OUTPUTS, side_outputs, strict=False) if out is not None}
     return kernel.run("given" if "PEAKS" in given else "whole", data, given, written), *side_outputs
 
@@ -138,7 +116,7 @@ def _lower(
 @dataclass(frozen=True)
 class _RowKernel:
     settings: dict[str, Any]
-    operands: dict[str, inlining.Operand | inlining.Joined]
+    operands: dict[str, inlining.Input | inlining.Joined]
     plan: tiles.RowPlan
     rows: sympy.Expr
     sms: int

@@ -34,7 +34,7 @@ from fx_quant._base.torch_api.inductor import (
     provide_tma_scratch,
     triton_type,
 )
-from fx_quant.lowering.inlining import Joined, Operand
+from fx_quant.lowering.inlining import Input, Joined
 from fx_quant.lowering.operands import code_offset, look_up, spread_codes
 
 environment = jinja2.Environment(
@@ -47,7 +47,7 @@ environment.globals |= {"look_up": look_up, "spread_codes": spread_codes, "code_
 environment.filters["triton_type"] = triton_type
 
 # Keys in each node's metadata: no library kernel may be used; a kernel may start before the last has ended.
-TEMPLATES_ONLY, STARTS_EARLY = "fx_quant_templates_only", "fx_quant_starts_early"
+TEMPLATES_ONLY, DEPENDENT_LAUNCH = "fx_quant_templates_only", "fx_quant_dependent_launch"
 # Such a kernel reads and writes nothing before this, which waits for the last one and lets the next start.
 _HANDSHAKE = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
 
@@ -63,13 +63,13 @@ def choice(
     programs: sympy.Expr,
     warps: int,
     stages: int = 1,
-    also_writes: Sequence[ir.IRNode] = (),
+    also_writes: Mapping[str, Any] = MappingProxyType({}),
     may_start_early: bool = True,
 ) -> Any:
     """One way to compute `layout`: ``templates/<name>.py.jinja`` with these settings."""
     template: Any = copy.copy(_template(name))
-    target = gpu(layout.device)
-    is_wanted = may_start_early and V.graph.current_node.meta.get(STARTS_EARLY, False)
+    target, inputs = gpu(layout.device), {**inputs, **also_writes}
+    is_wanted = may_start_early and V.graph.current_node.meta.get(DEPENDENT_LAUNCH, False)
     starts_early = is_wanted and target.capability >= 90
     common = {"inputs": list(inputs), "has_fp8": target.has_fp8, "starts_early": starts_early}
     common["capability"] = target.capability
@@ -80,29 +80,13 @@ def choice(
         num_stages=stages,
         num_warps=warps,
         call_sizes=[sympy.sympify(programs)],
-        mutated_inputs=list(also_writes) or None,
+        mutated_inputs=list(also_writes.values()) or None,
     )
 
 
-def run(
-    name: str,
-    settings: Mapping[str, Any],
-    inputs: dict[str, Any],
-    layout: ir.Layout,
-    *,
-    programs: sympy.Expr,
-    warps: int,
-    stages: int = 1,
-    also_writes: Mapping[str, ir.TensorBox] = MappingProxyType({}),
-    may_start_early: bool = True,
-) -> ir.TensorBox:
-    """Run a template without autotuning. It must store its result through `output()`."""
-    options: dict[str, Any] = {"programs": programs, "warps": warps, "stages": stages}
-    options["may_start_early"] = may_start_early
-    written = list(also_writes.values())
-    result = choice(
-        name, settings, {**inputs, **also_writes}, layout, also_writes=written, **options
-    ).output_node()
+def run(name: str, settings: Mapping[str, Any], inputs: Mapping[str, Any], layout: Any, **launch: Any) -> Any:
+    """Run a `choice` without autotuning. It must store its result through `output()`."""
+    result = choice(name, settings, inputs, layout, **launch).output_node()
     forbid_epilogue(result)
     return result
 
@@ -132,6 +116,10 @@ def forbid_epilogue(result: ir.TensorBox) -> None:
 def _template(name: str) -> TritonTemplate:
     grid = SymbolicGridFn(lambda programs, meta: (programs, 1, 1))
     source = (Path(__file__).parent / "templates" / f"{name}.py.jinja").read_text()
+    if "def_kernel" not in source:  # It is only the kernel's body.
+        source = (
+            "{{ def_kernel(*inputs) }}\n{% filter indent(4, first=true) %}\n" + source + "{% endfilter %}"
+        )
     template = TritonTemplate(f"fx_quant_{name}", grid, "")
     template.template = environment.from_string(source)
     return template
@@ -185,13 +173,13 @@ class _Kernel(TritonTemplateKernel):
         return None if name in V.graph.removed_buffers else self.args.output(name)
 
     def _read(
-        self, variable: str, operand: Operand | Joined, mask: str | None, span: range | None = None
+        self, variable: str, operand: Input | Joined, mask: str | None, span: range | None = None
     ) -> str:
         """Code that sets `variable`, in fp32, to the operand's elements at `row` and `column`.
 
         `span` holds the columns, if they are known. Parts that lie outside it are then not read.
         """
-        if isinstance(operand, Operand):
+        if isinstance(operand, Input):
             return self._read_part(variable, operand, mask, 0)
         span = span or range(sys.maxsize)
         lines: list[str] = []
@@ -206,7 +194,7 @@ class _Kernel(TritonTemplateKernel):
                 lines.append(f"{variable} = tl.where(in_part, part, {before})")
         return "\n".join(lines)
 
-    def _read_part(self, variable: str, operand: Operand, mask: str | None, start: int) -> str:
+    def _read_part(self, variable: str, operand: Input, mask: str | None, start: int) -> str:
         *leading, width = operand.size
         position = [_axis_index(leading, axis) for axis in range(len(leading))]
         ranges = {_ROW: math.prod(leading, start=sympy.S.One), _COLUMN: width}

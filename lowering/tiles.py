@@ -104,7 +104,7 @@ _LEAST_PER_PROGRAM = 2048
 
 
 @dataclass(frozen=True)
-class Operands:
+class Needs:
     """What decides which tiles can multiply two operands."""
 
     aligned: bool = True  # Every row starts at a multiple of 16 bytes.
@@ -113,38 +113,38 @@ class Operands:
     wide: bool = False  # The result is fp32.
 
 
-def gemm_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
-    return _BY_METHOD[method.name](gpu, method, operands)
+def gemm_tiles(gpu: Gpu, method: Method, needs: Needs) -> list[Tile]:
+    return _BY_METHOD[method.name](gpu, method, needs)
 
 
-def _sums_each_step(method: Method, operands: Operands) -> bool:
-    return method.scales_each_step or (method.needs_fp8_units and not operands.fast_accum)
+def _sums_each_step(method: Method, needs: Needs) -> bool:
+    return method.scales_each_step or (method.needs_fp8_units and not needs.fast_accum)
 
 
-def _for_partial_sums(tile: Tile, method: Method, operands: Operands) -> Tile:
+def _for_partial_sums(tile: Tile, method: Method, needs: Needs) -> Tile:
     """`tile`, for a kernel that adds the product of each step to its totals outside the tensor cores."""
     pieces = max(tile.m * tile.n // tile.warps // _MOST_PARTIAL_SUMS, 1)
     if method.scales_each_step:  # Its scales take the registers that a second piece would need.
-        return replace(_shortened(tile, operands.longest_step), m=tile.m // pieces)
-    return replace(_shortened(tile, LONGEST_RUN[operands.fast_accum]), pieces=pieces)
+        return replace(_shortened(tile, needs.longest_step), m=tile.m // pieces)
+    return replace(_shortened(tile, LONGEST_RUN[needs.fast_accum]), pieces=pieces)
 
 
-def _8_bit_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
+def _8_bit_tiles(gpu: Gpu, method: Method, needs: Needs) -> list[Tile]:
     tiles = _LARGE_MEMORY if gpu.shared_memory >= 227 * 1024 else _SMALL_MEMORY
-    tiles = [tile for tile in tiles if gpu.has_tma or not tile.tma] if operands.aligned else _UNALIGNED
-    if not _sums_each_step(method, operands):
+    tiles = [tile for tile in tiles if gpu.has_tma or not tile.tma] if needs.aligned else _UNALIGNED
+    if not _sums_each_step(method, needs):
         return tiles
-    return [_for_partial_sums(tile, method, operands) for tile in tiles]
+    return [_for_partial_sums(tile, method, needs) for tile in tiles]
 
 
-def _mx_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
-    return _MX if not method.decodes_on(gpu) else _EMULATED_MX if operands.aligned else _UNALIGNED
+def _mx_tiles(gpu: Gpu, method: Method, needs: Needs) -> list[Tile]:
+    return _MX if not method.decodes_on(gpu) else _EMULATED_MX if needs.aligned else _UNALIGNED
 
 
-def _decoding_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
+def _decoding_tiles(gpu: Gpu, method: Method, needs: Needs) -> list[Tile]:
     # Very short tiles bring so many scales that only short steps fit in shared memory.
-    is_usual = operands.aligned and operands.longest_step >= 16
-    tiles = _DECODED_TO_FP32 if operands.wide else _DECODED if is_usual else _UNALIGNED
+    is_usual = needs.aligned and needs.longest_step >= 16
+    tiles = _DECODED_TO_FP32 if needs.wide else _DECODED if is_usual else _UNALIGNED
     is_tight = gpu.shared_memory < 128 * 1024
     return [replace(tile, stages=min(tile.stages, 3)) if is_tight else tile for tile in tiles]
 
@@ -199,18 +199,18 @@ def regimes(tiles: list[Tile], gpu: Gpu, n: int) -> list[Regime]:
     return [*found, Regime(large)]
 
 
-def grouped_tiles(gpu: Gpu, method: Method, operands: Operands) -> list[Tile]:
+def grouped_tiles(gpu: Gpu, method: Method, needs: Needs) -> list[Tile]:
     """One tile of each height."""
-    by_height = {tile.m: tile for tile in gemm_tiles(gpu, method, operands) if not tile.tma}
-    if not (method.is_for_speed and operands.aligned and gpu.shared_memory >= 227 * 1024):
+    by_height = {tile.m: tile for tile in gemm_tiles(gpu, method, needs) if not tile.tma}
+    if not (method.is_for_speed and needs.aligned and gpu.shared_memory >= 227 * 1024):
         return [
             replace(tile, residents=max(tile.residents, 2 if tile.warps == 4 else 1))
             for tile in by_height.values()
         ]
-    if not _sums_each_step(method, operands):
+    if not _sums_each_step(method, needs):
         return _GROUPED
     large = replace(_GROUPED[-1], n=128) if method.scales_each_step else _LARGE_MEMORY[-1]
-    return [_for_partial_sums(tile, method, operands) for tile in (*_GROUPED[:-1], large)]
+    return [_for_partial_sums(tile, method, needs) for tile in (*_GROUPED[:-1], large)]
 
 
 def grouped_regimes(tiles: list[Tile], gpu: Gpu, experts: int, m: int | None) -> list[Regime]:

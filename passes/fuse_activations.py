@@ -3,12 +3,12 @@
 from torch.fx import GraphModule, Node
 
 from fx_quant import ops
-from fx_quant.graph.activations import match_activation
 from fx_quant.graph.context import PassContext
 from fx_quant.graph.effects import Effects
-from fx_quant.graph.fusion import sites
+from fx_quant.graph.matchers.activations import match_activation
 from fx_quant.graph.nodes import is_float_cast, named_arguments
 from fx_quant.ops.table import OPS
+from fx_quant.passes.fusion import sites
 
 
 def fuse_activations(gm: GraphModule, ctx: PassContext) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from fx_quant import ops
-from fx_quant.graph.activations import match_activation
 from fx_quant.graph.builder import Builder
 from fx_quant.graph.context import PassContext
 from fx_quant.graph.edits import erase_dead
 from fx_quant.graph.effects import Effects
+from fx_quant.graph.matchers.activations import match_activation
 from fx_quant.graph.nodes import (
     arguments,
     before_casts,

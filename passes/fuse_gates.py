@@ -1,19 +1,17 @@
 """Apply a gated activation in the epilogue of the product that gives both its operands."""
 
-import inspect
 import math
-from typing import Any
 
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fx_quant import ops
 from fx_quant._base.gpus import Gpu
-from fx_quant.graph.activations import Activation, match_activation
 from fx_quant.graph.builder import Builder
 from fx_quant.graph.context import PassContext
 from fx_quant.graph.edits import erase_dead, replace
 from fx_quant.graph.effects import Effects
+from fx_quant.graph.matchers.activations import Activation, match_activation
 from fx_quant.graph.nodes import (
     arguments,
     before_casts,
@@ -29,8 +27,7 @@ from fx_quant.graph.nodes import (
 )
 from fx_quant.graph.weights import needs_gradients
 from fx_quant.numerics.methods import method_for
-from fx_quant.ops.arguments import stored_spec
-from fx_quant.ops.table import OPS
+from fx_quant.ops.arguments import Operand, by_name
 
 _FEW_ROWS = 256  # With more, operands that must be decoded may go to the library's 16-bit product.
 
@@ -78,13 +75,10 @@ def _half(part: Node) -> tuple[Node | None, int | None]:
 
 
 def _pays(product: Node, gpu: Gpu) -> bool:
-    given = named_arguments(product)
-
-    def spec(side: str) -> Any:
-        data, scale, format, tile = (given[f"{side}_{name}"] for name in ("data", "scale", "format", "tile"))
-        return scale and stored_spec(value(data).dtype, value(scale).dtype, format, tile)
-
-    method, rows = method_for(spec("x"), spec("weight")), math.prod(value(product).shape[:-1])
+    given = map_arg(named_arguments(product), value)
+    x, weight = (Operand.read(name, given) for name in ("x", "weight"))
+    assert weight.spec is not None
+    method, rows = method_for(x.spec, weight.spec), math.prod(value(product).shape[:-1])
     if method.decodes_on(gpu):
         return statically_known_true(rows <= _FEW_ROWS)
     if method.has_one_row_schedule and statically_known_true(rows == 1):
@@ -93,9 +87,8 @@ def _pays(product: Node, gpu: Gpu) -> bool:
 
 
 def _fuse(node: Node, product: Node, activation: Activation, *, gate_first: bool) -> None:
-    names = inspect.signature(OPS[ops.gated_mm].reference).parameters
-    given = {name: each for name, each in named_arguments(product).items() if name in names}
-    given |= {"kind": activation.kind, "gate_first": gate_first}
+    gating = {"kind": activation.kind, "gate_first": gate_first}
+    given = by_name(ops.gated_mm, (), named_arguments(product) | gating)
     operands = node.all_input_nodes
     replace(node, Builder(node).call(ops.gated_mm, **given))
     erase_dead(operands)

@@ -9,8 +9,7 @@ from fx_quant.graph.builder import Builder
 from fx_quant.graph.context import PassContext
 from fx_quant.graph.edits import erase_unused, move_before, replace
 from fx_quant.graph.effects import Effects
-from fx_quant.graph.fusion import Site, sites
-from fx_quant.graph.modulation import Modulated, match_modulated
+from fx_quant.graph.matchers.norms import Modulated, match_modulated
 from fx_quant.graph.nodes import (
     before_casts,
     binary_operands,
@@ -24,6 +23,7 @@ from fx_quant.graph.nodes import (
 )
 from fx_quant.graph.weights import Weights
 from fx_quant.numerics.references import FLOAT_DTYPES
+from fx_quant.passes.fusion import Site, sites
 
 
 def fuse_norms(gm: GraphModule, ctx: PassContext) -> None:

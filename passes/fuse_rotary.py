@@ -16,6 +16,8 @@ from fx_quant.graph.builder import Builder
 from fx_quant.graph.context import PassContext
 from fx_quant.graph.edits import erase_dead, erase_unused, replace
 from fx_quant.graph.effects import Effects
+from fx_quant.graph.matchers.norms import match_norm
+from fx_quant.graph.matchers.rotary import Rotary, match_rotary
 from fx_quant.graph.nodes import (
     RESHAPES,
     arguments,
@@ -30,8 +32,6 @@ from fx_quant.graph.nodes import (
     steps_to,
     value,
 )
-from fx_quant.graph.norms import match_norm
-from fx_quant.graph.rotary import Rotary, match_rotary
 from fx_quant.numerics.references import FLOAT_DTYPES
 
 _MOST_PARTS = 4

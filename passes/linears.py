@@ -37,11 +37,9 @@ def canonicalize_linears(gm: GraphModule, ctx: PassContext) -> None:
     for node in gm.graph.nodes:
         spelling = _SPELLINGS.get(op_name(node))
         if op_name(node) == "linear":
-            node.target, node.args, node.kwargs = (
-                F.linear,
-                tuple(arguments(node, "input", "weight", "bias")),
-                {},
-            )
+            node.target = F.linear
+            node.args = tuple(arguments(node, "input", "weight", "bias"))
+            node.kwargs = {}
             _absorb_bias(node, weights, effects)
         elif spelling and is_tensor(node) and not {"out", "out_dtype"} & set(node.kwargs):
             result = spelling(node, Builder(node), is_weight)

@@ -6,9 +6,10 @@ from torch.fx import GraphModule, Node
 
 from fx_quant import ops
 from fx_quant._base import gpus
-from fx_quant.graph import Builder, PassContext, sdpa
-from fx_quant.graph.masks import CAUSAL
+from fx_quant.graph import Builder, PassContext
+from fx_quant.graph.matchers.masks import CAUSAL
 from fx_quant.graph.nodes import is_tensor, same, value
+from fx_quant.passes import sdpa
 
 _FEW_QUERIES = 8
 
@@ -39,10 +40,8 @@ def _is_supported(call: Node, ctx: PassContext) -> bool:
     given = sdpa.arguments_of(call)
     if given["attn_mask"] is None or not is_tensor(call) or value(call).requires_grad or sdpa.obstacle(call):
         return False
-    device, dtypes = (
-        value(call).device,
-        {value(each).dtype for each in (call, given["query"], given["key"], given["value"])},
-    )
+    device = value(call).device
+    dtypes = {value(each).dtype for each in (call, given["query"], given["key"], given["value"])}
     gpu = ctx.gpu(device)
     return (
         gpu is not None and not gpus.obstacle(device, gpu) and dtypes in ({torch.float16}, {torch.bfloat16})

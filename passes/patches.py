@@ -6,12 +6,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fx_quant.graph.builder import Builder
-from fx_quant.graph.context import PassContext
+from fx_quant.graph.context import LEFT_ALONE, PassContext
 from fx_quant.graph.edits import replace
-from fx_quant.graph.layers.kind import keep_unreported
+from fx_quant.graph.matchers.linears import CONVOLUTION
 from fx_quant.graph.nodes import arguments, is_contiguous, is_tensor, op_name, value
-
-_CONVOLUTION = "input", "weight", "bias", "stride", "padding", "dilation", "groups"
 
 
 def unfold_patches(gm: GraphModule, ctx: PassContext) -> None:
@@ -24,7 +22,7 @@ def unfold_patches(gm: GraphModule, ctx: PassContext) -> None:
 
 
 def _embeds_patches(node: Node) -> bool:
-    given = arguments(node, *_CONVOLUTION, stride=1, padding=0, dilation=1, groups=1)
+    given = arguments(node, *CONVOLUTION, stride=1, padding=0, dilation=1, groups=1)
     image, weight, _, stride, padding, dilation, groups = given
     patch, sides = tuple(value(weight).shape[2:]), tuple(value(image).shape[2:])
 
@@ -44,12 +42,12 @@ def _embeds_patches(node: Node) -> bool:
 
 
 def _unfold(node: Node) -> None:
-    grid, weight, bias = arguments(node, *_CONVOLUTION[:3])
+    grid, weight, bias = arguments(node, *CONVOLUTION[:3])
     build, patch = Builder(node), value(weight).shape[2:]
     for axis in reversed(range(len(patch))):
         grid = build.call("unflatten", grid, 2 + axis, (-1, patch[axis]))
     axes = range(value(grid).dim())
     patches = build.call("flatten", build.call("permute", grid, *axes[::2], *axes[1::2]), 1 + len(patch))
     product = build.linear(patches, build.call("flatten", weight, 1), bias)
-    keep_unreported(product)  # The model has no such linear.
+    product.meta[LEFT_ALONE] = True  # The model has no such linear, so the report lists none.
     replace(node, build.call("contiguous", build.call("movedim", product, -1, 1)))

@@ -1,13 +1,11 @@
-"""Reading files with errors that name the file, and writing files atomically."""
+"""Reading files with errors that name the file, and replacing files only once all are written."""
 
 import contextlib
+import functools
 import hashlib
 import os
-import re
-import shutil
-import sys
-import uuid
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -30,65 +28,26 @@ def reading(path: Path) -> Iterator[None]:
         raise ValueError(f"{path} is truncated, or is not a safetensors file ({error}).") from None
 
 
-def draft_of(path: Path) -> Path:
-    """Where to write first, so that a failed write does not cost the file that was there."""
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-
-
-def drafted_name(path: Path) -> str:
-    """The name of the file that `path` is a draft of, or "" if it is no draft."""
-    draft = re.fullmatch(r"\.(.+)\.[0-9a-f]{32}", path.name)
-    return draft[1] if draft else ""
-
-
-def remove_draft(path: Path) -> None:
-    # In a shared folder it may be another user's, which is no reason to fail.
-    with contextlib.suppress(FileNotFoundError, PermissionError):
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
-
-
 @contextlib.contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    """Makes writers to `folder` take turns, so that any draft that one finds is of a writer that was killed.
-
-    The folder itself is locked, as a lock file would stay behind. Windows and some network file systems
-    cannot do that, and go without.
-    """
-    with contextlib.ExitStack() as held:
-        if sys.platform != "win32":
-            import fcntl
-
-            with contextlib.suppress(OSError):
-                descriptor = os.open(folder, os.O_RDONLY)
-                held.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-                # Closing would not be enough if the process has forked meanwhile.
-                held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-        yield
-
-
-def flush(path: Path) -> None:
-    """Without this, a power cut could keep a rename and lose the content."""
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
+def replacing(folder: Path, names: Sequence[str], prefix: str) -> Iterator[Path]:
+    """Gives a folder to write these files in. They then move to `folder` in order, or else none does."""
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=folder) as drafts, contextlib.ExitStack() as undo:
+        yield Path(drafts)
+        for name in names:  # Otherwise a power cut could keep a rename and lose the content.
+            with Path(drafts, name).open("rb+") as file:
+                os.fsync(file.fileno())
+        for path in (folder / name for name in names[:-1]):
+            restore = functools.partial(path.write_bytes, path.read_bytes()) if path.exists() else path.unlink
+            Path(drafts, path.name).replace(path)
+            undo.callback(restore)
+        Path(drafts, names[-1]).replace(folder / names[-1])
+        undo.pop_all()
 
 
 def write_whole(path: Path, content: bytes) -> None:
     destination = path.resolve()
-    draft = draft_of(destination)
-    with exclusive(destination.parent):
-        try:
-            draft.write_bytes(content)
-            flush(draft)
-            draft.replace(destination)
-        finally:
-            draft.unlink(missing_ok=True)
-        for leftover in list(destination.parent.glob(".*")):
-            if drafted_name(leftover) == destination.name:
-                remove_draft(leftover)
+    with replacing(destination.parent, [destination.name], f".{destination.name}.") as drafts:
+        (drafts / destination.name).write_bytes(content)
 
 
 def digest(paths: Iterable[Path]) -> str:

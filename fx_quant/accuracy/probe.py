@@ -16,14 +16,16 @@ from fx_quant._base.torch_api import dynamo
 from fx_quant.accuracy.calls import AnyCall, AttentionCall, Call, Previews
 from fx_quant.accuracy.samples import Sample
 from fx_quant.config import Config
-from fx_quant.graph import Builder, sdpa, value
+from fx_quant.graph import Builder, value
 from fx_quant.graph.behaviour import declare_read_only
 from fx_quant.graph.edits import replace
-from fx_quant.graph.layers import KINDS, attention, selection
 from fx_quant.model.choice import choose
 from fx_quant.model.naming import Names, Owner, unwrap
-from fx_quant.model.reporting import NEVER_RAN, Report
-from fx_quant.passes import PassContext, default_passes, quantize_attention, quantize_linears
+from fx_quant.model.reporting import NEVER_RAN
+from fx_quant.passes import PassContext, default_passes, quantize_attention, quantize_linears, sdpa
+from fx_quant.passes.attention_8bit import select_attentions
+from fx_quant.passes.experts import select_experts
+from fx_quant.passes.quantize import select_linears
 from fx_quant.recipes import ATTENTION_IN_8_BITS, Recipe
 from fx_quant.runtime.backend import Backend
 
@@ -45,21 +47,12 @@ class Probe:
             )
         self._ties = {owner.parameter: names.owners(weight) for owner, weight in names.matrices}
         self._backend = _Probing(config, model)
-        self._call = _compiled(model, self._backend, samples)
+        self._call, self.report = _compiled(model, self._backend, samples), self._backend.report
+        self.layers, self.followers = self._backend.layers, self._backend.followers
 
     def ties(self, owner: Owner) -> list[str]:
         """All the names of a layer's weight."""
         return [each.parameter for each in self._ties.get(owner.parameter, ())]
-
-    @property
-    def layers(self) -> dict[str, tuple[Owner, Recipe]]:
-        """The chosen linears that have run, by their weights' names."""
-        return self._backend.layers
-
-    @property
-    def followers(self) -> dict[str, list[str]]:
-        """For each attention among those, the linears after it."""
-        return self._backend.followers
 
     def run(self, sample: Sample, compute: Compute, *, grad: bool = False) -> Any:
         """The model's output, in eval mode, with `compute` in the place of each chosen linear."""
@@ -69,9 +62,6 @@ class Probe:
                 return self._call(sample.copy())
         finally:
             self._backend.compute = _exact
-
-    def report(self) -> Report:
-        return self._backend.report()
 
     def announce_unseen(self) -> None:
         """After the samples have run. `compress` would take these layers, at a cost that is not counted."""
@@ -124,16 +114,16 @@ class _Probing(_Uncompiled):
             config, [*passes[: passes.index(quantize_linears)], self._attach], model, is_trial=True
         )
         self._previews = Previews()
-        self.layers: dict[str, tuple[Owner, Recipe]] = {}
+        self.layers: dict[str, tuple[Owner, Recipe]] = {}  # The chosen ones that have run, by their weights.
         self.compute: Compute = _exact
-        self.followers: dict[str, list[str]] = {}
+        self.followers: dict[str, list[str]] = {}  # For each attention among those, the linears after it.
 
     def _attach_attention(self, gm: GraphModule, ctx: PassContext) -> None:
         def probed(name: str, scale: float, /, query: Tensor, **others: Any) -> Tensor:
             rows = self.compute(AttentionCall(*self.layers[name], query, others, scale))
             return rows.unflatten(2, (query.shape[1], -1)).transpose(1, 2)
 
-        for each in attention.select(gm, ctx, ignores_gradients=True):
+        for each in select_attentions(gm, ctx, ignores_gradients=True):
             name, node = each.owner.parameter, each.node
             self.layers[name] = each.owner, ATTENTION_IN_8_BITS
             self.followers[name] = [owner.parameter for owner in each.followers]
@@ -144,25 +134,19 @@ class _Probing(_Uncompiled):
             result.kwargs, result.meta["example_value"] = given, value(node)
             declare_read_only(result)
             replace(node, Builder(node).laid_out_like(result, value(node)))
-            each.record(ctx)
 
     def _attach(self, gm: GraphModule, ctx: PassContext) -> None:
         def probed(name: str, per_token: int, x: Tensor, weight: Tensor, bias: Any, *routing: Any) -> Tensor:
             operands = x, weight.detach(), bias
             return self.compute(Call(*self.layers[name], *operands, self._previews, routing, per_token))
 
-        for kind in KINDS:
-            layers = kind.uniform(gm, selection.select(ctx.find(gm, kind), ctx))
-            for (layer, recipe), per_token in zip(
-                layers, [each.rows_per_token for each, _ in layers], strict=True
-            ):
-                assert layer.source is not None
-                self.layers[layer.owner.parameter] = layer.owner, recipe
-                layer.node.target, layer.node.args = (
-                    probed,
-                    (layer.owner.parameter, per_token, *layer.node.args),
-                )
-                declare_read_only(layer.node)
+        for select in (select_linears, select_experts):
+            found = [(*each, getattr(each[0], "rows_per_token", 1)) for each in select(gm, ctx)]
+            for layer, recipe, per_token in found:
+                name, node = layer.owner.parameter, layer.node
+                self.layers[name] = layer.owner, recipe
+                node.target, node.args = probed, (name, per_token, *node.args)
+                declare_read_only(node)
                 ctx.record(layer.owner, layer.source, recipe, None)
 
 

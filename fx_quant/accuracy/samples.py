@@ -52,7 +52,7 @@ def as_samples(samples: Iterable[Any], model: nn.Module) -> list[Sample]:
     if isinstance(samples, Tensor | Mapping | str) or not isinstance(samples, Iterable):
         raise TypeError(f"samples must be {description}; got one {type(samples).__name__}. Put it in a list.")
     checks.instance("model", model, nn.Module, "an nn.Module")
-    mask = libraries.library_of(type(unwrap(model))).mask_argument(unwrap(model))
+    mask = libraries.library_of(unwrap(model)).mask_argument(unwrap(model))
     found = []
     args: tuple[Any, ...]
     for sample in samples:

@@ -41,10 +41,8 @@ def tune(
     config, inputs, most = or_default(cfg), as_samples(samples, model), _most_loss(max_kl, min_sqnr)
     checks.flag("progress", progress)
     bar = functools.partial(tqdm, unit="sample", disable=not progress)
-    probe, announce = (
-        Probe(model, replace(config, means=None, balances=None), inputs),
-        Announcer(config.strict),
-    )
+    probe = Probe(model, replace(config, means=None, balances=None), inputs)
+    announce = Announcer(config.strict)
     moments, exact = observe(probe, inputs, bar, has_budget=most is not None, needs_logits=max_kl is not None)
     # Under a budget, any centring is cheaper than moving one more layer.
     centres = {name: each for name, each in moments.centres().items() if not each.drowns_a_row}

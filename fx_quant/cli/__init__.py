@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from fx_quant.cli import commands
-from fx_quant.deploy.checkpoints import LAYOUTS
+from fx_quant.deploy.checkpoints.writing import LAYOUTS
 from fx_quant.recipes import PRESETS
 
 
@@ -35,13 +35,6 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         _complain("error", f"{message}. See {self.prog} --help.")
         sys.exit(2)
-
-
-class _Sequences(argparse.Action):
-    """Notes that the option was given, so that a command with no use for it can refuse it."""
-
-    def __call__(self, parser: Any, args: argparse.Namespace, value: Any, option: str | None = None) -> None:
-        args.sequences, args.gives_sequences = value, True
 
 
 def _complain(kind: str, message: object) -> None:
@@ -75,10 +68,8 @@ def _parser() -> argparse.ArgumentParser:
     for each in (tune, compress):
         each.add_argument("--quiet", action="store_true", help="show no progress bars")
     for each, sequences in ((report, 4), (tune, 4), (compress, 8), (bench, 16)):
-        each.add_argument(
-            "--sequences", action=_Sequences, type=_positive, default=sequences, help="default: %(default)s"
-        )
-        each.set_defaults(gives_sequences=False)
+        each.add_argument("--sequences", type=_positive, help=f"default: {sequences}")
+        each.set_defaults(usual_sequences=sequences)
         each.add_argument(
             "--length", type=_positive, help="tokens in each (default: 512, if the model takes it)"
         )

@@ -17,9 +17,9 @@ from fx_quant._base.fallbacks import Announcer
 from fx_quant.cli import generation, options, pretrained, text, timing
 from fx_quant.config import Config, or_default
 from fx_quant.config import files as config_files
-from fx_quant.deploy import checkpoints
-from fx_quant.deploy.checkpoints import companions, hub, ownership
-from fx_quant.deploy.checkpoints.sources import ADAPTER_CONFIG
+from fx_quant.deploy.checkpoints import companions, safety, writing
+from fx_quant.deploy.checkpoints.files import ADAPTER_CONFIG
+from fx_quant.deploy.checkpoints.hub.layout import DoesNotFit, OtherRecipe, check_recipes
 from fx_quant.deploy.compression import Plan
 from fx_quant.model import printing
 from fx_quant.model.libraries import ATTENTION_IS_NOT_STORED, library_of
@@ -106,12 +106,12 @@ def compress(args: Namespace) -> Result:
     """Save the model with its weights quantized, for fx_quant.from_pretrained or another loader."""
     default_recipe = "fp8_blockwise" if args.layout == "fp8" else None
     config = options.config(args, default_recipe)
-    if not args.calibrate and (args.text or args.gives_sequences or args.length):
+    if not args.calibrate and (args.text or args.sequences or args.length):
         raise ValueError(
             "--text, --sequences and --length describe the samples of --calibrate. Add that flag."
         )
     if args.out.is_dir():  # Before minutes of work, as well as in the save.
-        ownership.earlier_saves(args.out, writes_config=True)
+        safety.earlier_saves(args.out, writes_config=True)
     checkpoint = pretrained.Checkpoint(args.model)
     if checkpoint.source.fetch(ADAPTER_CONFIG):
         raise ValueError(f"{args.model} has an adapter. Merge it into the model first, or move it elsewhere.")
@@ -122,7 +122,7 @@ def compress(args: Namespace) -> Result:
         model = checkpoint.original(options.device(args.device), "auto")
         plan = Plan(model, config)
         if args.layout != "native":
-            hub.check_recipes({name: job.packing.recipe for name, job in plan.jobs.items()}, args.layout)
+            check_recipes({name: job.packing.recipe for name, job in plan.jobs.items()}, args.layout)
         plan.run(_samples(args, model, text.for_tuning)[1], progress=not args.quiet)
         found = plan.report
     else:
@@ -145,7 +145,7 @@ def bench(args: Namespace) -> Result:
     if device.type != "cuda":
         raise ValueError("bench needs an NVIDIA GPU. On a CPU, report previews the accuracy.")
     model, backend = pretrained.model(args.model, device, torch.bfloat16), fx_quant.backend(config)
-    shape = args.sequences, pretrained.length_for(model, args.length)
+    shape = args.sequences or args.usual_sequences, pretrained.length_for(model, args.length)
     tokens = torch.randint(model.get_input_embeddings().num_embeddings, shape)
     inputs, calls = pretrained.arguments(model, tokens, logits_to_keep=1), {}
     with torch.cuda.device(model.device):
@@ -171,19 +171,18 @@ def bench(args: Namespace) -> Result:
 def _readers(model: nn.Module, layout: str) -> str:
     """Who can open the folder, and what to type for one that others can."""
     ours = "Only fx_quant reads this folder, with fx_quant.from_pretrained."
-    if not library_of(type(model)).has_standard_layouts:
+    if not library_of(model).has_standard_layouts:
         return ours
     if layout != "native":
         return "fx_quant and transformers read this folder, which is in a layout that vLLM and SGLang take."
     try:
-        return (
-            f"{ours} For transformers, vLLM or SGLang, use --layout {checkpoints.standard_layout_for(model)}."
-        )
-    except hub.OtherRecipe as misfit:
+        standard = writing.pack_exactly(writing.checked_contents(model), model).layout
+        return f"{ours} For transformers, vLLM or SGLang, use --layout {standard}."
+    except OtherRecipe as misfit:
         advice = "For transformers, vLLM or SGLang, use --recipe fp8_rowwise --layout compressed-tensors."
         is_rotated = any(each.packing.spec.rotation for each in Names(model).storages.values())
         return " ".join([ours, misfit.reason, advice, *[_UNROTATED] * is_rotated])
-    except hub.DoesNotFit as misfit:
+    except DoesNotFit as misfit:
         return f"{ours} {misfit.reason}"
 
 
@@ -219,11 +218,8 @@ def _compressed(
 
 
 def _check_needs_no_samples(args: Namespace, why: str) -> None:
-    names = "plot", "prompt", "compressed", "text", "length"
-    given = [name for name in names if getattr(args, name) is not None]
-    if args.gives_sequences:
-        given.append("sequences")
-    if given:
+    names = "plot", "prompt", "compressed", "text", "length", "sequences"
+    if given := [name for name in names if getattr(args, name) is not None]:
         raise ValueError(f"--{given[0]} does not apply to {args.model}, because {why}.")
 
 
@@ -242,7 +238,7 @@ def _samples(args: Namespace, model: Any, pick: Callable[[Tensor, int], Tensor])
     length, tokenizer = pretrained.length_for(model, args.length), pretrained.tokenizer(args.model)
     if tokenizer is None:
         raise ValueError(f"{args.model} has no tokenizer that loads without remote code.")
-    rows = pick(text.sequences(tokenizer, length, args.text), args.sequences)
+    rows = pick(text.sequences(tokenizer, length, args.text), args.sequences or args.usual_sequences)
     return tokenizer, [
         pretrained.arguments(model, batch) for batch in rows.split(pretrained.batch_for(model))
     ]

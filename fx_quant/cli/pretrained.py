@@ -12,9 +12,8 @@ from torch import Tensor
 
 from fx_quant._base import versions
 from fx_quant.config import Config
-from fx_quant.deploy.checkpoints import folders
-from fx_quant.deploy.checkpoints.ownership import CONFIG
-from fx_quant.deploy.checkpoints.sources import ADAPTER_CONFIG, Source
+from fx_quant.deploy.checkpoints.files import ADAPTER_CONFIG, CONFIG, read_json
+from fx_quant.deploy.checkpoints.sources import Source
 from fx_quant.deploy.pretrained import from_pretrained
 
 _USUAL_LENGTH = 512
@@ -29,7 +28,7 @@ class Checkpoint:
         _check_is_folder_or_hub_name(name)
         transformers, self.source = _transformers(), _source(name)
         self._options: dict[str, Any] = {"use_safetensors": True, **self.source.options}
-        self.is_diffusion = "_class_name" in folders.read_json(self.source.folder / CONFIG)
+        self.is_diffusion = "_class_name" in read_json(self.source.folder / CONFIG)
         if self.is_diffusion:
             self._kind = _diffusers().AutoModel
         else:

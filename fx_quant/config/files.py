@@ -63,8 +63,6 @@ def read(path: str | os.PathLike[str]) -> Table:
 
 def write(path: str | os.PathLike[str], config: Any) -> None:
     table, as_toml = {"version": VERSION, **tables.describe(config)}, is_toml(path)
-    if config.attention == "exact":
-        del table["attention"]  # So that releases without this key can read the file.
     for field in (statistic.field for statistic in STATISTICS):
         if vectors := getattr(config, field):
             # Named by its content, so it never replaces a file that an earlier config needs.

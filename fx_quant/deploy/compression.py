@@ -1,6 +1,7 @@
 """`compress`: keep only the quantized form of a model's weights."""
 
 import functools
+import gc
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from tqdm.auto import tqdm
 from fx_quant._base import checks
 from fx_quant._base.fallbacks import Announcer
 from fx_quant._base.gpus import GPUS, gpu_of
-from fx_quant._base.torch_api.modules import own_parameters
+from fx_quant._base.torch_api.modules import children_so_far, own_parameters
 from fx_quant.config import Config, or_default
 from fx_quant.config.calibration import Calibration, is_part_of
 from fx_quant.deploy.sampling import Inputs
@@ -105,8 +106,7 @@ class Plan:
             fitted = {} if samples is None else self._fitted(jobs, samples, progress)
             for name, job in jobs.items():
                 job.install(fitted.pop(name).to(job.weight.device) if name in fitted else job.packed())
-        libraries.after_compress(self._model)
-        libraries.note_attention(self._model, self._config.attention)
+        after_compress(self._model, self._config)
 
     def _fitted(self, jobs: dict[str, Job], samples: Iterable[Any], progress: bool) -> dict[str, Storage]:
         """The model stays as it is until all are done, so they wait on the CPU."""
@@ -151,8 +151,8 @@ class Plan:
                 self._announce(f"{owner.parameter} is not compressed, because {obstacle}.")
             return outcome(None, obstacle)
         packing = Packing(recipe, tuple(weight.shape), bool(names.is_transposed(owner)))
-        if choice.is_optional and (objection := self._objection(owner, packing, siblings, weight.device)):
-            return outcome(None, objection)
+        if choice.is_optional and (reason := self._why_no_gain(owner, packing, siblings, weight.device)):
+            return outcome(None, reason)
         calibration = calibration_for(self._config, owner, recipe)
         for name, vector in calibration.items():
             if len(vector) != packing.width:
@@ -166,7 +166,7 @@ class Plan:
         self._jobs.setdefault(id(weight), Job(owner.parameter, packing, calibration, places))
         return outcome(recipe, None, notes)
 
-    def _objection(
+    def _why_no_gain(
         self, owner: Owner, packing: Packing, siblings: list[int], device: torch.device
     ) -> str | None:
         if owner.is_adapter:
@@ -175,9 +175,28 @@ class Plan:
         gpu = GPUS[config.target] if config.target else gpu_of(device)
         if gpu is None or (config.target is None and config.tokens is None):
             return None  # Compression is for memory, so speed counts only if the config plans for it.
-        return costs.objection(
+        return costs.why_no_gain(
             gpu, packing.recipe.forward, config.tokens, packing.width, siblings, fused=True
         )
+
+
+def after_compress(model: nn.Module, config: Config | None = None) -> None:
+    """Tell the libraries of `model`, and of any model that holds a part of it."""
+    if config is not None and config.attention != "exact":
+        vars(model)[libraries.WANTS_8BIT_ATTENTION] = True
+    parents = defaultdict(list)  # Nothing leads from a module to its parents, so all are searched.
+    for module in [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]:
+        for child in children_so_far(module):
+            parents[id(child)].append(module)
+    found = list(model.modules())
+    for module in found:
+        vars(module)[libraries.CONSIDERED] = True
+    seen = set(map(id, found))
+    for module in found:
+        libraries.library_of(module).after_compress(module)
+        new = {id(each): each for each in parents[id(module)] if id(each) not in seen}
+        seen |= new.keys()
+        found += new.values()
 
 
 def _sizes(names: Names, owner: Owner, weight: Tensor) -> tuple[int, int]:

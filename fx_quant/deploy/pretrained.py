@@ -1,7 +1,6 @@
 """`from_pretrained`, and the `save_pretrained` of a compressed model, for Hugging Face's libraries."""
 
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,9 @@ from torch import Tensor, nn
 
 from fx_quant._base import checks
 from fx_quant.config import Config
-from fx_quant.deploy import checkpoints
-from fx_quant.deploy.checkpoints.contents import contents_of
+from fx_quant.deploy.checkpoints import reading, writing
 from fx_quant.deploy.checkpoints.sources import Source
-from fx_quant.model.libraries import library_of, note_attention
+from fx_quant.model.libraries import WANTS_8BIT_ATTENTION, library_of
 from fx_quant.model.storage import Storage
 
 # The libraries' options that a compressed model's files can have only one way.
@@ -40,10 +38,10 @@ def from_pretrained(
     library = library_of(model_class)
     load, wants_info = library.loader(model_class), kwargs.pop("output_loading_info", False)
     place = Source(source, kwargs, library.marker)
-    with checkpoints.loading(place):
+    with reading.loading(place):
         model, info = load(model_class, place, cfg, kwargs)
-    if cfg is not None:
-        note_attention(model, cfg.attention)
+    if cfg is not None and cfg.attention != "exact":
+        vars(model)[WANTS_8BIT_ATTENTION] = True
     return (model, info) if wants_info else model
 
 
@@ -53,7 +51,6 @@ def is_compressed(model: nn.Module) -> bool:
 
 def save_pretrained(
     model: nn.Module,
-    layouts: tuple[str, ...],
     save_directory: str | os.PathLike[str],
     is_main_process: bool = True,
     *,
@@ -64,11 +61,10 @@ def save_pretrained(
     for option, value in others.items():
         if option not in _FIXED or value != _FIXED[option]:
             raise TypeError(f"A compressed model's save_pretrained cannot take {option}={value!r}.")
-    shard_bytes, contents = _bytes_in(max_shard_size or checkpoints.SHARD_BYTES), contents_of(model)
     if state_dict is not None:
         _check_is_the_models(state_dict, model)
     if is_main_process:
-        checkpoints.save_exactly(model, contents, Path(save_directory), shard_bytes, layouts)
+        writing.save_exactly(model, Path(save_directory), max_shard_size or writing.SHARD_BYTES)
 
 
 def _check_is_the_models(state_dict: Mapping[str, Tensor], model: nn.Module) -> None:
@@ -79,10 +75,3 @@ def _check_is_the_models(state_dict: Mapping[str, Tensor], model: nn.Module) -> 
             raise ValueError(
                 f"state_dict differs from the compressed model in {name}. Load it into the model first."
             )
-
-
-def _bytes_in(size: int | str) -> int:
-    if found := re.fullmatch(r"\s*(\d+\.?\d*)\s*([KMGT])(I?)B\s*", str(size).upper()):
-        size = int(float(found[1]) * (1024 if found[3] else 1000) ** ("KMGT".index(found[2]) + 1))
-    checks.positive("max_shard_size", size)
-    return int(size)

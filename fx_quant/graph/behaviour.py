@@ -95,7 +95,7 @@ def written_by(node: Node) -> list[Node]:
     return [node.all_input_nodes[position] for position in behaviour_of(node).writes]
 
 
-def memory_of(example: Any) -> set[int]:
+def memory_ids(example: Any) -> set[int]:
     """An id for the memory of each tensor in an example value. Aliases share theirs."""
     leaves = [example] if isinstance(example, Tensor) else tree_leaves(example)
     tensors = [local_shard(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
@@ -117,11 +117,11 @@ def _of_call(node: Node) -> Behaviour:
     inputs = [value(source) for source in node.all_input_nodes]
     if node.target in OPS:
         return Behaviour(ops=frozenset([node.target]))  # type: ignore[list-item]
-    if not any(map(memory_of, inputs)):
+    if not any(map(memory_ids, inputs)):
         is_arithmetic = isinstance(value(node), _NUMBERS) or (
             inputs and all(isinstance(x, _NUMBERS) for x in inputs)
         )
-        return Behaviour(ops=None, is_barrier=not (is_arithmetic or memory_of(value(node))))
+        return Behaviour(ops=None, is_barrier=not (is_arithmetic or memory_ids(value(node))))
     if not op_name(node):
         return _watched(node)
     key = _signature(node)
@@ -133,7 +133,7 @@ def _of_call(node: Node) -> Behaviour:
 
 def _signature(node: Node) -> str:
     """All that can decide which ops one of torch's own functions dispatches to."""
-    sharing = [*map(memory_of, map(value, node.all_input_nodes))]
+    sharing = [*map(memory_ids, map(value, node.all_input_nodes))]
 
     def described(example: Any) -> Any:
         if not isinstance(example, Tensor):
@@ -156,7 +156,7 @@ def _watched(node: Node) -> Behaviour:
             with tracing_on([*map(value, node.all_input_nodes)]):
                 # Aliases, so that an in-place change of shape cannot reach the example values.
                 aliases = {n: tree_map_only(Tensor, Tensor.detach, value(n)) for n in node.all_input_nodes}
-            memory = [memory_of(alias) for alias in aliases.values()]
+            memory = [memory_ids(alias) for alias in aliases.values()]
             with watcher:
                 result = run_on(node, aliases, autocast)
         except Exception as error:  # Any failure means only that nothing is known.
@@ -176,14 +176,14 @@ def _of_subgraph_call(node: Node) -> Behaviour:
     attributes = [getattr(root, str(n.target), None) for n in node.all_input_nodes if n.op == "get_attr"]
     bodies = [each.graph for each in attributes if isinstance(each, GraphModule)]
     for body in bodies:
-        given = memory_of([*map(value, body.find_nodes(op="placeholder"))])
-        if any(given & memory_of(value(written)) for step in body.nodes for written in written_by(step)):
+        given = memory_ids([*map(value, body.find_nodes(op="placeholder"))])
+        if any(given & memory_ids(value(written)) for step in body.nodes for written in written_by(step)):
             return Behaviour(_all_inputs(node), None)
     return Behaviour(() if bodies else _all_inputs(node), None)
 
 
 def _all_inputs(node: Node) -> tuple[int, ...]:
-    return tuple(position for position, each in enumerate(node.all_input_nodes) if memory_of(value(each)))
+    return tuple(position for position, each in enumerate(node.all_input_nodes) if memory_ids(value(each)))
 
 
 def _dtypes(example: Any) -> list[torch.dtype]:
@@ -213,6 +213,6 @@ class _Watcher(TorchDispatchMode):
             if is_composite(op) and not schema_of(op).is_mutable:  # Inference tensors bring these here whole.
                 with self:
                     return op.decompose(*args, **kwargs)
-            self.written |= memory_of([given[name] for name in written_arguments(op)])
+            self.written |= memory_ids([given[name] for name in written_arguments(op)])
             self.ops.add(op)
         return op(*args, **kwargs)

@@ -1,7 +1,6 @@
 """Adding nodes to a graph, each with a correct example value."""
 
 import contextlib
-import inspect
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -30,12 +29,11 @@ class Builder:
 
     def call(self, target: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Node:
         """Call a function or an op, or the method named `target`."""
-        if target in OPS:
-            checked = inspect.signature(OPS[target].reference).bind(*args, **kwargs)
-            args, kwargs = tuple(by_name(target, (), checked.arguments).values()), {}
         node = self.untraced(target, *args)
         node.kwargs = kwargs
         retrace(node)
+        if target in OPS:
+            node.args, node.kwargs = tuple(by_name(target, args, kwargs).values()), {}
         return node
 
     def unpack(self, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Node]:
@@ -62,19 +60,17 @@ class Builder:
         return length if isinstance(length, int) else self.call("size", tensor, axis)
 
     def arange(self, length: Node | int) -> Node:
-        node, like = self.untraced(torch.arange, length), tree_leaves(value(self._anchor))[0]
-        node.kwargs = {"device": like.device}
-        with tracing_on(like):
-            size = value(length) if isinstance(length, Node) else length
-            node.meta["example_value"] = like.new_empty(size, dtype=torch.int64)
-        return node
+        return self._integers(value(length) if isinstance(length, Node) else length, torch.arange, length)
 
     def seed(self) -> Node:
         """A fresh random seed on every call, from torch's generator for the anchor's device."""
-        node, like = self.untraced(torch.randint, SEEDS, (1,)), value(self._anchor)
+        return self._integers(1, torch.randint, SEEDS, (1,))
+
+    def _integers(self, count: Any, factory: Callable[..., Tensor], *args: Any) -> Node:
+        node, like = self.untraced(factory, *args), tree_leaves(value(self._anchor))[0]
         node.kwargs = {"device": like.device}
         with tracing_on(like):
-            node.meta["example_value"] = like.new_empty(1, dtype=torch.int64)
+            node.meta["example_value"] = like.new_empty(count, dtype=torch.int64)
         return node
 
     def constant(self, name: str, tensor: Tensor) -> Node:

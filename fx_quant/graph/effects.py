@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from fx_quant._base.torch_api.tensors import local_shard, tree_leaves
-from fx_quant.graph.behaviour import behaviour_of, memory_of, written_by
+from fx_quant.graph.behaviour import behaviour_of, memory_ids, written_by
 from fx_quant.graph.nodes import arguments, op_name, value
 
 
@@ -27,7 +27,7 @@ class Effects:
             behaviour = behaviour_of(node)
             if behaviour.is_barrier:
                 self._barriers.append(node)
-            for memory in memory_of([*map(value, written_by(node))]) if behaviour.writes else ():
+            for memory in memory_ids([*map(value, written_by(node))]) if behaviour.writes else ():
                 self._writers[memory].append(node)
                 swapped |= {memory} if behaviour.changes_layout else set()
         # After `x.data = y` the example value has lost its earlier aliases, so any write may have been to it.
@@ -36,17 +36,17 @@ class Effects:
 
     def is_written(self, tensor: Node) -> bool:
         """Whether anything in the graph may write to `tensor`, or to an alias of it."""
-        return bool(self._writers) and not self._writers.keys().isdisjoint(memory_of(value(tensor)))
+        return bool(self._writers) and not self._writers.keys().isdisjoint(memory_ids(value(tensor)))
 
     def writers_of(self, tensor: Node) -> list[Node]:
-        return [writer for memory in memory_of(value(tensor)) for writer in self._writers.get(memory, ())]
+        return [writer for memory in memory_ids(value(tensor)) for writer in self._writers.get(memory, ())]
 
     def can_move(self, reads: list[Any], start: Node, end: Node) -> bool:
         """Whether an op on the nodes `reads` gives the same result at `start` as at `end`."""
         start, end = sorted((start, end))
         if bisect.bisect(self._barriers, start) != bisect.bisect(self._barriers, end):
             return False
-        memory = memory_of([value(read) for read in reads if isinstance(read, Node)])
+        memory = memory_ids([value(read) for read in reads if isinstance(read, Node)])
         return not any(start < writer < end for each in memory for writer in self._writers.get(each, ()))
 
 
@@ -76,4 +76,4 @@ def _has_outside_effect(node: Node) -> bool:
 
 
 def are_aliases(first: Node, second: Node) -> bool:
-    return bool(memory_of(value(first)) & memory_of(value(second)))
+    return bool(memory_ids(value(first)) & memory_ids(value(second)))

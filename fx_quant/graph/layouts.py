@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from fx_quant._base.torch_api.operators import schema_of
 from fx_quant._base.torch_api.tensors import tree_leaves
-from fx_quant.graph.behaviour import behaviour_of, memory_of, run_on, written_by
+from fx_quant.graph.behaviour import behaviour_of, memory_ids, run_on, written_by
 from fx_quant.graph.builder import tracing_on
 from fx_quant.graph.effects import are_aliases
 from fx_quant.graph.nodes import op_name, operand, same, value
@@ -49,7 +49,7 @@ def _recompute(node: Node) -> None:
     new = run_on(node, {}, behaviour_of(node).autocast)
     if isinstance(new, Tensor):
         with tracing_on(old):
-            if not memory_of(new) & memory_of(inputs):  # The old memory is what its views are known by.
+            if not memory_ids(new) & memory_ids(inputs):  # The old memory is what its views are known by.
                 new = old.as_strided(new.shape, new.stride(), new.storage_offset())
             flows = torch.is_grad_enabled() and op_name(node) != "detach" and new.is_floating_point()
             needs_gradient = flows and any(getattr(x, "requires_grad", False) for x in tree_leaves(inputs))
@@ -69,7 +69,7 @@ def accept_strides_of(node: Node, strided: Tensor) -> bool:
         if user.op == "output" or not _reads_values_only(user):
             return False
         if (
-            memory_of(value(user))
+            memory_ids(value(user))
             and not are_aliases(user, node)
             and not any(op.is_view for op in behaviour_of(user).ops or ())
         ):
@@ -84,9 +84,9 @@ def accept_strides_of(node: Node, strided: Tensor) -> bool:
                 result = run_on(user, examples, behaviour_of(user).autocast)
             except Exception:  # The user does not take these strides.
                 return False
-        if not memory_of(result) and not _are_equal(result, value(user)):
+        if not memory_ids(result) and not _are_equal(result, value(user)):
             return False  # It reads a stride or an offset.
-        if are_aliases(user, node) or memory_of(result) & memory_of(strided):
+        if are_aliases(user, node) or memory_ids(result) & memory_ids(strided):
             examples[user] = result
             pending.update(user.users)
     for view in views:

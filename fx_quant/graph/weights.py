@@ -10,8 +10,8 @@ from torch.fx import Graph, Node
 from fx_quant._base.torch_api.tensors import tree_leaves
 from fx_quant.graph.behaviour import behaviour_of
 from fx_quant.graph.effects import Effects
-from fx_quant.graph.nodes import named_arguments, op_name, value
-from fx_quant.model.naming import Owner
+from fx_quant.graph.nodes import module_path, named_arguments, op_name, value
+from fx_quant.model.naming import Owner, closest
 from fx_quant.ops.table import OPS
 
 # Keys of a node's metadata.
@@ -79,6 +79,16 @@ def is_parameter(node: Node | None) -> bool:
         return False
     owners = node.meta[ORIGIN].owners if ORIGIN in node.meta else ()
     return isinstance(value(node), torch.nn.Parameter) or any(owner.is_compressed for owner in owners)
+
+
+def owner_of(weight: Node | None, use: Node) -> Owner:
+    """The module that `use` takes `weight` from."""
+    path = module_path(use)
+    if weight is None:
+        return Owner(path, use.name if not path else "weight")
+    # With no model to look in, the traced path is the best name there is.
+    owners = weight.meta[ORIGIN].owners or [Owner(path, "weight" if path else str(weight.target))]
+    return closest(owners, path)
 
 
 def _prepares(node: Node) -> bool:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from accelerate.hooks import AlignDevicesHook, SequentialHook, add_hook_to_module
 from torch import Tensor, nn
 
 from fx_quant._base.torch_api import dynamo
@@ -21,6 +20,8 @@ _HOOK, _UNHOOKED_FORWARD = "_hf_hook", "_old_forward"
 
 
 class Accelerate(Offloader):
+    attributes = _HOOK, _UNHOOKED_FORWARD
+
     def adopt(self, layer: nn.Module) -> None:
         offloaded = _offloaded(layer)
         for storage, hook in offloaded:
@@ -35,6 +36,8 @@ class Accelerate(Offloader):
             # Its hook is being removed, but callers that are compiled already still break their graphs here.
             keep_compiling(layer)
         elif offloaded and _HOOK not in vars(layer):
+            from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
             # A layer with no bias gets no hook. This one moves its inputs, and brings us back here.
             add_hook_to_module(layer, AlignDevicesHook(offloaded[0][1].execution_device))
 
@@ -46,11 +49,10 @@ class Accelerate(Offloader):
         return functools.partial(_read, hook), device
 
 
-OFFLOADER = Accelerate()
-
-
 def _offloading(hook: object) -> Any:
     """The hook that offloads, if `hook` is one or holds one."""
+    from accelerate.hooks import AlignDevicesHook, SequentialHook
+
     if isinstance(hook, SequentialHook):
         return next(filter(None, map(_offloading, hook.hooks)), None)
     return hook if isinstance(hook, AlignDevicesHook) and hook.offload else None

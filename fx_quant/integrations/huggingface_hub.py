@@ -10,15 +10,14 @@ from fx_quant.model.libraries import Library
 
 
 class HubMixin(Library):
+    packages = ("huggingface_hub",)
+
     def saves_without_scales(self, module: nn.Module) -> bool:
         return True
 
     def after_compress(self, module: nn.Module) -> None:
         if hasattr(module, "save_pretrained") and pretrained.is_compressed(module):
             extensions.extend(module, model_members)
-
-
-LIBRARY = HubMixin()
 
 
 def model_members(plain: Any) -> dict[str, Any]:

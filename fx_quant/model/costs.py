@@ -19,7 +19,7 @@ _SMALLEST_GAIN = 1.05
 _ATTENTION_RATE, _NARROW_HEAD = 1.3, 64
 
 
-def objection(
+def why_no_gain(
     gpu: Gpu,
     product: Product,
     tokens: int | None,
@@ -29,7 +29,11 @@ def objection(
     fused: bool,
     moved: int = 0,
 ) -> str | None:
-    """The reason not to quantize these linears, which share an input, or None if there is none."""
+    """The reason not to quantize these linears, which share an input, or None if there is none.
+
+    `fused` says that the input is quantized by a kernel that would run anyway. `moved` counts the values of
+    each token that must be copied into another layout.
+    """
     method = method_for(product.left, product.right)
     if not method.is_for_speed and tokens is None:
         return None  # Such a recipe is chosen for small batches, for memory or as a preview.
@@ -38,35 +42,7 @@ def objection(
     what = "FP8" if method.needs_fp8_units else "the recipe"
     if width % _ALIGNMENT:
         return f"{what} would be slower: its {width} inputs are not a multiple of {_ALIGNMENT}"
-    tokens = tokens or DEFAULT_TOKENS
-    gain = speed_up(gpu, product, tokens, width, outputs, fused=fused, moved=moved)
-    if pays_off(gain):
-        return None
-    return f"{what} would be no faster ({gain:.2f}x predicted at {tokens} tokens on {gpu.name})"
-
-
-def needs_fp8_units(product: Product) -> bool:
-    return method_for(product.left, product.right).needs_fp8_units
-
-
-def speed_up(
-    gpu: Gpu,
-    product: Product,
-    tokens: int,
-    width: int,
-    outputs: Sequence[int],
-    *,
-    fused: bool,
-    moved: int = 0,
-) -> float:
-    """The predicted speedup of `product` over 16 bits, for linears that share an input.
-
-    `fused` says that the input is quantized by a kernel that would run anyway. `moved` counts the values of
-    each token that must be copied into another layout.
-    """
-    plain = sum(_gemm(gpu, tokens, count, width, (2, 2), rate=1.0) for count in outputs)
-    method = method_for(product.left, product.right)
-    rate = DECODE.rate if method.decodes_on(gpu) else method.rate
+    tokens, rate = tokens or DEFAULT_TOKENS, DECODE.rate if method.decodes_on(gpu) else method.rate
     sizes = [FORMATS[spec.format].bits / 8 if spec else 2 for spec in (product.left, product.right)]
     ours = _gemm(gpu, tokens, sum(outputs), width, sizes, rate=rate)
     ours += 2 * _ROW_KERNEL_START + 4 * tokens * moved / gpu.bandwidth if moved else 0
@@ -74,10 +50,13 @@ def speed_up(
         ours += _ROW_KERNEL_START + 3 * tokens * width / gpu.bandwidth
     if product.left and product.left.tile[0] != 1:  # A scale shared by several rows needs an extra read.
         ours += 2 * _ROW_KERNEL_START + 2 * tokens * width / gpu.bandwidth
-    return plain / ours
+    gain = sum(_gemm(gpu, tokens, count, width, (2, 2), rate=1.0) for count in outputs) / ours
+    if gain >= _SMALLEST_GAIN:
+        return None
+    return f"{what} would be no faster ({gain:.2f}x predicted at {tokens} tokens on {gpu.name})"
 
 
-def attention_objection(
+def why_attention_gains_nothing(
     gpu: Gpu, heads: int, kv_heads: int, queries: int, keys: int, width: int, *, is_causal: bool
 ) -> str | None:
     """The reason to keep an attention exact, or None."""
@@ -92,11 +71,9 @@ def attention_objection(
     # Fitted to whole models, in which this work takes half as long again as its bytes would.
     quantizing = 3 * _ROW_KERNEL_START + 1.5 * moved / gpu.bandwidth
     gain = plain / (plain * padded / width / _ATTENTION_RATE + quantizing)
-    return None if pays_off(gain) else f"8 bits would be no faster ({gain:.2f}x predicted on {gpu.name})"
-
-
-def pays_off(gain: float) -> bool:
-    return gain >= _SMALLEST_GAIN
+    return (
+        None if gain >= _SMALLEST_GAIN else f"8 bits would be no faster ({gain:.2f}x predicted on {gpu.name})"
+    )
 
 
 def _gemm(gpu: Gpu, m: int, n: int, k: int, operand_bytes: Sequence[float], *, rate: float) -> float:

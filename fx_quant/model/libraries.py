@@ -1,16 +1,12 @@
 """What a model's library needs beyond plain torch. `fx_quant.integrations` fills this in for each."""
 
 import functools
-import gc
-import pkgutil
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fx_quant._base.torch_api.modules import children_so_far
 from fx_quant.model import encoder_layers
 
 Table = dict[str, Any]
@@ -18,19 +14,8 @@ Table = dict[str, Any]
 ATTENTION_IS_NOT_STORED = (
     "attention='8bit' is not kept with compressed weights. Give the same config when you compile the model."
 )
-_CONSIDERED, _WANTS_ATTENTION = "_fx_quant_considered", "_fx_quant_wants_8bit_attention"
-
-# By the package that a model's class comes from.
-_INTEGRATIONS = dict.fromkeys(["transformers", "peft"], "fx_quant.integrations.transformers:LIBRARY")
-_INTEGRATIONS["diffusers"] = "fx_quant.integrations.diffusers:LIBRARY"
-_INTEGRATIONS["sentence_transformers"] = "fx_quant.integrations.sentence_transformers:LIBRARY"
-_INTEGRATIONS["huggingface_hub"] = "fx_quant.integrations.huggingface_hub:LIBRARY"
-# By the attributes in which a library keeps its hooks on a module.
-_OFFLOADERS = {
-    "_hf_hook": "fx_quant.integrations.accelerate:OFFLOADER",
-    "_old_forward": "fx_quant.integrations.accelerate:OFFLOADER",
-    "_diffusers_hook": "fx_quant.integrations.diffusers:OFFLOADER",
-}
+# Marks on a module: it was part of a model when that was compressed; that config asked for 8-bit attention.
+CONSIDERED, WANTS_8BIT_ATTENTION = "_fx_quant_considered", "_fx_quant_wants_8bit_attention"
 # What is assigned as a module is hooked or unhooked.
 HOOKING_ATTRIBUTES = frozenset(["forward", "_diffusers_hook"])
 
@@ -38,6 +23,7 @@ HOOKING_ATTRIBUTES = frozenset(["forward", "_diffusers_hook"])
 class Library:
     """The default behaviour, for a module that comes from no known library."""
 
+    packages: tuple[str, ...] = ()  # A model's class or one of its bases comes from these.
     marker = "config.json"  # A file that each of the library's folders has.
     has_standard_layouts = False  # Whether its own loader reads the hub's quantized layouts.
 
@@ -100,8 +86,8 @@ class Library:
         """The model's tensors as the library would save them, which may rename, split or join them."""
         return tensors
 
-    def misreading(self, model: nn.Module, draft: Any) -> tuple[str, str] | None:
-        """A weight that a reader of the `hub.Draft` would get wrong, and a clause that says how."""
+    def misreading(self, model: nn.Module, packed: Any) -> tuple[str, str] | None:
+        """A weight that a reader of the `Packed` files would get wrong, and a clause that says how."""
         return None
 
     def rebuilt(self, model: nn.Module, contents: Any) -> nn.Module | None:
@@ -123,6 +109,8 @@ class Library:
 class Offloader:
     """A library that loads a module's tensors when the module is called, which a `Storage` never is."""
 
+    attributes: tuple[str, ...] = ()  # In which it keeps its hooks on a module.
+
     def adopt(self, layer: nn.Module) -> None:
         """Called whenever a layer with compressed weights, or one of those, may have been hooked."""
 
@@ -135,10 +123,14 @@ class Offloader:
         return None
 
 
+# `fx_quant.integrations` fills these.
+LIBRARIES: list[Library] = []
+OFFLOADERS: list[Offloader] = []
+
+
 def offloaders_of(*modules: nn.Module) -> list[Offloader]:
     """Those that have a hook on any of the modules."""
-    hooked = (place for name, place in _OFFLOADERS.items() if any(name in vars(each) for each in modules))
-    return list(map(pkgutil.resolve_name, dict.fromkeys(hooked)))
+    return [each for each in OFFLOADERS if any(name in vars(m) for name in each.attributes for m in modules)]
 
 
 def check_holds_values(model: nn.Module) -> None:
@@ -146,60 +138,20 @@ def check_holds_values(model: nn.Module) -> None:
         raise ValueError("The model's weights are offloaded to a disk. Compress and save it before that.")
 
 
-def library_of(model_class: type) -> Library:
-    return _find_library(model_class)
+def library_of(model: nn.Module | type) -> Library:
+    return _library_of(model if isinstance(model, type) else type(model))
 
 
 @functools.cache
-def _find_library(model_class: type) -> Library:
-    packages = [kind.__module__.partition(".")[0] for kind in model_class.__mro__]
-    packages.sort(key=lambda package: package == "huggingface_hub")  # Its mixin may join any library's class.
-    known = next((package for package in packages if package in _INTEGRATIONS), None)
-    return pkgutil.resolve_name(_INTEGRATIONS[known]) if known else Library()
+def _library_of(kind: type) -> Library:
+    packages = {each.__module__.partition(".")[0] for each in kind.__mro__}
+    return next((each for each in LIBRARIES if packages.intersection(each.packages)), Library())
 
 
 def hides_work(model: nn.Module) -> bool:
-    return any(library_of(type(module)).hides_work(module) for module in model.modules())
+    return any(library_of(module).hides_work(module) for module in model.modules())
 
 
 def expose_work(model: nn.Module) -> None:
     for module in model.modules():
-        library_of(type(module)).expose_work(module)
-
-
-def after_compress(model: nn.Module) -> None:
-    for module in model.modules():
-        vars(module)[_CONSIDERED] = True
-        library_of(type(module)).after_compress(module)
-    for holder in _holders_of(model):
-        library_of(type(holder)).after_compress(holder)
-
-
-def _holders_of(part: nn.Module) -> list[nn.Module]:
-    """The modules that contain any of `part`. Nothing leads from a module to them, so all are searched."""
-    parents = defaultdict(list)
-    for module in [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]:
-        for child in children_so_far(module):
-            parents[id(child)].append(module)
-    found = list(part.modules())
-    inside, seen = len(found), set(map(id, found))
-    for module in found:
-        new = {id(each): each for each in parents[id(module)] if id(each) not in seen}
-        seen |= new.keys()
-        found += new.values()
-    return found[inside:]
-
-
-def was_considered(module: nn.Module) -> bool:
-    """Whether the module was part of a model when that was compressed or loaded."""
-    return _CONSIDERED in vars(module)
-
-
-def note_attention(model: nn.Module, attention: str) -> None:
-    """What the config that compressed `model` said, so that compiling it with none can warn."""
-    if attention != "exact":
-        vars(model)[_WANTS_ATTENTION] = True
-
-
-def wants_8bit_attention(model: nn.Module) -> bool:
-    return _WANTS_ATTENTION in vars(model)
+        library_of(module).expose_work(module)

@@ -19,7 +19,7 @@ from fx_quant._base.torch_api.modules import (
     own_parameters,
     own_tensor,
 )
-from fx_quant.model.libraries import library_of, was_considered
+from fx_quant.model.libraries import CONSIDERED, library_of
 from fx_quant.model.storage import Storage, storages_of
 
 # What `select="auto"` leaves alone.
@@ -95,7 +95,7 @@ class Names:
         tables = {
             id(own_parameters(m).get("weight")) for m in modules.values() if isinstance(m, nn.Embedding)
         }
-        considered = {name for name, module in modules.items() if was_considered(module)}
+        considered = {name for name, module in modules.items() if CONSIDERED in vars(module)}
         role_of = _Roles(modules)
         for path, module in modules.items():
             name, _, parametrized = f".{path}".partition(".parametrizations.")
@@ -141,7 +141,7 @@ class Names:
     def obstacle(self, owner: Owner) -> str | None:
         """The reason that a weight cannot reach a graph, if its module's library knows of one."""
         module = self.modules[owner.name]
-        return library_of(type(module)).obstacle(module)
+        return library_of(module).obstacle(module)
 
     def is_transposed(self, owner: Owner) -> bool | None:
         """Whether a layer's weight ends in [K, N]. None if its module does not tell."""
@@ -244,7 +244,7 @@ class _Roles:
         self._models: set[str] = set()
         self._given: dict[str, str] = {}
         for name, module in modules.items():
-            library = library_of(type(module))
+            library = library_of(module)
             self._models |= {name} if library.is_whole_model(module) else set()
             self._given |= {
                 f"{name}.{part}".lstrip("."): role for part, role in library.roles(module).items()

@@ -274,7 +274,7 @@ def _running(method: str) -> Iterator[tuple[libraries.Library, nn.Module]]:
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_name == method and isinstance(module := frame.f_locals.get("self"), nn.Module):
-            yield libraries.library_of(type(module)), module
+            yield libraries.library_of(module), module
 
 
 def _remember_holder(module: nn.Module) -> None:
@@ -289,8 +289,3 @@ def _offer_to_offloaders(layer: nn.Module) -> None:
 
 def _kind(tensor: Tensor | None) -> str:
     return "absent" if tensor is None else f"{tensor.dtype} of shape {tuple(tensor.shape)}"
-
-
-def blank_module(plain: Any, attributes: frozenset[str]) -> nn.Module:
-    """What the first release's pickles call."""
-    return extensions.blank(plain, ((compressed_members, (attributes,)),))

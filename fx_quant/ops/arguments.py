@@ -1,12 +1,13 @@
-"""The arguments of ops: read by name, and checked.
+"""The arguments of ops: read by name, grouped, and checked.
 
-Schemas hold only plain values, so a Spec travels as several. There, 0 stands for a whole axis, no tile means
-one scale per row, and a last tile may be shorter.
+A schema holds only tensors and plain values, so an `Operand` or an `Encoding` takes several of its arguments.
+There, 0 stands for a whole axis, no tile means one scale per row, and a last tile may be shorter.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -25,6 +26,53 @@ _DEFAULT_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", torc
 # How a stored scale is read depends only on its dtype, so one rule represents each dtype.
 _READ_AS = {torch.float32: "fp32", torch.uint8: "e8m0"}
 
+# The parts of schemas that hold two `Operand`s, `x` and `weight`, and an `Encoding`.
+OPERANDS = "Tensor x_data, Tensor? x_scale, Tensor weight_data, Tensor weight_scale, Tensor? bias"
+FORMATS_OF_OPERANDS = (
+    "str? x_format=None, SymInt[]? x_tile=None, str? weight_format=None, SymInt[]? weight_tile=None"
+)
+ENCODING = (
+    'str format="e4m3", SymInt[]? tile=None, str scale="fp32", Tensor? seed=None, Tensor? mean=None, '
+    "SymInt rotation=0, Tensor? balance=None"
+)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One side of a product, as tensors, nodes or Inductor's buffers. Without a `spec`, it has no scales."""
+
+    data: Any
+    scale: Any
+    spec: Spec | None
+
+    @classmethod
+    def read(cls, name: str, arguments: Mapping[str, Any]) -> Self:
+        data, scale, format, tile = (
+            arguments[f"{name}_{part}"] for part in ("data", "scale", "format", "tile")
+        )
+        return cls(data, scale, None if scale is None else stored_spec(data.dtype, scale.dtype, format, tile))
+
+    def arguments(self, name: str) -> dict[str, Any]:
+        return {f"{name}_data": self.data, f"{name}_scale": self.scale, **stored_as(self.spec, f"{name}_")}
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How an op quantizes. The values lose `mean` and are multiplied by `balance` first."""
+
+    spec: Spec
+    seed: Any = None
+    mean: Any = None
+    balance: Any = None
+
+    @classmethod
+    def read(cls, name: str, arguments: Mapping[str, Any]) -> Self:
+        format, tile, scale, seed = (
+            arguments[name.replace("encoding", part)] for part in ("format", "tile", "scale", "seed")
+        )
+        spec = spec_of(format, tile, scale, arguments.get("rotation", 0))
+        return cls(spec, seed, arguments.get("mean"), arguments.get("balance"))
+
 
 def by_name(
     op: object, args: Sequence[Any], kwargs: Mapping[str, Any] = MappingProxyType({})
@@ -35,29 +83,19 @@ def by_name(
     return {each.name: given.get(each.name, each.default_value) for each in parameters}
 
 
-def tile_of(spec: Spec) -> tuple[int, ...] | None:
-    return None if spec.tile == ROWWISE else tuple(length or 0 for length in spec.tile)
-
-
 def encoding_of(spec: Any, new_seed: Callable[[], Any], prefix: str = "") -> dict[str, Any]:
-    """The arguments that tell an op how to quantize."""
-    seed = new_seed() if spec.rounding == "stochastic" else None
-    return {
-        **stored_as(spec, prefix),
+    """The arguments that tell an op how to quantize. The ops of the backward pass take no rotation."""
+    given = {
         f"{prefix}scale": spec.scale,
-        f"{prefix}seed": seed,
-        **rotation_of(spec),
+        f"{prefix}seed": new_seed() if spec.rounding == "stochastic" else None,
     }
-
-
-def rotation_of(spec: Spec) -> dict[str, int]:
-    """Left out if there is none, as the ops of the backward pass take none."""
-    return {"rotation": spec.rotation} if spec.rotation else {}
+    return stored_as(spec, prefix) | given | ({"rotation": spec.rotation} if spec.rotation else {})
 
 
 def stored_as(spec: Spec | None, prefix: str = "") -> dict[str, Any]:
     """The arguments that tell an op how an operand is stored."""
-    return {f"{prefix}format": spec and spec.format, f"{prefix}tile": spec and tile_of(spec)}
+    tile = None if spec is None or spec.tile == ROWWISE else tuple(length or 0 for length in spec.tile)
+    return {f"{prefix}format": spec and spec.format, f"{prefix}tile": tile}
 
 
 def spec_of(format: str, tile: Sequence[int] | None, scale: str = "fp32", rotation: int = 0) -> Spec:
@@ -78,42 +116,28 @@ def stored_spec(
     return spec_of(name, tile, _READ_AS[scale], rotation)
 
 
-def summed_length(left: Spec | None, left_length: Any, right: Spec, right_length: Any) -> Any:
+def summed_length(x: Operand, weight: Operand) -> Any:
     """K, from the lengths of stored rows. If both are packed, an odd K counts its padding, which is zero."""
-    if left is None or FORMATS[left.format].bits == 8:
-        return left_length
-    return right_length if FORMATS[right.format].bits == 8 else 2 * left_length
+    unpacked = (each for each in (x, weight) if each.spec is None or FORMATS[each.spec.format].bits == 8)
+    return next((each.data.shape[-1] for each in unpacked), 2 * x.data.shape[-1])
 
 
-def checked_operands(
-    x_data: Tensor,
-    x_scale: Tensor | None,
-    weight_data: Tensor,
-    weight_scale: Tensor,
-    out_dtype: torch.dtype,
-    x_format: str | None,
-    x_tile: Sequence[int] | None,
-    weight_format: str | None,
-    weight_tile: Sequence[int] | None,
-) -> tuple[Quantized | Tensor, Quantized]:
-    """The two sides of a product."""
-    if x_scale is None and x_data.dtype != out_dtype:
+def checked_operands(x: Operand, weight: Operand, out_dtype: torch.dtype) -> tuple[Any, Quantized]:
+    if x.spec is None and x.data.dtype != out_dtype:
         raise ValueError(
-            f"With no x_scale, x_data must be {out_dtype}, as the result is; got {x_data.dtype}."
+            f"With no x_scale, x_data must be {out_dtype}, as the result is; got {x.data.dtype}."
         )
-    x_spec = None if x_scale is None else stored_spec(x_data.dtype, x_scale.dtype, x_format, x_tile)
-    weight_spec = stored_spec(weight_data.dtype, weight_scale.dtype, weight_format, weight_tile)
-    width = summed_length(x_spec, x_data.shape[-1], weight_spec, weight_data.shape[-1])
-    right = checked_operand("weight_", weight_data, weight_scale, weight_spec, width)
-    if x_scale is None or x_spec is None:
-        return x_data, right
-    return checked_operand("x_", x_data, x_scale, x_spec, width), right
+    width = summed_length(x, weight)
+    right = checked_operand("weight_", weight, width)
+    return checked_operand("x_", x, width) if x.spec else x.data, right
 
 
-def checked_operand(prefix: str, data: Tensor, scale: Tensor, spec: Spec, width: int) -> Quantized:
+def checked_operand(prefix: str, operand: Operand, width: int) -> Quantized:
+    data, spec = operand.data, operand.spec
+    assert spec is not None
     check_shape(f"{prefix}data", data, (*data.shape[:-1], stored_length(FORMATS[spec.format], width)))
-    check_shape(f"{prefix}scale", scale, scale_shape((*data.shape[:-1], width), spec.tile))
-    return Quantized(data, scale, spec, width)
+    check_shape(f"{prefix}scale", operand.scale, scale_shape((*data.shape[:-1], width), spec.tile))
+    return Quantized(data, operand.scale, spec, width)
 
 
 def check_activation(kind: str) -> None:

@@ -29,7 +29,7 @@ def used_keys(mask: Tensor, kv_heads: int) -> Tensor:
     return used.unflatten(1, (kv_heads, -1)).any(2) if used.shape[1] > 1 else used
 
 
-@define("attention_8bit:quantize_for_attention", NO_GRADIENT)
+@define(NO_GRADIENT)
 def quantize_for_attention(
     key: Tensor, value: Tensor, used: Tensor | None, reach: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -89,7 +89,7 @@ def _reordered(rows: Tensor, axes: tuple[int, int]) -> Tensor:
     return rows.unflatten(-1, (rows.shape[-1] // 16, *axes, 2)).transpose(-3, -2).flatten(-4)
 
 
-@define("attention_8bit:attention_8bit", NO_GRADIENT)
+@define(NO_GRADIENT)
 def attention_8bit(
     query: Tensor,
     key: Tensor,

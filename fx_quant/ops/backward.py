@@ -19,6 +19,11 @@ from fx_quant.recipes import Product, Recipe, offers_fast_accum, tables
 
 Stored = tuple[Tensor, Tensor]
 
+# The end of the schema of `scaled_mm`, which only its gradient reads.
+FOR_GRADIENTS = (
+    'Tensor? x=None, Tensor? weight=None, str backward="{}", Tensor? transposed_data=None, '
+    "Tensor? transposed_scale=None, SymInt rotation=0, Tensor? balance=None"
+)
 # How `quantize_transposed` lays out a weight.
 UNPADDED = {"multiple": 1, "per_sequence": False, "hadamard": False}
 
@@ -114,6 +119,12 @@ def _encoding(spec: Spec | None, tensor: Tensor, prefix: str = "") -> dict[str, 
     return encoding_of(spec, functools.partial(quantization.new_seed, tensor.device), prefix)
 
 
+def weight_stored_as(x: Tensor, operands: dict[str, Any]) -> dict[str, Any]:
+    """What `dequantize` needs to know of a product's weight."""
+    stored = {"format": operands["weight_format"], "tile": operands["weight_tile"]}
+    return stored | {"width": x.shape[-1], "rotation": operands["rotation"]}
+
+
 def _forward(
     ctx: Any,
     run: Callable[..., Tensor],
@@ -147,12 +158,7 @@ def _forward(
         kept_weight = transposed_data, transposed_scale
     elif needs_x and (is_weight_only or weight is None):  # A compressed weight has only its stored form.
         kept_weight = operands["weight_data"], operands["weight_scale"]
-        ctx.weight_stored_as = {
-            "width": x.shape[-1],
-            "format": operands["weight_format"],
-            "tile": operands["weight_tile"],
-            "rotation": operands["rotation"],
-        }
+        ctx.weight_stored_as = weight_stored_as(x, operands)
     elif needs_x:
         kept_weight = weight, None
     ctx.save_for_backward(*kept_x, *kept_weight, operands["balance"] if ctx.weight_stored_as else None)

@@ -22,7 +22,7 @@ Gradients = dict[str, Tensor | None]
 
 @dataclass(frozen=True)
 class Gradient:
-    """The two halves of an autograd function, with arguments and gradients by name.
+    """The forward and backward passes of an op, with arguments and gradients by name.
 
     ``forward(ctx, run, **arguments)`` calls ``run(**arguments)`` for the op's results. `ctx.needs` holds
     the names of the arguments that need a gradient.

@@ -1,6 +1,6 @@
 """The product of each row with its own expert, and its gradient."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,9 @@ from torch import Tensor
 from fx_quant._base.torch_api import operators
 from fx_quant.numerics import references, stacks
 from fx_quant.numerics.quantization import Quantized
-from fx_quant.ops.arguments import check_shape, checked_operands, is_shape_only
+from fx_quant.ops import arguments
+from fx_quant.ops.arguments import Operand, check_shape, checked_operands, is_shape_only
+from fx_quant.ops.backward import weight_stored_as
 from fx_quant.ops.encoding import dequantize
 from fx_quant.ops.gradients import Gradient, Gradients
 from fx_quant.ops.table import define
@@ -24,12 +26,8 @@ def _forward(ctx: Any, run: Callable[..., Tensor], *, x: Any, weight: Tensor | N
     if ctx.needs - {"x", "weight", "bias"} - unquantized or (x is None and weight is not None):
         raise ValueError("No gradient flows along quantized data or scales: pass x and weight to grouped_mm.")
     ctx.repeats, ctx.count = given["repeats"], len(given["weight_data"])
-    ctx.x_shape = None if x is None else x.shape
-    ctx.stored_as = {
-        "format": given["weight_format"],
-        "tile": given["weight_tile"],
-        "rotation": given["rotation"],
-    }
+    if x is not None:
+        ctx.x_shape, ctx.stored_as = x.shape, weight_stored_as(x, given)
     stored = given["weight_data"], given["weight_scale"], given["balance"]
     kept = stored if weight is None else (weight, None, None)
     ctx.save_for_backward(
@@ -48,9 +46,7 @@ def _backward(ctx: Any, grad: Tensor) -> Gradients:
     ends = torch.searchsorted(keys, numbers, right=True, out_int32=True)
     rows, found = grad[order], {}
     if weight_scale is not None:
-        weight = dequantize(
-            weight, weight_scale, ctx.x_shape[-1], grad.dtype, **ctx.stored_as, balance=balance
-        )
+        weight = dequantize(weight, weight_scale, dtype=grad.dtype, balance=balance, **ctx.stored_as)
     if weight is not None:
         d_rows = _ragged_mm(rows, weight[:, : grad.shape[1]].to(grad.dtype), ends)
         d_rows = torch.empty_like(d_rows).index_copy(0, order, d_rows.where(keys[:, None] < ctx.count, 0))
@@ -99,59 +95,50 @@ def _as_grouped_mm(
 
 
 @define(
-    "grouped:grouped_mm",
     Gradient(_forward, _backward),
+    f"grouped_mm({arguments.OPERANDS}, Tensor experts, SymInt repeats, SymInt outputs, ScalarType out_dtype, "
+    f"bool? fast_accum=None, {arguments.FORMATS_OF_OPERANDS}, Tensor? x=None, Tensor? weight=None, "
+    "SymInt rotation=0, Tensor? balance=None) -> Tensor",
     weights=("weight_data", "weight_scale", "bias"),
     gradient_edges=("x", "weight"),
     stands_for=_as_grouped_mm,
 )
 def grouped_mm(
-    x_data: Tensor,
-    x_scale: Tensor | None,
-    weight_data: Tensor,
-    weight_scale: Tensor,
+    x: Operand,
+    weight: Operand,
     bias: Tensor | None,
     experts: Tensor,
     repeats: int,
     outputs: int,
     out_dtype: torch.dtype,
-    fast_accum: bool | None = None,
-    x_format: str | None = None,
-    x_tile: Sequence[int] | None = None,
-    weight_format: str | None = None,
-    weight_tile: Sequence[int] | None = None,
-    x: Tensor | None = None,
-    weight: Tensor | None = None,
-    rotation: int = 0,
-    balance: Tensor | None = None,
+    fast_accum: bool | None,
 ) -> Tensor:
-    if weight_data.dim() != 3 or x_data.dim() < 2 or not 0 < outputs <= weight_data.shape[1]:
+    stack, rows = weight.data, x.data
+    if stack.dim() != 3 or rows.dim() < 2 or not 0 < outputs <= stack.shape[1]:
         raise ValueError(
-            f"grouped_mm takes [..., K] and [E, N, K], with 1 to N outputs; got {x_data.shape}, "
-            f"{weight_data.shape} and {outputs}."
+            f"grouped_mm takes [..., K] and [E, N, K], with 1 to N outputs; got {rows.shape}, "
+            f"{stack.shape} and {outputs}."
         )
     if experts.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"experts must be int32 or int64; got {experts.dtype}.")
-    if weight_tile and (not weight_tile[0] or weight_data.shape[1] % weight_tile[0]):
-        raise ValueError(f"A tile of {weight_tile} would span two experts of {weight_data.shape[1]} rows.")
-    if x_tile and x_tile[0] > 1:
-        raise ValueError(f"A tile of the input spans one row or all of them; got {x_tile}.")
-    left, right = checked_operands(
-        x_data, x_scale, weight_data, weight_scale, out_dtype, x_format, x_tile, weight_format, weight_tile
-    )
-    check_shape("experts", experts, (x_data.flatten(0, -2).shape[0] * repeats,))
-    check_shape("bias", bias, (len(weight_data), outputs))
-    if is_shape_only(x_data):
-        return x_data.new_empty((experts.shape[0], outputs), dtype=out_dtype)
+    if weight.spec and (not weight.spec.tile[0] or stack.shape[1] % weight.spec.tile[0]):
+        raise ValueError(f"A tile of {weight.spec.tile} would span two experts of {stack.shape[1]} rows.")
+    if x.spec and (x.spec.tile[0] or 0) > 1:
+        raise ValueError(f"A tile of the input spans one row or all of them; got {x.spec.tile}.")
+    left, right = checked_operands(x, weight, out_dtype)
+    check_shape("experts", experts, (rows.flatten(0, -2).shape[0] * repeats,))
+    check_shape("bias", bias, (len(stack), outputs))
+    if is_shape_only(rows):
+        return rows.new_empty((experts.shape[0], outputs), dtype=out_dtype)
 
-    def product(expert: int, rows: Tensor) -> Tensor:
+    def product(expert: int, chosen: Tensor) -> Tensor:
         wide = references.scaled_mm(
-            _some_rows(left, rows // repeats), stacks.expert_of(right, expert), None, torch.float32
+            _some_rows(left, chosen // repeats), stacks.expert_of(right, expert), None, torch.float32
         )[:, :outputs]
         return (wide if bias is None else wide + bias[expert].float()).to(out_dtype)
 
-    zeros = x_data.new_zeros((len(experts), outputs), dtype=out_dtype)
-    return stacks.by_expert(zeros, experts, len(weight_data), product)
+    zeros = rows.new_zeros((len(experts), outputs), dtype=out_dtype)
+    return stacks.by_expert(zeros, experts, len(stack), product)
 
 
 def _some_rows(x: Quantized | Tensor, rows: Tensor) -> Quantized | Tensor:

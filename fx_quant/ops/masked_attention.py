@@ -31,7 +31,7 @@ def mask_extents(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 NO_GRADIENT = refuse_gradient("attention", "Use scaled_dot_product_attention to train.")
 
 
-@define("attention:attention", NO_GRADIENT)
+@define(NO_GRADIENT)
 def attention(
     query: Tensor,
     key: Tensor,

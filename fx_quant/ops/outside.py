@@ -13,7 +13,7 @@ import torch
 from fx_quant._base import files
 from fx_quant._base.torch_api.operators import OpOverload
 from fx_quant.ops import packaged
-from fx_quant.ops.table import OPS, TAGS, Op
+from fx_quant.ops.table import OPS, TAGS, Op, parameters_of
 
 log = logging.getLogger("fx_quant")
 
@@ -48,14 +48,8 @@ def register(
     packaged.define_twin(op)
     for earlier in [each for each in OPS if str(each) == str(op)]:  # As when a notebook's cell runs again.
         del OPS[earlier]
-    found = _digests([reference, lowering], paths[1:])
-    OPS[op] = Op(
-        reference,
-        lowering,
-        weights=tuple(inspect.signature(reference).parameters),
-        template=paths[0],
-        sources=found,
-    )
+    parameters, digests = parameters_of(reference), _digests([reference, lowering], paths[1:])
+    OPS[op] = Op(parameters, tuple(parameters), lowering=lowering, template=paths[0], sources=digests)
     return op
 
 

@@ -1,14 +1,17 @@
 """Norms and activations that also quantize their result."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fx_quant._base.torch_api.operators import OpOverload
 from fx_quant.numerics import references
 from fx_quant.ops.arguments import (
+    ENCODING,
+    Encoding,
     check_activation,
     check_broadcast,
     check_shape,
@@ -59,84 +62,43 @@ def _activation_backward(ctx: Any, _data: None, _scale: None, d_activated: Tenso
     return pull_back(activation, d_activated, x=x, multiplier=multiplier)
 
 
-@define("rows:layernorm", _norm_gradient(centred=True), inlines_input=True)
-def layernorm_fp8(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    residual: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    format: str = "e4m3",
-    tile: Sequence[int] | None = None,
-    scale: str = "fp32",
-    seed: Tensor | None = None,
-    mean: Tensor | None = None,
-    rotation: int = 0,
-    balance: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    normed, total = _norm(x, weight, bias, eps, residual, centred=True)
-    encoded = encode(normed, format, tile, scale, seed, mean, rotation, balance)
-    return *encoded, normed.to(out_dtype or total.dtype), total
+def _define_norm(name: str, *, centred: bool) -> OpOverload:
+    def norm(
+        x: Tensor, weight: Any, bias: Any, eps: float, residual: Any, out_dtype: Any, encoding: Encoding
+    ) -> tuple[Tensor, ...]:
+        # A modulation may differ by sample or by token.
+        check_broadcast("weight", weight, x.shape)
+        check_broadcast("bias", bias, x.shape)
+        check_shape("residual", residual, x.shape)
+        if is_shape_only(x):
+            dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+            normed, total = x.new_empty(x.shape), x.new_empty(x.shape, dtype=dtype)
+        else:
+            total = (x.clone() if residual is None else x + residual).contiguous()
+            normed = references.norm(total, weight, bias, eps, centred=centred)
+        return *encode(normed, encoding), normed.to(out_dtype or total.dtype), total
+
+    schema = (
+        f"{name}(Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor? residual=None, "
+        f"ScalarType? out_dtype=None, {ENCODING}) -> (Tensor, Tensor, Tensor, Tensor)"
+    )
+    return define(_norm_gradient(centred=centred), schema, inlines_input=True)(norm)
 
 
-@define("rows:rmsnorm", _norm_gradient(centred=False), inlines_input=True)
-def rmsnorm_fp8(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    residual: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    format: str = "e4m3",
-    tile: Sequence[int] | None = None,
-    scale: str = "fp32",
-    seed: Tensor | None = None,
-    mean: Tensor | None = None,
-    rotation: int = 0,
-    balance: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    normed, total = _norm(x, weight, bias, eps, residual, centred=False)
-    encoded = encode(normed, format, tile, scale, seed, mean, rotation, balance)
-    return *encoded, normed.to(out_dtype or total.dtype), total
+layernorm_fp8 = _define_norm("layernorm_fp8", centred=True)
+rmsnorm_fp8 = _define_norm("rmsnorm_fp8", centred=False)
 
 
-@define("rows:activation", Gradient(_activation_forward, _activation_backward), inlines_input=True)
+@define(
+    Gradient(_activation_forward, _activation_backward),
+    f"activation_fp8(Tensor x, str kind, Tensor? multiplier=None, ScalarType? out_dtype=None, {ENCODING})"
+    " -> (Tensor, Tensor, Tensor)",
+    inlines_input=True,
+)
 def activation_fp8(
-    x: Tensor,
-    kind: str,
-    multiplier: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    format: str = "e4m3",
-    tile: Sequence[int] | None = None,
-    scale: str = "fp32",
-    seed: Tensor | None = None,
-    mean: Tensor | None = None,
-    rotation: int = 0,
-    balance: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
+    x: Tensor, kind: str, multiplier: Tensor | None, out_dtype: torch.dtype | None, encoding: Encoding
+) -> tuple[Tensor, ...]:
     check_activation(kind)
     check_shape("multiplier", multiplier, x.shape)
     activated = x.new_empty(x.shape) if is_shape_only(x) else references.activation(x, kind, multiplier)
-    result = activated.to(out_dtype or x.dtype).contiguous()
-    return *encode(activated, format, tile, scale, seed, mean, rotation, balance), result
-
-
-def _norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    residual: Tensor | None,
-    *,
-    centred: bool,
-) -> tuple[Tensor, Tensor]:
-    # A modulation may differ by sample or by token.
-    check_broadcast("weight", weight, x.shape)
-    check_broadcast("bias", bias, x.shape)
-    check_shape("residual", residual, x.shape)
-    if is_shape_only(x):
-        dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-        return x.new_empty(x.shape), x.new_empty(x.shape, dtype=dtype)
-    total = (x.clone() if residual is None else x + residual).contiguous()
-    return references.norm(total, weight, bias, eps, centred=centred), total
+    return *encode(activated, encoding), activated.to(out_dtype or x.dtype).contiguous()

@@ -12,7 +12,7 @@ from fx_quant.ops.gradients import refuse_gradient
 from fx_quant.ops.table import define
 
 
-@define("rotary:rotary", refuse_gradient("rotary"), inlines_input=True)
+@define(refuse_gradient("rotary"), inlines_input=True)
 def rotary(
     parts: Sequence[Tensor],
     weights: Sequence[Tensor],

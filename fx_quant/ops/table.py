@@ -1,5 +1,6 @@
 """The table of ops. A row holds all that passes, hoisting and Inductor need to know about one."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 
 from fx_quant._base.torch_api.operators import OpOverload
 from fx_quant.ops import gradients, packaged
+from fx_quant.ops.arguments import Encoding, Operand, by_name
 from fx_quant.ops.gradients import Gradient
 
 # Kernels read any strides, so Inductor need not copy an operand to match eager's.
@@ -19,10 +21,8 @@ _library = torch.library.Library("fx_quant", "DEF")
 
 @dataclass(frozen=True)
 class Op:
-    reference: Callable[..., Any]
-    # Takes the op's arguments by name. Ours are given as "module:function", as they import this package.
-    lowering: Callable[..., Any] | str
-    gradient: Gradient | None = None
+    # Those of the reference, with their types. The lowering takes the same.
+    parameters: dict[str, Any]
     # The operands that are computed once and cached, whenever they depend on frozen weights alone.
     weights: tuple[str, ...] = ()
     # The operands that the forward pass never reads, and that are only given so that they get a gradient.
@@ -31,29 +31,46 @@ class Op:
     inlines_input: bool = False
     # From its arguments, the ATen op that it replaces, followed by operands of that op's shapes.
     stands_for: Callable[..., tuple[Any, ...]] | None = None
-    # The next two are for ops from outside the package. `sources` are digests, or None if unreadable.
+    # The rest is for ops from outside the package. `sources` are digests, or None if unreadable.
+    lowering: Callable[..., Any] | None = None
     template: Path | None = None
     sources: tuple[str, ...] | None = ()
+
+    def grouped(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The reference's arguments, from the schema's."""
+        return {
+            name: kind.read(name, arguments) if kind in (Operand, Encoding) else arguments[name]
+            for name, kind in self.parameters.items()
+        }
 
 
 OPS: dict[object, Op] = {}
 
 
-def define(lowering: str, gradient: Gradient, **row: Any) -> Callable[[Callable[..., Any]], OpOverload]:
-    """Turn a reference into an op of ``torch.ops.fx_quant``. On fake tensors, it also gives the shapes."""
+def define(gradient: Gradient, schema: str = "", **row: Any) -> Callable[[Callable[..., Any]], OpOverload]:
+    """Turn a reference into an op of ``torch.ops.fx_quant``. On fake tensors, it also gives the shapes.
+
+    A reference that takes an `Operand` or an `Encoding` needs a `schema`, which spells those out.
+    """
 
     def decorate(reference: Callable[..., Any]) -> OpOverload:
-        name = reference.__name__
-        _library.define(torch.library.infer_schema(reference, mutates_args=(), op_name=name), tags=TAGS)
-        _library.impl(name, reference, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"fx_quant::{name}", reference, lib=_library)
-        op = getattr(torch.ops.fx_quant, name).default
+        def run(*args: Any, **kwargs: Any) -> Any:
+            return reference(**OPS[op].grouped(by_name(op, args, kwargs)))
+
+        text = schema or torch.library.infer_schema(reference, mutates_args=(), op_name=reference.__name__)
+        op = getattr(torch.ops.fx_quant, _library.define(text, tags=TAGS)).default
+        _library.impl(op, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(op, run, lib=_library)
         _library.impl(op, gradients.autograd_kernel(op, gradient), "Autograd")
         packaged.define_twin(op)
-        OPS[op] = Op(reference, f"fx_quant.lowering.{lowering}", gradient, **row)
+        OPS[op] = Op(parameters_of(reference), **row)
         return op
 
     return decorate
+
+
+def parameters_of(reference: Callable[..., Any]) -> dict[str, Any]:
+    return {name: each.annotation for name, each in inspect.signature(reference).parameters.items()}
 
 
 def define_composite(function: Callable[..., Any]) -> OpOverload:

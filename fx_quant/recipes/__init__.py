@@ -10,21 +10,6 @@ from fx_quant.numerics.formats import FORMATS
 from fx_quant.numerics.methods import method_for
 from fx_quant.numerics.spec import INSTRUCTION_DEPTH, Spec, is_integer
 
-__all__ = [
-    "Product",
-    "Recipe",
-    "fp4",
-    "fp8_blockwise",
-    "fp8_rowwise",
-    "fp8_tensorwise",
-    "fp8_weight_only",
-    "int4",
-    "int8",
-    "mxfp4",
-    "mxfp8",
-    "nf4",
-]
-
 
 @dataclass(frozen=True)
 class Product:

@@ -14,7 +14,7 @@ from fx_quant._base.gpus import Gpu
 from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.inductor import reset_cuda_graphs
 from fx_quant.config import Config, or_default
-from fx_quant.lowering.template import STARTS_EARLY, TEMPLATES_ONLY
+from fx_quant.lowering.template import DEPENDENT_LAUNCH, TEMPLATES_ONLY
 from fx_quant.model import libraries, naming
 from fx_quant.model.reporting import Report, completed
 from fx_quant.passes import Pass, default_passes
@@ -24,7 +24,7 @@ from fx_quant.runtime.ledger import Ledger
 from fx_quant.runtime.rewrite import Settings
 from fx_quant.runtime.runner import GraphRunner
 
-# A key of `options=`, for our own use: compile repeated blocks once. `STARTS_EARLY` is another.
+# A key of `options=`, for our own use: compile repeated blocks once. `DEPENDENT_LAUNCH` is another.
 IN_PIECES = "fx_quant.in_pieces"
 
 
@@ -64,11 +64,15 @@ class Backend:
         dynamo.guard_on_hooks()
         options = dict(options or {})
         in_pieces = options.pop(IN_PIECES, False)
-        flags = {TEMPLATES_ONLY: self.config.gemm == "triton", STARTS_EARLY: options.pop(STARTS_EARLY, False)}
+        flags = {
+            TEMPLATES_ONLY: self.config.gemm == "triton",
+            DEPENDENT_LAUNCH: options.pop(DEPENDENT_LAUNCH, False),
+        }
         patches = inductor.settings(mode, options or None, flags)
         compile = functools.partial(self.compile_graph, patches=patches)
         in_parts = functools.partial(compile_in_pieces, compile=compile)
-        return GraphRunner(self, gm, example_inputs, in_parts if in_pieces else compile).run
+        compile = in_parts if in_pieces else compile
+        return GraphRunner(gm, example_inputs, compile, self.settings, self.ledger, self.model).run
 
     def _expose_work(self) -> None:
         """`torch.compile` shows a backend no model until it has traced some of it."""

@@ -17,7 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.tensors import FakeTensor
-from fx_quant.graph.behaviour import memory_of, written_by
+from fx_quant.graph.behaviour import memory_ids, written_by
 from fx_quant.graph.nodes import module_path, op_name, value
 from fx_quant.ops.table import is_product
 from fx_quant.runtime.inductor import Compile, Compiled
@@ -102,8 +102,8 @@ def _can_be_cut(graph: Graph, pieces: list[list[Node]], mode: Any) -> bool:
             ):
                 return False
         # A piece takes its inputs to be apart, which matters once it writes to one.
-        written = memory_of([value(each) for node in nodes for each in written_by(node)])
-        memories = [memory for read in reads for memory in memory_of(value(read)) & written]
+        written = memory_ids([value(each) for node in nodes for each in written_by(node)])
+        memories = [memory for read in reads for memory in memory_ids(value(read)) & written]
         if len(memories) > len(set(memories)):
             return False
     return True

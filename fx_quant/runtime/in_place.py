@@ -90,7 +90,7 @@ class Compiler:
         return self
 
     def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        kind = library_of(type(module)).call_kind(args, kwargs)
+        kind = library_of(module).call_kind(args, kwargs)
         return self.checked(module, self.function(_call, kind), module, inner, *args, **kwargs)
 
     def function(
@@ -121,17 +121,17 @@ class Compiler:
         finally:
             activity.runs = None if outer is None else outer | (activity.runs or {})
         if not runs:
-            self.lose(
+            self.report_unquantized(
                 module, _RAN_EAGERLY, is_asked_for=dynamo.is_forced_eager() or self.options.get("disable")
             )
         elif len(runs) > 1 or not all(runs.values()):
             if (key := frozenset(runs)) not in self._missed:
                 self._missed[key] = _missed_by(runs, module, self._root_of(module))
             if self._missed[key]:
-                self.lose(module, _LEFT_OUT, self._missed[key])
+                self.report_unquantized(module, _LEFT_OUT, self._missed[key])
         return result
 
-    def lose(
+    def report_unquantized(
         self,
         module: nn.Module,
         reason: str,
@@ -139,7 +139,7 @@ class Compiler:
         *,
         is_asked_for: object = False,
     ) -> None:
-        self.backend.ledger.enter_loss(module, self._root_of(module), reason, only)
+        self.backend.ledger.enter_unquantized(module, self._root_of(module), reason, only)
         if not is_asked_for:
             message = f"{type(module).__name__} ran in its own precision, because {reason}. {_ADVICE[reason]}"
             self.backend.ledger.announce(message)
@@ -188,7 +188,7 @@ def compiled_members(plain: type[nn.Module]) -> dict[str, Any]:
         result = plain.__call__(self, *args, **kwargs)
         if activity.entries == before and (compiler := compiler_of(self)):
             _compile_assigned_forward(self)
-            compiler.lose(self, _REPLACED)
+            compiler.report_unquantized(self, _REPLACED)
         return result
 
     def assign(self: nn.Module, name: str, value: Any) -> None:
@@ -210,7 +210,7 @@ def _entry_points(model: nn.Module) -> list[nn.Module]:
     found = [model]
     for module in model.modules():
         found += [module] if hasattr(type(module), "generate") else []
-        found += library_of(type(module)).entry_points(module)
+        found += library_of(module).entry_points(module)
     return list(dict.fromkeys(found))
 
 

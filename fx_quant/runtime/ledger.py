@@ -72,7 +72,7 @@ class Ledger:
         self._is_trial = is_trial
         self._runs: dict[Run, None] = {}
         self._model_weights = 0
-        self._losses: dict[object, Run] = {}
+        self._unquantized: dict[object, Run] = {}
 
     def enter(self, outcome: Outcome) -> None:
         """Before a graph's first call for a model."""
@@ -89,20 +89,20 @@ class Ledger:
         if outcome.elsewhere <= {layer.parameter for layer in report.layers}:
             self.announce(f"nothing was rewritten. {reporting.commonest_reasons(report) or 'No linear ran.'}")
 
-    def enter_loss(
+    def enter_unquantized(
         self, module: nn.Module, root: nn.Module, reason: str, only: frozenset[str] | None
     ) -> None:
         """A call of `module` has run all its layers, or `only` these, unquantized. Names start at `root`."""
         key = id(module), reason, only
-        if key not in self._losses:
+        if key not in self._unquantized:
             names, inside = Names(root), set(map(id, module.modules()))
             found = [(owner, weight) for owner, weight in names.matrices if owner.is_linear]
             found = [each for each in found if only is None or each[0].parameter in only]
             found = [each for each in found if id(names.slots[id(each[1])].module()) in inside]
             layers = [Layer(o.name, o.parameter, names.shape(o, weight), None, reason) for o, weight in found]
-            self._losses[key] = Run(layers)
-            self._add(self._losses[key], {o.parameter: names.slots[id(weight)] for o, weight in found})
-        self._losses[key].time = next(reporting.clock)
+            self._unquantized[key] = Run(layers)
+            self._add(self._unquantized[key], {o.parameter: names.slots[id(weight)] for o, weight in found})
+        self._unquantized[key].time = next(reporting.clock)
 
     def report(self) -> Report:
         """Each layer as it last ran, in the order in which they first did."""

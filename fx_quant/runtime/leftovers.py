@@ -5,12 +5,12 @@ from torch.fx import GraphModule, Node
 from fx_quant._base.torch_api.operators import HigherOrderOperator
 from fx_quant.graph import subgraphs
 from fx_quant.graph.context import PassContext
-from fx_quant.graph.layers import KINDS
-from fx_quant.graph.layers.attention import attentions
-from fx_quant.graph.layers.kind import owner_of
+from fx_quant.graph.matchers.experts import Experts
+from fx_quant.graph.matchers.linears import Convolution, Linear
 from fx_quant.graph.nodes import is_tensor, named_arguments, op_name, value
-from fx_quant.graph.weights import Weights, is_parameter
+from fx_quant.graph.weights import Weights, is_parameter, owner_of
 from fx_quant.ops.table import OPS, is_product
+from fx_quant.passes.attention_8bit import attentions
 
 _PRODUCT_WORDS = {"mm", "bmm", "addmm", "baddbmm", "matmul", "mv", "addmv", "einsum", "tensordot", "inner"}
 _OPAQUE_WORDS = {"attention", "transformer", "bilinear", "lstm", "gru", "rnn"}
@@ -21,11 +21,9 @@ _STACKED = "it is a stack of matrices, and this is not a product of each row wit
 
 def record_leftovers(gm: GraphModule, ctx: PassContext, why: str) -> None:
     """`why` is the reason for a layer that could have been rewritten."""
-    for kind in KINDS:
-        for layer in ctx.find(gm, kind):
-            ctx.leave_alone(layer, why)
-    for attention in attentions(gm, ctx):
-        attention.leave_alone(ctx, why)
+    layers = [layer for kind in (Convolution, Linear, Experts) for layer in ctx.linears(gm, kind)]
+    for layer in (*layers, *attentions(gm, ctx)):
+        ctx.leave_alone(layer, why)
     weights = Weights(gm.graph)
     recorded = set(ctx.positions)
     for node in gm.graph.nodes:

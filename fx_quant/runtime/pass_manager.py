@@ -9,10 +9,10 @@ from torch.fx import GraphModule
 
 from fx_quant.graph import subgraphs
 from fx_quant.graph.builder import fill_in_values
-from fx_quant.graph.checkpointing import translate_policy
 from fx_quant.graph.context import Pass, PassContext
 from fx_quant.graph.layouts import settle_layouts
 from fx_quant.graph.nodes import op_name
+from fx_quant.runtime.checkpointing import translate_policy
 from fx_quant.runtime.leftovers import record_leftovers
 
 log = logging.getLogger("fx_quant.passes")

@@ -12,9 +12,10 @@ from fx_quant._base.gpus import Gpu
 from fx_quant.config import Config
 from fx_quant.graph import Pass, PassContext, subgraphs
 from fx_quant.graph.weights import ORIGIN, Origin
-from fx_quant.model.libraries import ATTENTION_IS_NOT_STORED, wants_8bit_attention
+from fx_quant.model.libraries import ATTENTION_IS_NOT_STORED, WANTS_8BIT_ATTENTION
 from fx_quant.model.naming import Names
 from fx_quant.model.reporting import Layer
+from fx_quant.passes.selection import select
 from fx_quant.runtime.hoisting import Hoisted, hoist
 from fx_quant.runtime.pass_manager import run_passes
 
@@ -62,9 +63,12 @@ def rewrite(
         arguments=list(args),
         storages=names.storages,
         follows_storage=settings.follows_storage,
+        selector=select,
     )
     run_passes(gm, settings.passes, ctx)
-    if settings.follows_storage and any(map(wants_8bit_attention, names.modules.values())):
+    if settings.follows_storage and any(
+        WANTS_8BIT_ATTENTION in vars(each) for each in names.modules.values()
+    ):
         ctx.fallbacks.append(ATTENTION_IS_NOT_STORED)
     return Rewritten(
         gm, hoist(gm), ctx.arguments[len(args) :], ctx.report.layers, ctx.positions, ctx.fallbacks

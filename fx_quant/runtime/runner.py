@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,11 +33,8 @@ from fx_quant.runtime.bindings import Binding, Plan, signature_of
 from fx_quant.runtime.cache import watch
 from fx_quant.runtime.hoisting import Hoisted
 from fx_quant.runtime.inductor import Compile, Compiled, LateVariant
-from fx_quant.runtime.ledger import outcome_of
+from fx_quant.runtime.ledger import Ledger, outcome_of
 from fx_quant.runtime.rewrite import Rewritten, Settings, rewrite
-
-if TYPE_CHECKING:
-    from fx_quant.runtime.backend import Backend
 
 log = logging.getLogger("fx_quant")
 
@@ -59,8 +56,16 @@ activity = _Activity()
 
 
 class GraphRunner:
-    def __init__(self, backend: "Backend", gm: GraphModule, inputs: Sequence[Any], compile: Compile) -> None:
-        self._backend = backend
+    def __init__(
+        self,
+        gm: GraphModule,
+        inputs: Sequence[Any],
+        compile: Compile,
+        settings: Settings,
+        ledger: Ledger,
+        model: Callable[[], nn.Module | None],
+    ) -> None:
+        self._settings, self._ledger, self._model = settings, ledger, model
         self._compile = compile
         self._graph = subgraphs.copy_graph(gm)
         self._is_whole_frame = not dynamo.ends_in_graph_break(gm)
@@ -72,7 +77,7 @@ class GraphRunner:
         self._variants: dict[str, Compiled] = {}
         self._bindings: dict[Binding, None] = {}
         # A guess at the binding, by the id of one weight.
-        self._telling: int | None = None
+        self._key_weight: int | None = None
         self._guesses: dict[int, Binding] = {}
         # A plan for weights of no module outlives its bindings, as the next call may bring new tensors.
         self._plans: weakref.WeakSet[Plan] = weakref.WeakSet()
@@ -105,7 +110,7 @@ class GraphRunner:
         return self.run(*args)
 
     def _key(self, args: Sequence[Any]) -> int:
-        return 0 if self._telling is None else id(args[self._telling])
+        return 0 if self._key_weight is None else id(args[self._key_weight])
 
     def _find(self, args: Sequence[Any], *, is_tracing: bool = False) -> Binding:
         with dynamo.compile_lock:
@@ -133,11 +138,9 @@ class GraphRunner:
             self._plans.add(plan)
         if not all(plan.signature):
             self._loose_plan = plan
-        if self._telling is None and plan.weights:
-            self._telling = plan.weights[0]
-        binding = Binding(
-            plan, args, names, self._backend.ledger, functools.partial(_forget, weakref.ref(self))
-        )
+        if self._key_weight is None and plan.weights:
+            self._key_weight = plan.weights[0]
+        binding = Binding(plan, args, names, self._ledger, functools.partial(_forget, weakref.ref(self)))
         self._bindings[binding] = None
         return binding
 
@@ -147,9 +150,13 @@ class GraphRunner:
             self._guesses.pop(binding.key, None)
 
     def _plan(self, args: Sequence[Any], names: Names, *, is_tracing: bool, covers_model: bool) -> Plan:
-        settings = self._backend.settings
+        settings = self._settings
         rewritten = rewrite(self._graph, args, self._held, names, settings)
-        if self._is_last_compile and self._code is not None and not _can_spare(rewritten, names, settings):
+        if (
+            self._is_last_compile
+            and self._code is not None
+            and not _limit_costs_nothing(rewritten, names, settings)
+        ):
             rewritten.fallbacks.append(_AT_THE_LIMIT.format(self._code.co_qualname))
         gm, hoisted = rewritten.gm, rewritten.hoisted
         text = _text_of(gm, hoisted)
@@ -170,7 +177,7 @@ class GraphRunner:
         self, weights: Sequence[Tensor], running: list[nn.Module]
     ) -> tuple[Names, nn.Module | None]:
         """The names in the outermost model that holds these weights."""
-        given = self._backend.model()
+        given = self._model()
         candidates = [given, *running] if given is not None else running
         if self._code is not None:
             candidates = [*candidates, *naming.modules_named_by(self._code)]
@@ -191,7 +198,7 @@ def _is_held_by_a_module(placeholder: Node) -> bool:
     return is_held and isinstance(tensor, Tensor) and all(isinstance(size, int) for size in tensor.shape)
 
 
-def _can_spare(rewritten: Rewritten, names: Names, settings: Settings) -> bool:
+def _limit_costs_nothing(rewritten: Rewritten, names: Names, settings: Settings) -> bool:
     """Whether this frame's recompile limit costs no layer, since hooked ones have frames of their own."""
     layers = [layer for layer in names.modules.values() if storages_of(layer)]
     are_hooked = bool(layers) and all(offloaders_of(each, *storages_of(each).values()) for each in layers)

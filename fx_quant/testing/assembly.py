@@ -21,8 +21,8 @@ def run(asm: str, operand: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
         return [(left.astype(np.int32) * right).sum(-1, dtype=np.int32)]
     if cast := re.fullmatch(r"cvt\.rn\.satfinite\.(e4m3|e5m2)x2\.f32 \$0, \$2, \$1;", asm):
         format = FORMATS[cast[1]]
-        codes = torch.tensor(operand).clamp(-format.largest, format.largest).to(format.dtype)
-        return [codes.view(torch.uint8).numpy()]
+        rounded = torch.tensor(operand).clamp(-format.largest, format.largest).to(format.dtype)
+        return [rounded.view(torch.uint8).numpy()]
     if asm.startswith("tanh.approx.f32"):
         return [np.tanh(operand)]
     if asm.startswith("mov.b32 {$0, $1}"):

@@ -116,11 +116,9 @@ def _dot_scaled(builder: Any, *args: Any) -> Any:
         scales = torch.from_numpy(np.ascontiguousarray(scale.data))
         return ops.dequantize(codes, scales, 32 * scales.shape[1], torch.float64, name, (1, 32))
 
-    left, right, accumulator = (
-        decoded(args[0].data, *args[1:3]),
-        decoded(args[3].data.T, *args[4:6]),
-        args[-1],
-    )
+    left = decoded(args[0].data, *args[1:3])
+    right = decoded(args[3].data.T, *args[4:6])
+    accumulator = args[-1]
     return interpreter.TensorHandle((left @ right.T).float().numpy() + accumulator.data, tl.float32)
 
 

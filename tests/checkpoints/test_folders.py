@@ -1,5 +1,6 @@
 """What a save may touch in its folder, and what it leaves there."""
 
+import errno
 import json
 import os
 import threading
@@ -95,18 +96,28 @@ def test_the_next_save_removes_what_a_killed_one_left(tmp_path, monkeypatch, lay
         patches.setattr(Path, "replace", replace_or_die)
         save(model, folder, layout, shard_bytes=60_000)
     assert list(killed.glob(".*"))
-    (killed / f".config.json.{'0' * 32}").write_text("as an earlier release named its drafts")
     save(model, killed, layout)
     expected = {"config.json", "generation_config.json", f"{LAYOUTS[layout]}.safetensors"}
     assert set(os.listdir(killed)) == expected
     load(on_meta(), killed)
 
 
-def test_saving_a_config_removes_its_own_drafts(tmp_path):
-    for name in ("a.toml", "b.toml"):
-        (tmp_path / f".{name}.{'0' * 32}").touch()
+def test_a_full_disk_costs_neither_a_checkpoint_nor_a_config(tmp_path, monkeypatch):
+    save(compress(mlp()), tmp_path, shard_bytes=1000)
     Config().save(tmp_path / "a.toml")
-    assert set(listing(tmp_path)) == {"a.toml", f".b.toml.{'0' * 32}"}
+    before = listing(tmp_path)
+
+    def no_space(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", no_space)
+    for attempt in (
+        lambda: save(compress(mlp()), tmp_path),
+        lambda: Config(tokens=1).save(tmp_path / "a.toml"),
+    ):
+        with pytest.raises(OSError, match="No space"):
+            attempt()
+        assert listing(tmp_path) == before
 
 
 def test_saves_at_the_same_time_leave_one_whole_checkpoint(tmp_path):

@@ -1,4 +1,4 @@
-"""What the saved fixtures were made from. Models are of torch's own classes, so their pickles are too."""
+"""What the saved fixtures were made from. Pickled models are of torch's own classes."""
 
 from pathlib import Path
 
@@ -8,18 +8,34 @@ from torch import nn
 import fx_quant
 from fx_quant import Config, Product, Recipe, Rule, Spec
 
-FOLDER = Path(__file__).parents[1] / "fixtures" / "saved_v1"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
-# Each is saved as a whole pickle and as a state dict.
-MODELS = {"centred": "fp8_rowwise", "nf4": "nf4", "tied": "fp8_rowwise"}
+# Each model is saved as a whole pickle and as a state dict.
+MODELS = {"centred": "fp8_rowwise", "nf4": "nf4", "tied": "fp8_rowwise", "balanced": "int8", "int4": "int4"}
 CHECKPOINTS = {"compressed-tensors": "fp8_rowwise", "fp8": "fp8_blockwise", "sharded": "fp8_rowwise"}
+CHECKPOINTS |= {"experts": "fp8_rowwise", "native-balanced": "int8"}
 RECIPES = MODELS | CHECKPOINTS
+# The models that each release saved. The first had no integers and no experts.
+RELEASES = {
+    "91c57c7": [name for name in RECIPES if name != "experts" and "int" not in RECIPES[name]],
+    "cccf04d": list(RECIPES),
+}
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.is_transposed, self.weight = True, nn.Parameter(torch.randn(2, 64, 64) / 8)
+
+    def forward(self, x):
+        return torch.bmm(x.view(2, -1, 64), self.weight).view(-1, 64)
 
 
 def plain_model(name):
     # The fp8 layout has tiles of 128, and this gives it whole and partial ones.
     width, hidden = (256, 144) if name == "fp8" else (64, 64)
-    model = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, 64))
+    last = Experts() if name == "experts" else nn.Linear(hidden, 64)
+    model = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden), nn.GELU(), last)
     if name in ("tied", "sharded"):
         model[3].weight = model[1].weight
     return model.eval()
@@ -27,16 +43,18 @@ def plain_model(name):
 
 def compressed_model(name):
     means = {"1.weight": torch.randn(64), "3.weight": torch.rand(64)} if name == "centred" else None
-    return fx_quant.compress(plain_model(name), Config(recipe=RECIPES[name], select="all", means=means))
+    balances = {"balances": {"3.weight": torch.rand(64) + 0.5}} if "balanced" in name else {}
+    config = Config(recipe=RECIPES[name], select="all", means=means, **balances)
+    return fx_quant.compress(plain_model(name), config)
 
 
-def full_config():
+def full_config(**accumulation):
     x, weight = Spec("e4m3", (1, 32), "pow2", "partial"), Spec("e4m3", (32, 32), "pow2", "partial")
     gradient = Spec("e5m2", rounding="stochastic")
     custom = Recipe(
         forward=Product(x, weight),
         dgrad=Product(gradient, Spec("e4m3"), fast_accum=False),
-        wgrad=Product(gradient, Spec("e4m3"), hadamard=True),
+        wgrad=Product(gradient, Spec("e4m3"), hadamard=True, **accumulation),
     )
     return Config(
         recipe="fp8_tensorwise",

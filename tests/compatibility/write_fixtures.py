@@ -1,29 +1,28 @@
-"""Writes the fixtures of these tests. It is run on the release being recorded, under its oldest torch.
+"""Writes the fixtures of these tests. Run it on the release being recorded, under its oldest torch.
 
-    python -m tests.compatibility.write_fixtures
+    python -m tests.compatibility.write_fixtures COMMIT
 
-Version 1 is commit 91c57c7, under torch 2.11. Later code must read those files as they are, so this refuses
-to replace them: give a later release files of its own.
+Later code must read those files as they are, so this refuses to replace them.
 """
 
 import json
+import sys
 
 import safetensors.torch
 import torch
-import transformers
-from torch import nn
 
 import fx_quant
-from tests.compatibility import interface, saved_data
-from tests.compatibility.saved_data import FOLDER
+from tests.compatibility import saved_data
+
+FOLDER = saved_data.FIXTURES / f"saved_by_{sys.argv[1]}"
 
 
 def main():
     FOLDER.mkdir()
     torch.manual_seed(0)
-    write_json(FOLDER.parent / "interface_v1.json", interface.describe())
-    safetensors.torch.save_file(write_models() | write_objects(), FOLDER / "expected.safetensors")
-    write_guard()
+    safetensors.torch.save_file(
+        write_models() | write_objects() | write_compiled(), FOLDER / "expected.safetensors"
+    )
 
 
 def write_models():
@@ -34,10 +33,10 @@ def write_models():
         if name in saved_data.MODELS:
             torch.save(model, FOLDER / f"{name}_model.pt")
             torch.save(model.state_dict(), FOLDER / f"{name}_state_dict.pt")
-        elif name == "sharded":
-            fx_quant.save(model, FOLDER / name, shard_bytes=4200)
-        else:
+        elif name in ("compressed-tensors", "fp8"):
             fx_quant.save(model, FOLDER / name, name)
+        else:
+            fx_quant.save(model, FOLDER / name, shard_bytes=4200 if name == "sharded" else 10**9)
         expected[f"{name}.input"], expected[f"{name}.eager"] = x, model(x).detach()
         expected[f"{name}.compiled"] = saved_data.run_compiled(model, x)[0]
     return expected
@@ -52,6 +51,7 @@ def write_objects():
     objects = {"config": config, "report": report, "comparison": comparison, "quantized": quantized}
     for name, each in objects.items():
         torch.save(each, FOLDER / f"{name}.pt")
+    config.save(FOLDER / "config.toml")
     facts = {"report": saved_data.report_facts(report), "comparison": saved_data.comparison_facts(comparison)}
     write_json(FOLDER / "expected.json", facts)
     return {
@@ -61,13 +61,17 @@ def write_objects():
     }
 
 
-def write_guard():
-    sizes = {"vocab_size": 32, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-    llama = transformers.LlamaModel(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
-    # Pickles of transformers' own classes are not stable, so a plain module carries the guard.
-    holder = nn.Identity()
-    holder.save_pretrained = vars(fx_quant.compress(llama))["save_pretrained"]
-    torch.save(holder, FOLDER / "guarded_model.pt")
+def write_compiled():
+    model, x = saved_data.plain_model("plain"), torch.randn(4, 64)
+    program = fx_quant.export(model, (x,))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It holds the paths of the machine.
+    torch.export.save(program, FOLDER / "program.pt2")
+    torch.save(fx_quant.backend(passes=fx_quant.default_passes()[1:]), FOLDER / "backend.pt")
+    fx_quant.compile(model)
+    torch.save(model, FOLDER / "compiled_model.pt")
+    with torch.no_grad():
+        return {"compiled.input": x, "compiled.output": model(x)}
 
 
 def write_json(path, data):

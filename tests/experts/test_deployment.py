@@ -1,11 +1,9 @@
 """Experts in the weight cache, compressed, saved, generating and measured."""
 
 import copy
-import json
 import logging
 
 import pytest
-import safetensors
 import torch
 
 import fx_quant
@@ -97,13 +95,6 @@ def test_checkpoints_come_back_bit_for_bit(family, tmp_path):
         fx_quant.load(blank, tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0
     )
     assert compressed(blank) == compressed(model) and torch.equal(blank(TOKENS).logits, model(TOKENS).logits)
-
-
-@pytest.mark.parametrize(("rules", "version"), [([], 2), ([Rule("*.experts", None)], 1)])
-def test_only_compressed_experts_need_the_newer_format(rules, version, tmp_path):
-    fx_quant.save(fx_quant.compress(tiny_moe(), Config(rules=rules)), tmp_path)
-    with safetensors.safe_open(tmp_path / "fx_quant.safetensors", "pt") as file:
-        assert json.loads(file.metadata()["fx_quant"])["version"] == version
 
 
 @pytest.mark.parametrize("is_compressed", [False, True])

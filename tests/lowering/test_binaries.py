@@ -21,7 +21,7 @@ def table():
             for tile in tiles.gemm_tiles(
                 GPUS[target],
                 method_for(Spec("e4m3"), Spec("e4m3")),
-                tiles.Operands(aligned=aligned, fast_accum=fast_accum),
+                tiles.Needs(aligned=aligned, fast_accum=fast_accum),
             ):
                 yield target, tile, aligned, fast_accum
 

@@ -21,7 +21,7 @@ EVERY_TILE = list(
         for tile in tiles.gemm_tiles(
             GPUS[gpu],
             method_for(Spec("e4m3"), Spec("e4m3")),
-            tiles.Operands(aligned=aligned),
+            tiles.Needs(aligned=aligned),
         )
     )
 )
@@ -77,7 +77,7 @@ def test_tma_with_each_way_of_storing(kernels, force, dtype, n):
         tiles.gemm_tiles(
             GPUS["sm90"],
             method_for(Spec("e4m3"), Spec("e4m3")),
-            tiles.Operands(aligned=True),
+            tiles.Needs(aligned=True),
         )[-1]
     )
     check(kernels, (*operands(3, 400, 48, n=n), torch.randn(n).to(dtype)), dtype)

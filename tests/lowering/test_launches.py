@@ -170,7 +170,7 @@ def test_a_kernel_that_starts_early_waits_before_it_reads_or_writes(
     monkeypatch.setattr(
         inductor,
         "settings",
-        lambda mode, options, flags: settings(mode, options, flags | {template.STARTS_EARLY: True}),
+        lambda mode, options, flags: settings(mode, options, flags | {template.DEPENDENT_LAUNCH: True}),
     )
     model, x = one_linear(1024, 64).bfloat16(), torch.randn(2, 1024).bfloat16()
     code = generated_code(model, x, config=everywhere(recipe), target=target)

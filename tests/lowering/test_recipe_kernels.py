@@ -5,7 +5,7 @@ import torch
 
 from fx_quant import Config, Spec
 from fx_quant.numerics.quantization import Quantized
-from fx_quant.ops.arguments import stored_as, tile_of
+from fx_quant.ops.arguments import stored_as
 from fx_quant.testing import generated_code
 from tests.support import allowing_bare_ops, error
 
@@ -29,7 +29,7 @@ SPECS = [
 
 
 def arguments(spec, seed=None):
-    return spec.format, tile_of(spec), spec.scale, seed
+    return *stored_as(spec).values(), spec.scale, seed
 
 
 def assert_same(actual, expected, spec, width):

@@ -15,8 +15,6 @@ from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch.fx import GraphModule, Node
 
-__all__ = ["LocalSource", "compile_lock", "detect_fake_mode"]
-
 # Dynamo lets the function that this calls change Python objects, even inside a checkpointed region.
 call_with_side_effects = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
 
@@ -85,7 +83,7 @@ def trace_again() -> NoReturn:
 
 def guard_on_hooks() -> None:
     """From a backend: have Dynamo trace again when a module gains a hook, which it would otherwise ignore."""
-    tables = ("._forward_hooks", "._forward_pre_hooks")
+    tables: tuple[str, ...] = ("._forward_hooks", "._forward_pre_hooks")
     tables += ("._backward_hooks", "._backward_pre_hooks") if torch.is_grad_enabled() else ()
     for tracer in frames_being_traced():
         for guard in list(tracer.output.guards):

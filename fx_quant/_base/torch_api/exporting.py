@@ -8,8 +8,6 @@ from torch import Tensor
 from torch._guards import detect_fake_mode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-__all__ = ["tree_flatten", "tree_unflatten"]
-
 
 def guards_of(examples: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
     """Whether inputs have sizes for which the trace on the fake `examples` holds.

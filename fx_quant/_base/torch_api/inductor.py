@@ -21,13 +21,6 @@ from torch.fx import Graph
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._sympy.functions import CeilDiv, FloorDiv, ModularIndexing
 
-__all__ = [
-    "CeilDiv", "CustomGraphPass", "ExternKernelChoice", "FloorDiv", "ModularIndexing", "OrderedSet",
-    "SymbolicGridFn", "TensorBox", "TritonTemplate", "TritonTemplateKernel", "V", "WrapperHandler",
-    "compile_fx", "config", "convert_shape_to_inductor",
-    "inductor_prims", "ir", "lowering", "triton_type",
-]  # fmt: skip
-
 
 def fastest(name: str, choices: list[Any], inputs: list[Any], layout: ir.Layout) -> TensorBox:
     """The result of whichever choice measures fastest."""

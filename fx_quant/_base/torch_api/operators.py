@@ -9,14 +9,6 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = [
-    "HigherOrderOperator",
-    "OpOverload",
-    "OpOverloadPacket",
-    "TorchDispatchMode",
-    "enable_python_dispatcher",
-]
-
 _CHECKPOINT_CONTEXT = "_checkpoint_context_fn"
 
 # What `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` call in eval mode.

@@ -18,18 +18,6 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-__all__ = [
-    "FakeTensor",
-    "FakeTensorMode",
-    "contiguous_strides",
-    "is_fake",
-    "maybe_get_fake_mode",
-    "tree_leaves",
-    "tree_map",
-    "tree_map_only",
-    "unset_fake_temporarily",
-]
-
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 # These three are C functions, so that a warm call can map them over hundreds of weights.
 is_marked: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]

@@ -8,8 +8,6 @@ from unittest import mock
 from torch._inductor.runtime import triton_helpers
 from triton.runtime import interpreter
 
-__all__ = ["triton_helpers"]
-
 numpy_dtype: Callable[[Any], Any] = interpreter._get_np_dtype
 
 

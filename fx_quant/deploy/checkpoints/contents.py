@@ -27,7 +27,7 @@ class Contents:
 
 
 @dataclass(frozen=True)
-class Slot:
+class Member:
     """A module's parameter, buffer or compressed weight."""
 
     name: str
@@ -40,7 +40,7 @@ class Slot:
         return is_transient(self.module, self.attribute)
 
 
-def slots_of(model: nn.Module) -> Iterator[Slot]:
+def slots_of(model: nn.Module) -> Iterator[Member]:
     for path, module in modules_by_name(model).items():
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             raise ValueError(f"{path or 'The model'} has extra state, which a safetensors file cannot hold.")
@@ -50,7 +50,7 @@ def slots_of(model: nn.Module) -> Iterator[Slot]:
             **storages_of(module),
         }.items():
             if held is not None:
-                yield Slot(f"{path}.{attribute}".lstrip("."), module, attribute, held)
+                yield Member(f"{path}.{attribute}".lstrip("."), module, attribute, held)
 
 
 def contents_of(model: nn.Module) -> Contents:

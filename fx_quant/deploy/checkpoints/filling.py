@@ -11,7 +11,7 @@ from fx_quant._base import checks
 from fx_quant._base.fallbacks import Announcer
 from fx_quant._base.torch_api.modules import own_buffers
 from fx_quant.deploy.checkpoints import transients
-from fx_quant.deploy.checkpoints.contents import Contents, Slot, slots_of
+from fx_quant.deploy.checkpoints.contents import Contents, Member, slots_of
 from fx_quant.model.naming import modules_by_name
 from fx_quant.model.storage import Storage, set_weight
 
@@ -47,7 +47,7 @@ def fill(model: nn.Module, contents: Contents, device: torch.device | None) -> N
             setattr(slot.module, slot.attribute, new)
 
 
-def _match(slots: list[Slot], offered: dict[str, Held], transient: set[str]) -> dict[str, Held]:
+def _match(slots: list[Member], offered: dict[str, Held], transient: set[str]) -> dict[str, Held]:
     """The value for each slot, except non-persistent buffers that the checkpoint does not fill."""
     names = [slot.name for slot in slots]
     ties = defaultdict(list)
@@ -86,7 +86,7 @@ def check_names(missing: list[str], unknown: list[str]) -> None:
         raise Mismatch(" Also, ".join(complaints))
 
 
-def _copy_for(slot: Slot, source: Held, device: torch.device | None) -> Held:
+def _copy_for(slot: Member, source: Held, device: torch.device | None) -> Held:
     """Always a copy, so that the model does not depend on the file staying as it is."""
     device = device or _device(slot.held)
     device = torch.device("cpu") if device.type == "meta" else device

@@ -11,13 +11,13 @@ import torch
 
 from fx_quant._base import checks
 from fx_quant.deploy.checkpoints.contents import Contents, first_names
-from fx_quant.deploy.checkpoints.folders import NATIVE_STEM, Metadata, Tensors
+from fx_quant.deploy.checkpoints.files import NATIVE_STEM, Metadata, Tensors
 from fx_quant.model.storage import PARTS, Packing, Storage
 from fx_quant.numerics.references import FLOAT_DTYPES
 from fx_quant.recipes import tables
 from fx_quant.recipes.tables import resolve_recipe
 
-# Version 2 adds stacks of experts. A checkpoint without any is written as version 1, for older releases.
+# Version 2 adds stacks of experts, so it reads a checkpoint of version 1 as it is.
 VERSIONS = 1, 2
 
 _MANIFEST = "fx_quant"
@@ -44,8 +44,12 @@ def pack(contents: Contents) -> tuple[Tensors, Metadata]:
                 "dtype": name_of(storage.dtype),
             }
     ties = {name: other for name, other in first.items() if other != name}
-    version = 2 if any(storage.packing.is_stack for storage in contents.storages.values()) else 1
-    manifest = {"version": version, "layers": layers, "ties": ties, "transient": sorted(contents.transient)}
+    manifest = {
+        "version": VERSIONS[-1],
+        "layers": layers,
+        "ties": ties,
+        "transient": sorted(contents.transient),
+    }
     return tensors, {_MANIFEST: json.dumps(manifest)}
 
 

@@ -4,11 +4,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fx_quant.deploy import checkpoints
-from fx_quant.deploy.checkpoints import folders, hub_layers
-from fx_quant.deploy.checkpoints.ownership import CONFIG
+from huggingface_hub import errors, hf_hub_download, list_repo_files
 
-ADAPTER_CONFIG = "adapter_config.json"
+from fx_quant.deploy.checkpoints import files, reading
+from fx_quant.deploy.checkpoints.files import ADAPTER_CONFIG, CONFIG
+from fx_quant.deploy.checkpoints.hub import layers, schemes
+
 _DOWNLOAD_OPTIONS = "cache_dir", "force_download", "local_files_only", "revision", "token"
 _IN_PLACE_OF_A_MODEL = {
     "model_index.json": " For a pipeline, name its model, as in subfolder='transformer'.",
@@ -39,24 +40,20 @@ class Source:
             return path if (path := Path(str(self), file)).is_file() else None
         if Path(self.name).is_absolute() or self.name.startswith("."):
             raise FileNotFoundError(f"There is no folder {self.name}.")
-        from huggingface_hub import errors, hf_hub_download
-
         try:
             return Path(hf_hub_download(self.name, file, **self.options))
         except errors.EntryNotFoundError:
             return None
 
     def table(self, file: str) -> dict[str, Any] | None:
-        return folders.read_json(path) if (path := self.fetch(file)) else None
+        return files.read_json(path) if (path := self.fetch(file)) else None
 
-    def files(self) -> list[str]:
+    def names(self) -> list[str]:
         """The names of all its files, with those in folders."""
         if Path(self.name).is_dir():
             return [
                 path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file()
             ]
-        from huggingface_hub import list_repo_files
-
         names = list_repo_files(
             self.name, revision=self.options.get("revision"), token=self.options.get("token")
         )
@@ -65,24 +62,22 @@ class Source:
 
     def fetch_weights(self, single: str, index: str) -> list[Path]:
         """The one file, or else the shards that `index` lists, or else none."""
-        if path := self.fetch(single):
-            return [path]
-        shards = folders.listed_in(path) if (path := self.fetch(index)) else []
-        return [self.fetch(shard.name) or shard for shard in shards]
+        entry = self.fetch(single) or self.fetch(index)
+        return [self.fetch(shard.name) or shard for shard in files.shards_of(entry)] if entry else []
 
     def fetch_if_quantized(self) -> bool:
         """Whether the checkpoint is quantized already. If so, `folder` now holds all of it."""
-        self.fetch(checkpoints.MODELOPT_CONFIG)
-        if self.fetch_weights(*folders.entry_names(folders.NATIVE_STEM)):
+        self.fetch(files.MODELOPT_CONFIG)
+        if self.fetch_weights(*files.entry_names(files.NATIVE_STEM)):
             return True
-        if (settings := checkpoints.hub_settings(self.folder)) is None:
+        if (settings := reading.hub_settings(self.folder)) is None:
             return False
-        checkpoints.schemes.interpret(settings)  # Before a long download.
-        self.fetch_weights(*folders.entry_names(folders.HUB_STEM))
+        schemes.interpret(settings)  # Before a long download.
+        self.fetch_weights(*files.entry_names(files.HUB_STEM))
         return True
 
     def check_has_no_codes(self) -> None:
         """Before a library's own loader opens a checkpoint that claims not to be quantized."""
-        with checkpoints.loading(self):
-            paths = self.fetch_weights(*folders.entry_names(folders.HUB_STEM))
-            hub_layers.check_has_no_codes(folders.read_files(paths)[0])
+        with reading.loading(self):
+            paths = self.fetch_weights(*files.entry_names(files.HUB_STEM))
+            layers.check_has_no_codes(files.read_tensors(paths)[0])

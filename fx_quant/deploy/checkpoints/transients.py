@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fx_quant._base.fallbacks import Announcer
-from fx_quant.deploy.checkpoints.contents import Contents, Slot, slots_of
+from fx_quant.deploy.checkpoints.contents import Contents, Member, slots_of
 from fx_quant.model.libraries import library_of
 
 NO_VALUE = "{} is on the meta device and in no checkpoint file. Build that tensor on a real device."
@@ -18,7 +18,7 @@ NO_VALUE = "{} is on the meta device and in no checkpoint file. Build that tenso
 _ROUNDING = {"rtol": 2**-7, "atol": 2**-24}
 
 
-def value_for(slot: Slot, saved: Tensor | None, model: nn.Module, announce: Announcer) -> Tensor:
+def value_for(slot: Member, saved: Tensor | None, model: nn.Module, announce: Announcer) -> Tensor:
     assert isinstance(slot.held, Tensor)
     held = None if slot.held.is_meta else slot.held
     found = held if saved is None else saved
@@ -52,7 +52,7 @@ def restore(model: nn.Module, contents: Contents) -> None:
             setattr(slot.module, slot.attribute, value_for(slot, saved, model, announce).to(slot.held.device))
 
 
-def _initial_value(slot: Slot, model: nn.Module) -> Tensor | None:
+def _initial_value(slot: Member, model: nn.Module) -> Tensor | None:
     """None if the initializer leaves the buffer as it is, or draws it at random."""
     try:
         first, second = (_initialized(slot, model, filler) for filler in (0, 1))
@@ -61,13 +61,13 @@ def _initial_value(slot: Slot, model: nn.Module) -> Tensor | None:
     return first if not first.is_meta and torch.equal(first, second) else None
 
 
-def _initialized(slot: Slot, model: nn.Module, filler: int) -> Tensor:
+def _initialized(slot: Member, model: nn.Module, filler: int) -> Tensor:
     twin = _without_values(slot.module)
     for name, buffer in twin.named_buffers(recurse=False, remove_duplicate=False):
         setattr(twin, name, torch.full(buffer.shape, filler, dtype=buffer.dtype))
     # Use the initializer of the nearest enclosing model.
     around = [
-        f for m in model.modules() if (f := library_of(type(m)).initializer(m)) and slot.module in m.modules()
+        f for m in model.modules() if (f := library_of(m).initializer(m)) and slot.module in m.modules()
     ]
     with torch.random.fork_rng(devices=[]):
         if around:

@@ -20,6 +20,8 @@ _REGISTRY, _GROUP_HOOK = "_diffusers_hook", "group_offloading"
 
 
 class Diffusers(Library):
+    packages = ("diffusers",)
+
     def after_compress(self, module: nn.Module) -> None:
         if _is_model(type(module)) and pretrained.is_compressed(module):
             extensions.extend(module, model_members)
@@ -45,6 +47,8 @@ class Diffusers(Library):
 
 
 class GroupOffloading(Offloader):
+    attributes = (_REGISTRY,)
+
     def adopt(self, layer: nn.Module) -> None:
         _restore_after_streaming(layer)
         if not _is_ours(inspect.unwrap(layer.forward, stop=_is_ours)):
@@ -54,9 +58,6 @@ class GroupOffloading(Offloader):
     def hides_values(self, module: nn.Module) -> bool:
         hook = _group_hook(module)
         return hook is not None and bool(hook.group.offload_to_disk_path)
-
-
-LIBRARY, OFFLOADER = Diffusers(), GroupOffloading()
 
 
 def model_members(plain: type[nn.Module]) -> dict[str, Any]:
@@ -69,14 +70,14 @@ def model_members(plain: type[nn.Module]) -> dict[str, Any]:
                 _restore_after_streaming(module)
                 # Hooks in its loop make Dynamo skip the model's own forward, and so the layers that it calls.
                 if storages_of(module):
-                    OFFLOADER.adopt(module)
+                    GroupOffloading().adopt(module)
 
     # A pipeline passes on only the options that this signature names.
     @functools.wraps(plain.save_pretrained)  # type: ignore[attr-defined]
     def save_pretrained(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not pretrained.is_compressed(model):  # A new instance of the same class.
             return plain.save_pretrained(model, *args, **kwargs)  # type: ignore[attr-defined]
-        return pretrained.save_pretrained(model, (), *args, **kwargs)
+        return pretrained.save_pretrained(model, *args, **kwargs)
 
     return {"__setattr__": assign, "save_pretrained": save_pretrained}
 

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from fx_quant.config import Config, or_default
-from fx_quant.deploy import checkpoints
-from fx_quant.deploy.checkpoints import folders, hub_layers
+from fx_quant.deploy.checkpoints import files, reading
 from fx_quant.deploy.checkpoints.contents import slots_of
+from fx_quant.deploy.checkpoints.files import CONFIG
 from fx_quant.deploy.checkpoints.filling import check_names, check_shape
-from fx_quant.deploy.checkpoints.ownership import CONFIG
+from fx_quant.deploy.checkpoints.hub.layers import check_has_no_codes
 from fx_quant.deploy.checkpoints.sources import Source
-from fx_quant.deploy.compression import Plan, compress
-from fx_quant.model import libraries
+from fx_quant.deploy.compression import Plan, after_compress, compress
 from fx_quant.model.storage import Storage
 
 _STEM = "diffusion_pytorch_model"
@@ -38,7 +37,7 @@ def load(kind: Any, source: Source, config: Config | None, options: dict[str, An
     if not isinstance(dtype, torch.dtype | None) and dtype != "auto":
         raise TypeError(f"dtype must be a torch.dtype or 'auto'; got {dtype!r}.")
     if kind is diffusers.AutoModel:
-        kind = getattr(diffusers, str(folders.read_json(source.folder / CONFIG).get("_class_name")), None)
+        kind = getattr(diffusers, str(files.read_json(source.folder / CONFIG).get("_class_name")), None)
         if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
             raise ValueError(f"{CONFIG} names no model of diffusers' own. Pass the model's class.")
     if not source.fetch_if_quantized():
@@ -47,7 +46,7 @@ def load(kind: Any, source: Source, config: Config | None, options: dict[str, An
     model = _skeleton(kind, source, options)
     if _has_fused_projections(source):
         model.fuse_qkv_projections()
-    checkpoints.load(model, source.folder, device).eval()
+    reading.load(model, source.folder, device).eval()
     if isinstance(dtype, torch.dtype):
         _cast(model, dtype, {})
     info = {key: [] for key in ("missing_keys", "unexpected_keys", "mismatched_keys", "error_msgs")}
@@ -62,8 +61,8 @@ def _quantizing(
     paths = source.fetch_weights(f"{_STEM}{variant}.safetensors", f"{_STEM}.safetensors.index{variant}.json")
     if not paths:
         raise FileNotFoundError(f"{source} has no {_STEM}{variant}.safetensors.")
-    stored, sizes = folders.read_files(paths)[0], Counter[torch.dtype]()
-    hub_layers.check_has_no_codes(stored)
+    stored, sizes = files.read_tensors(paths)[0], Counter[torch.dtype]()
+    check_has_no_codes(stored)
     for tensor in stored.values():
         sizes[tensor.dtype] += tensor.numel()
     ours = {"torch_dtype": max(sizes, key=sizes.__getitem__), "output_loading_info": True}
@@ -76,12 +75,12 @@ def _quantizing(
         weight = stored.get(name, job.weight)
         job.install(job.packed(weight=weight.to(device, _dtype_of(model, name, dtype))))
     _cast(model, dtype, stored)
-    libraries.after_compress(model)
+    after_compress(model)
     return model, info
 
 
 def _skeleton(kind: Any, source: Source, options: dict[str, Any]) -> Any:
-    settings = folders.read_json(source.folder / CONFIG)
+    settings = files.read_json(source.folder / CONFIG)
     options = {key: value for key, value in options.items() if (key, value) not in _GRANTED}
     with accelerate.init_empty_weights(include_buffers=False):
         model, unused = kind.from_config(settings, return_unused_kwargs=True, **options)
@@ -92,9 +91,8 @@ def _skeleton(kind: Any, source: Source, options: dict[str, Any]) -> Any:
 
 def _has_fused_projections(source: Source) -> bool:
     """Those that `fuse_qkv_projections()` adds beside the separate ones. The config does not record them."""
-    layers = {
-        name.partition(".weight")[0] for name in folders.read(source.folder, folders.find(source.folder))[0]
-    }
+    tensors, _ = files.read_tensors(files.shards_of(files.entry_in(source.folder)))
+    layers = {name.partition(".weight")[0] for name in tensors}
     return any(_FUSED.sub("to_k", name) in layers for name in layers if _FUSED.search(name))
 
 

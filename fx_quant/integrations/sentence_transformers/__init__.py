@@ -14,6 +14,7 @@ from fx_quant.model.naming import POOLED, Names
 
 
 class SentenceTransformers(Library):
+    packages = ("sentence_transformers",)
     marker = "modules.json"
 
     def roles(self, module: nn.Module) -> dict[str, str]:
@@ -29,18 +30,13 @@ class SentenceTransformers(Library):
         return loading.load if _is_model(model_class) else super().loader(model_class)
 
 
-LIBRARY = SentenceTransformers()
-
-
 def model_members(plain: Any) -> dict[str, Any]:
     """What the class of a compressed model gains."""
 
     @functools.wraps(plain.save)
     def save(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         names = Names(model)
-        savers = tuple(
-            f"{n}." for n, each in names.modules.items() if library_of(type(each)).is_whole_model(each)
-        )
+        savers = tuple(f"{n}." for n, each in names.modules.items() if library_of(each).is_whole_model(each))
         if lost := next((name for name in names.storages if not name.startswith(savers)), None):
             raise ValueError(
                 f"{lost} is compressed, and sentence-transformers could not open its file again. Use "

@@ -10,17 +10,15 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import safetensors.torch
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from transformers.quantizers import register_quantization_config, register_quantizer
 
 from fx_quant.config import Config
-from fx_quant.deploy import checkpoints
-from fx_quant.deploy.checkpoints import companions, folders, ownership, schemes
-from fx_quant.deploy.checkpoints.ownership import CONFIG
-from fx_quant.deploy.checkpoints.sources import ADAPTER_CONFIG, Source
-from fx_quant.deploy.compression import compress
+from fx_quant.deploy.checkpoints import companions, files, safety
+from fx_quant.deploy.checkpoints.files import ADAPTER_CONFIG, CONFIG
+from fx_quant.deploy.checkpoints.hub import schemes
+from fx_quant.deploy.checkpoints.sources import Source
+from fx_quant.deploy.compression import after_compress, compress
 from fx_quant.integrations.transformers import loading, private
-from fx_quant.model import libraries
 
 _METHOD = "fx_quant_in_place_of_nothing"
 
@@ -49,14 +47,14 @@ def load(kind: Any, source: Source, config: Config | None, options: dict[str, An
         model = kind(
             folder, model_kwargs=own | {"quantization_config": request, "use_kernels": False}, **options
         )
-    libraries.after_compress(model)
+    after_compress(model)
     return (model if config is None else compress(model, config)), {}
 
 
 def _transformers_in(source: Source) -> dict[str, Source]:
     """By their folders. A model with a router has several."""
     modules = companions.module_folders(source)
-    names = [each for each in map(PurePosixPath, source.files()) if each.name == CONFIG]
+    names = [each for each in map(PurePosixPath, source.names()) if each.name == CONFIG]
     names = [each for each in names if len(each.parts) == 1 or each.parts[0] in modules]
     return {
         str(name.parent): Source(source.name, source.options | {"subfolder": "/".join(name.parts[:-1])})
@@ -67,15 +65,15 @@ def _transformers_in(source: Source) -> dict[str, Source]:
 
 def _write_stand_in(part: Source, folder: Path) -> None:
     for path in list(folder.iterdir()):
-        if ownership.holds_weights(path.name) or path.name in (ADAPTER_CONFIG, checkpoints.MODELOPT_CONFIG):
+        if safety.holds_weights(path.name) or path.name in (ADAPTER_CONFIG, files.MODELOPT_CONFIG):
             path.unlink()
-    settings = schemes.without_settings(folders.read_json(part.folder / CONFIG))
+    settings = schemes.without_settings(files.read_json(part.folder / CONFIG))
     (folder / CONFIG).write_text(json.dumps(settings), encoding="utf-8")
-    safetensors.torch.save_file({}, folder / folders.entry_names(folders.HUB_STEM)[0], {"format": "pt"})
+    safetensors.torch.save_file({}, folder / files.entry_names(files.HUB_STEM)[0], {"format": "pt"})
 
 
 @register_quantization_config(_METHOD)
-class _Request(QuantizationConfigMixin):
+class _Request(loading.BaseRequest):
     """`parts` has the real source for the folder of each stand-in."""
 
     quant_method = _METHOD
@@ -83,20 +81,10 @@ class _Request(QuantizationConfigMixin):
     def __init__(self, parts: dict[Path, Source], options: dict[str, Any]) -> None:
         self.parts, self.options = parts, options
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Request":
-        return self
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": _METHOD}
-
 
 @register_quantizer(_METHOD)
-class _Quantizer(HfQuantizer):
+class _Quantizer(loading.BaseQuantizer):
     quantization_config: _Request
-    is_trainable = True
-
-    def is_serializable(self) -> bool:
-        return True
 
     def update_device_map(self, device_map: Any) -> dict[str, str]:
         return {"": "meta"}

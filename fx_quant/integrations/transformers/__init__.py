@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from fx_quant._base import versions
 from fx_quant.deploy import pretrained
-from fx_quant.deploy.checkpoints import schemes
 from fx_quant.integrations.transformers import hub_kernels
 from fx_quant.model import extensions
 from fx_quant.model.libraries import Library, Table
@@ -23,6 +22,7 @@ _LOOP = (
 
 
 class Transformers(Library):
+    packages = "transformers", "peft"
     has_standard_layouts = True
 
     def entry_points(self, module: Any) -> list[nn.Module]:
@@ -95,10 +95,10 @@ class Transformers(Library):
 
         return private.as_saved(model, tensors) if _is_pretrained(model) else tensors
 
-    def misreading(self, model: nn.Module, draft: Any) -> tuple[str, str] | None:
+    def misreading(self, model: nn.Module, packed: Any) -> tuple[str, str] | None:
         from fx_quant.integrations.transformers import readers
 
-        return next(readers.faults(model, draft), None) if _is_pretrained(model) else None
+        return next(readers.faults(model, packed), None) if _is_pretrained(model) else None
 
     def rebuilt(self, model: Any, contents: Any) -> nn.Module | None:
         versions.require("transformers")
@@ -141,9 +141,6 @@ class Transformers(Library):
         return getattr(module, "_init_weights", None)
 
 
-LIBRARY = Transformers()
-
-
 def model_members(plain: Any) -> dict[str, Any]:
     """What the class of a compressed model gains."""
 
@@ -153,7 +150,7 @@ def model_members(plain: Any) -> dict[str, Any]:
         # With an adapter, transformers saves that alone.
         if private.has_adapter(model) or not pretrained.is_compressed(model):
             return plain.save_pretrained(model, save_directory, *args, **kwargs)
-        pretrained.save_pretrained(model, schemes.LAYOUTS, save_directory, *args, **kwargs)
+        pretrained.save_pretrained(model, save_directory, *args, **kwargs)
         return private.save_own_code(model, save_directory)
 
     # transformers refuses these casts for a model that `is_quantized`, but a compressed weight takes them.

@@ -18,7 +18,7 @@ from fx_quant._base.torch_api.inductor import start_compile_workers
 from fx_quant.integrations.transformers import kv_cache, private
 from fx_quant.integrations.transformers.kv_cache import Arena, LayerShape, Pair
 from fx_quant.integrations.transformers.request import NotCovered, Request
-from fx_quant.lowering.template import STARTS_EARLY
+from fx_quant.lowering.template import DEPENDENT_LAUNCH
 from fx_quant.runtime import replay
 from fx_quant.runtime.backend import IN_PIECES
 from fx_quant.runtime.in_place import compiler_of, plain_forward
@@ -92,7 +92,7 @@ class Decoder:
             start_compile_workers()
         self.settings = settings_of(model)
         self._arena, self._replays = Arena(model.device), replay.Replays()
-        own, cross = kv_cache.halves(_probed_cache(model, request))
+        own, cross = kv_cache.self_and_cross(_probed_cache(model, request))
         self._sliding = tuple(layer.is_sliding for layer in own.layers)
         self._shapes = [LayerShape.of(layer) for layer in own.layers]
         self._cross_shapes = [] if cross is None else [LayerShape.of(layer) for layer in cross.layers]
@@ -107,7 +107,7 @@ class Decoder:
             self._state = state = self._allocate()
             if request.mask is not None:
                 state.mask[:, : self._length] = request.mask
-            own, cross = kv_cache.halves(request.cache)
+            own, cross = kv_cache.self_and_cross(request.cache)
             if request.past:
                 kv_cache.copy_in(own, state.pairs, request.past)
                 state.position.fill_(request.past)
@@ -139,7 +139,7 @@ class Decoder:
 
     def fill_cache(self) -> None:
         """Give the request's own cache what transformers' loop would have put there."""
-        request, (own, cross) = self._request, kv_cache.halves(self._request.cache)
+        request, (own, cross) = self._request, kv_cache.self_and_cross(self._request.cache)
         kv_cache.copy_out(own, self._state.pairs, request.past, self._accepted)
         if cross is not None and not self._had_cross:
             kv_cache.copy_out(cross, self._state.cross, 0, self._state.cross[0][0].shape[2])
@@ -157,7 +157,7 @@ class Decoder:
             dynamo.mark_varying(tensor, axes)
         decodes_on_gpu = count == 1 and state.tokens.is_cuda
         # Combined, the rotary embedding and the two writes to the cache take one launch instead of three.
-        settings = {IN_PIECES: True, STARTS_EARLY: decodes_on_gpu, "combo_kernels": decodes_on_gpu}
+        settings = {IN_PIECES: True, DEPENDENT_LAUNCH: decodes_on_gpu, "combo_kernels": decodes_on_gpu}
         compiled = compiler.function(_step, (batch == 1, count == 1, is_cross_filled), settings)
         arguments = model, state, self._sliding, self._request.options, is_cross_filled
 
@@ -223,7 +223,7 @@ def _probed_cache(model: Any, request: Request) -> Any:
         cache = EncoderDecoderCache(cache, DynamicCache(config=config))
         inputs = {"decoder_input_ids": token, "encoder_outputs": BaseModelOutput(request.encoded[:1])}
     plain_forward(model)(model, **inputs, **{private.CACHE: cache}, use_cache=True)
-    layers = [layer for half in kv_cache.halves(cache) if half is not None for layer in half.layers]
+    layers = [layer for half in kv_cache.self_and_cross(cache) if half is not None for layer in half.layers]
     if not all(
         type(each) in kv_cache.PLAIN_LAYERS and each.is_initialized and each.keys.dim() == 4
         for each in layers

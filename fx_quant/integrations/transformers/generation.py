@@ -72,10 +72,8 @@ def members(plain: Any) -> dict[str, Any]:
     def encode_any_length(
         model: Any, inputs_tensor: Tensor, model_kwargs: dict[str, Any], *rest: Any, **more: Any
     ) -> Any:
-        is_text, mask = (
-            inputs_tensor.dim() == 2 and not inputs_tensor.is_floating_point(),
-            model_kwargs.get("attention_mask"),
-        )
+        is_text = inputs_tensor.dim() == 2 and not inputs_tensor.is_floating_point()
+        mask = model_kwargs.get("attention_mask")
         if is_text or mask is not None:  # With or without padding, one graph serves.
             model_kwargs["attention_mask"] = _varying(
                 torch.ones_like(inputs_tensor) if mask is None else mask, (0, 1)

@@ -90,7 +90,7 @@ def as_cache(
     return EncoderDecoderCache(own, Cache(layers=layers))
 
 
-def halves(cache: Any) -> tuple[Any, Any]:
+def self_and_cross(cache: Any) -> tuple[Any, Any]:
     """The caches of self-attention and of cross-attention. The second may be None."""
     return (
         (cache.self_attention_cache, cache.cross_attention_cache)

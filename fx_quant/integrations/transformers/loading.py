@@ -14,13 +14,13 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fx_quant._base.torch_api.tensors import no_torch_function
 from fx_quant.config import Config, or_default
-from fx_quant.deploy import checkpoints
-from fx_quant.deploy.checkpoints import folders, hub_layers, schemes, transients
+from fx_quant.deploy.checkpoints import files, reading, transients
 from fx_quant.deploy.checkpoints.contents import Contents, slots_of
 from fx_quant.deploy.checkpoints.filling import check_names, check_shape
-from fx_quant.deploy.checkpoints.rows import Rows, as_rows
-from fx_quant.deploy.checkpoints.sources import ADAPTER_CONFIG, Source
-from fx_quant.deploy.compression import Job, Plan, compress
+from fx_quant.deploy.checkpoints.hub import layers, schemes
+from fx_quant.deploy.checkpoints.hub.rows import Rows, as_rows
+from fx_quant.deploy.checkpoints.sources import Source
+from fx_quant.deploy.compression import Job, Plan, after_compress, compress
 from fx_quant.model import libraries
 from fx_quant.model.naming import Names
 from fx_quant.model.storage import Storage, set_weight
@@ -36,7 +36,7 @@ def load(kind: Any, source: Source, config: Config | None, options: dict[str, An
     options = {"trust_remote_code": False} | options
     if not source.fetch_if_quantized():
         return _quantizing(kind, source, or_default(config), options)
-    contents = checkpoints.read(source.folder, torch.float32)
+    contents = reading.read(source.folder, torch.float32)
     adapter_name = options.pop("adapter_name", "default")
     settings, options = _settings(kind, source, options)
     model, info = assemble(kind, settings, contents, options)
@@ -46,7 +46,7 @@ def load(kind: Any, source: Source, config: Config | None, options: dict[str, An
         restored = libraries.library_of(kind).restored(model, source.table)
         vars(model).update(restored)
     model = model if config is None else compress(model, config)
-    if source.fetch(ADAPTER_CONFIG):  # As transformers does for a checkpoint that is not quantized.
+    if source.fetch(files.ADAPTER_CONFIG):  # As transformers does for a checkpoint that is not quantized.
         model.load_adapter(source.name, adapter_name, adapter_kwargs=dict(source.options))
     return model, info
 
@@ -83,7 +83,7 @@ def _quantizing(kind: Any, source: Source, config: Config, options: dict[str, An
     try:
         model, info = _through_the_loader(kind, source.name, request, source.options | options)
     except SafetensorError:
-        folders.read_files(sorted(source.folder.glob("*.safetensors")))  # Its error names the file.
+        files.read_tensors(sorted(source.folder.glob("*.safetensors")))  # Its error names the file.
         raise
     # What is left was tied, or newly initialized.
     return (compress(model, config) if request.jobs else model), info
@@ -127,7 +127,7 @@ def _through_the_loader(
 def _tensors_in(path: str, weights_only: bool) -> dict[str, Tensor]:
     """For their names and dtypes. No value is read."""
     if path.endswith(".safetensors"):
-        return folders.read_files([Path(path)])[0]
+        return files.read_tensors([Path(path)])[0]
     return torch.load(path, map_location="meta", weights_only=weights_only)
 
 
@@ -155,8 +155,25 @@ class _Uncast(Tensor):
         return self.as_subclass(Tensor).to(device=device)
 
 
+class BaseRequest(QuantizationConfigMixin):
+    """It carries live objects to a quantizer, so it is neither copied nor written out."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "BaseRequest":
+        return self
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": self.quant_method}
+
+
+class BaseQuantizer(HfQuantizer):
+    is_trainable = True
+
+    def is_serializable(self) -> bool:
+        return True
+
+
 @register_quantization_config(_METHOD)
-class _Request(QuantizationConfigMixin):
+class _Request(BaseRequest):
     """With a config, weights are compressed as they arrive. Without one, they arrive in `bits` bits."""
 
     quant_method = _METHOD
@@ -165,12 +182,6 @@ class _Request(QuantizationConfigMixin):
     def __init__(self, config: Config | None, bits: int = 16, keeps_dtypes: bool = False) -> None:
         self.config, self.bits, self.keeps_dtypes = config, bits, keeps_dtypes
         self.jobs: dict[str, Job] = {}
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Request":
-        return self
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": _METHOD}
 
     def convert(self, tensors: dict[str, Any], **others: Any) -> dict[str, Tensor]:
         """The last of a weight's conversions."""
@@ -184,12 +195,8 @@ class _Request(QuantizationConfigMixin):
 
 
 @register_quantizer(_METHOD)
-class _Quantizer(HfQuantizer):
+class _Quantizer(BaseQuantizer):
     quantization_config: _Request
-    is_trainable = True
-
-    def is_serializable(self) -> bool:
-        return True
 
     def validate_environment(self, *args: Any, device_map: Any = None, **others: Any) -> None:
         places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
@@ -201,7 +208,7 @@ class _Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any, **others: Any) -> None:
         request = self.quantization_config
         for path in checkpoint_files or ():
-            hub_layers.check_has_no_codes(_tensors_in(path, request.weights_only))
+            layers.check_has_no_codes(_tensors_in(path, request.weights_only))
         self._shapes = {name: tuple(each.shape) for name, each in model.state_dict().items()}
         if request.config is None:
             self._bits = {
@@ -237,4 +244,4 @@ class _Quantizer(HfQuantizer):
                         storages[id(slot.held)].dtype = slot.held.origins()[0].dtype
                 set_weight(slot.module, slot.attribute, storages[id(slot.held)])
         self.remove_quantization_config(model)
-        libraries.after_compress(model)
+        after_compress(model)

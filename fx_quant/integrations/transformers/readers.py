@@ -17,8 +17,8 @@ from transformers.quantizers import HfQuantizer
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from fx_quant._base.torch_api.modules import own_parameters
-from fx_quant.deploy.checkpoints import hub_layers, schemes
-from fx_quant.deploy.checkpoints.hub import Draft
+from fx_quant.deploy.checkpoints.hub import layers, schemes
+from fx_quant.deploy.checkpoints.hub.layout import Packed
 from fx_quant.integrations.transformers import private
 from fx_quant.model.extensions import plain_class
 from fx_quant.model.naming import TOWER, Names
@@ -40,18 +40,18 @@ _FUSED = (
 _CASTS_RENAMED_SCALES = hasattr(HfQuantizer, "get_new_dtype")
 
 
-def faults(model: Any, draft: Draft) -> Faults:
+def faults(model: Any, packed: Packed) -> Faults:
     names = Names(model)
-    yield from _in_the_loader(model, draft)
-    yield from (_in_fp8_linears if draft.layout == schemes.FP8 else _in_compressed_tensors)(
-        model, names, draft
+    yield from _in_the_loader(model, packed)
+    yield from (_in_fp8_linears if packed.layout == schemes.FP8 else _in_compressed_tensors)(
+        model, names, packed
     )
-    yield from _in_servers(names, draft)
+    yield from _in_servers(names, packed)
 
 
-def _in_the_loader(model: Any, draft: Draft) -> Faults:
-    across, along = draft.recipe.forward.right.tile
-    for name, storage in draft.stored.items():
+def _in_the_loader(model: Any, packed: Packed) -> Faults:
+    across, along = packed.recipe.forward.right.tile
+    for name, storage in packed.stored.items():
         outputs, width = storage.packing.shape
         # It infers a tile's size by division.
         is_ragged = any(
@@ -64,10 +64,10 @@ def _in_the_loader(model: Any, draft: Draft) -> Faults:
             yield type(model).__name__, "has weights that transformers splits or joins without their scales"
 
 
-def _in_fp8_linears(model: Any, names: Names, draft: Draft) -> Faults:
+def _in_fp8_linears(model: Any, names: Names, packed: Packed) -> Faults:
     """On a GPU, transformers swaps in modules of its own. Any other gets the bare codes."""
-    skipped = [*draft.settings["modules_to_not_convert"], *private.kept_in_fp32(model)]
-    for name, storage in draft.storages.items():
+    skipped = [*packed.settings["modules_to_not_convert"], *private.kept_in_fp32(model)]
+    for name, storage in packed.storages.items():
         path = name.rpartition(".")[0]
         parent, _, child = path.rpartition(".")
         is_known = (
@@ -79,41 +79,41 @@ def _in_fp8_linears(model: Any, names: Names, draft: Draft) -> Faults:
             yield name, "the model reads directly, so that transformers would give it bare codes on a GPU"
 
 
-def _in_compressed_tensors(model: Any, names: Names, draft: Draft) -> Faults:
-    kind, weight = type(model).__name__, draft.recipe.forward.right
+def _in_compressed_tensors(model: Any, names: Names, packed: Packed) -> Faults:
+    kind, weight = type(model).__name__, packed.recipe.forward.right
     if model.config.is_encoder_decoder:
         yield kind, "has an encoder that transformers' generate() runs before it is dequantized"
     if any(type(each).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION for each in names.modules.values()):
         yield kind, "has experts that transformers expects apart in this layout"
-    has_stacks = any(each.packing.is_stack for each in draft.storages.values())
+    has_stacks = any(each.packing.is_stack for each in packed.storages.values())
     is_fp8_by_row = weight.format == "e4m3" and weight.tile[1] is None
     if (has_stacks and not is_fp8_by_row) or (private.converted_names(model) and weight.format != "e4m3"):
-        yield kind, f"has experts that transformers cannot open in a folder of {draft.recipe}"
+        yield kind, f"has experts that transformers cannot open in a folder of {packed.recipe}"
     if has_byte_scales(weight) and model.dtype != torch.bfloat16:
-        yield kind, f"is in {model.dtype}, while transformers dequantizes {draft.recipe} to bf16"
-    if schemes.is_packed(draft.recipe) and not _initializes_without_weights(model, draft):
+        yield kind, f"is in {model.dtype}, while transformers dequantizes {packed.recipe} to bf16"
+    if schemes.is_packed(packed.recipe) and not _initializes_without_weights(model, packed):
         yield kind, "has an initializer that transformers cannot run on packed weights"
-    for name in () if _CASTS_RENAMED_SCALES or has_byte_scales(weight) else draft.stored:
-        scale = draft.tensors[name.removesuffix("weight") + hub_layers.SCALE]
-        if name not in draft.storages and ".experts." not in name and scale.dtype != model.dtype:
+    for name in () if _CASTS_RENAMED_SCALES or has_byte_scales(weight) else packed.stored:
+        scale = packed.tensors[name.removesuffix("weight") + layers.SCALE]
+        if name not in packed.storages and ".experts." not in name and scale.dtype != model.dtype:
             yield name, "this release of transformers renames, and then cannot run with scales in fp32"
 
 
-def _in_servers(names: Names, draft: Draft) -> Faults:
+def _in_servers(names: Names, packed: Packed) -> Faults:
     for owner, _ in names.matrices:
         if owner.is_compressed and owner.role == TOWER:
             yield owner.parameter, f"is {TOWER}, whose scales SGLang does not read"
-    for name, storage in draft.stored.items():
+    for name, storage in packed.stored.items():
         parent, _, layer = name.removesuffix(".weight").rpartition(".")
-        is_fp8 = draft.recipe.forward.left and draft.recipe.forward.right.format == "e4m3"
+        is_fp8 = packed.recipe.forward.left and packed.recipe.forward.right.format == "e4m3"
         if ".experts." in name and not is_fp8:
-            yield name, f"is an expert, and vLLM or SGLang fails on those in {draft.recipe}"
+            yield name, f"is an expert, and vLLM or SGLang fails on those in {packed.recipe}"
         fused = next((each for each in _FUSED if layer in each), ())
         siblings = [f"{parent}.{each}.weight" for each in fused]
         for sibling in siblings:
-            if sibling in draft.tensors and sibling not in draft.stored:
+            if sibling in packed.tensors and sibling not in packed.stored:
                 yield name, f"vLLM fuses with {sibling}, and refuses as that is left alone"
-        height = draft.recipe.forward.right.tile[0] or 1
+        height = packed.recipe.forward.right.tile[0] or 1
         if name in siblings[:-1] and storage.packing.outputs % height:
             yield (
                 name,
@@ -136,12 +136,12 @@ def _weights_read_by(kind: type) -> set[str]:
     return found
 
 
-def _initializes_without_weights(model: Any, draft: Draft) -> bool:
+def _initializes_without_weights(model: Any, packed: Packed) -> bool:
     """A packed layer has no `weight` when transformers runs the model's initializer over it."""
     try:
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
             blank = plain_class(model)(copy.deepcopy(model.config))
-            for name in draft.storages:
+            for name in packed.storages:
                 path, _, attribute = name.rpartition(".")
                 del own_parameters(blank.get_submodule(path))[attribute]
             blank.initialize_weights()

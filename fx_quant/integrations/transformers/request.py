@@ -66,10 +66,8 @@ def request_of(model: Any, plain: type, input_ids: Tensor, config: Any, argument
     _check_cache(cache, config.max_length)
     _check_windows(model, cache, config.max_length)
 
-    past, mask = (
-        int(cache.get_seq_length()),
-        given.get("decoder_attention_mask" if is_seq2seq else "attention_mask"),
-    )
+    past = int(cache.get_seq_length())
+    mask = given.get("decoder_attention_mask" if is_seq2seq else "attention_mask")
     covered = private.dropped_mask_length(config) if mask is None else mask.shape[-1]
     # With a mask as long as the prompt, the prompt starts with the tokens that the cache holds.
     tokens = input_ids[:, past:] if covered == input_ids.shape[1] else input_ids
@@ -147,7 +145,7 @@ def _preparer_of(model: Any, plain: Any, max_length: int) -> str:
 
 
 def _check_cache(cache: Any, max_length: int) -> None:
-    own, cross = kv_cache.halves(cache)
+    own, cross = kv_cache.self_and_cross(cache)
     for half in (own, *([cross] if cross is not None else [])):
         _require(
             type(half) in (DynamicCache, StaticCache) and not half.offloading,

@@ -24,7 +24,7 @@ def sample(weight: Tensor) -> Tensor:
     return taken
 
 
-class Comparison:
+class SampleCheck:
     """Compares weights of one GPU with their samples, in one launch."""
 
     def __init__(self, weights: Sequence[Tensor], samples: Sequence[Tensor]) -> None:

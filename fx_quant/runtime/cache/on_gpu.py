@@ -20,7 +20,7 @@ class GpuChecks:
     def __init__(self) -> None:
         self._mismatches = 0  # How often a comparison has found a change.
         # For each GPU, the comparison and the entry that each of its rows belongs to.
-        self._comparisons: dict[torch.device, tuple[fingerprints.Comparison, list[Entry]]] = {}
+        self._comparisons: dict[torch.device, tuple[fingerprints.SampleCheck, list[Entry]]] = {}
         self._streams: dict[torch.device, tuple[int, torch.cuda.Stream, torch.cuda.Event]] = {}
 
     def follow(self, sources: Mapping[Entry, Sequence[Tensor]]) -> None:
@@ -35,7 +35,7 @@ class GpuChecks:
             owners, weights, samples = zip(*found, strict=True)
             comparison = earlier[device][0] if device in earlier else None
             if comparison is None or comparison.rows != fingerprints.rows_for(weights, samples):
-                comparison = fingerprints.Comparison(weights, samples)
+                comparison = fingerprints.SampleCheck(weights, samples)
             self._comparisons[device] = comparison, list(owners)
 
     def start(self) -> Verdict:

@@ -70,7 +70,7 @@ class Prepared:
             return self._tensors(), None
         if not is_current:
             self._refresh(args)
-        verdict = self._gpu and self._gpu.start()
+        verdict = self._gpu.start() if self._gpu else None
         if verdict and (self._calls_to_wait or not self._can_repeat):
             self._calls_to_wait = max(self._calls_to_wait - 1, 0)
             self._settle(args, verdict)
@@ -80,7 +80,7 @@ class Prepared:
     def after_call(self, args: Sequence[Any], verdict: Verdict | None) -> bool:
         """Whether the call's result stands. The caller does not hold the lock, since this may wait."""
         for position in self._also_read:
-            watch.forgive_read(args[position])
+            watch.mark_again(args[position])
         if verdict is None or verdict():
             return True
         self._calls_to_wait = _WARY_CALLS

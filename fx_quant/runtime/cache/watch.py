@@ -128,7 +128,7 @@ def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]
     )
 
 
-def forgive_read(weight: Tensor) -> None:
+def mark_again(weight: Tensor) -> None:
     """Restore the mark after a graph that is known only to read `weight`: some reads clear it too."""
     if memory_of(weight).is_markable and not is_marked(local_shard(weight)):
         try_to_mark(local_shard(weight))

@@ -1,0 +1,1 @@
+"""The quantized layouts of the Hugging Face hub."""

@@ -1,0 +1,1 @@
+"""Matchers: each recognizes one kind of computation, however the model spelled it, and changes nothing."""
