@@ -129,3 +129,6 @@ def test_a_hook_that_is_added_after_the_first_call_runs():
     with model.down.register_forward_hook(lambda module, inputs, output: -output):
         assert torch.equal(compiled(x), -plain)
     assert torch.equal(compiled(x), plain)
+    everywhere = torch.nn.modules.module.register_module_forward_hook
+    with everywhere(lambda module, inputs, output: -output if module is model.down else None):
+        assert torch.equal(compiled(x), -plain)

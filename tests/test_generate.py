@@ -7,11 +7,14 @@ import random
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from unittest import mock
 
 import peft
 import pytest
 import torch
 import transformers
+from accelerate import hooks
 from torch._dynamo.utils import counters
 from transformers import DynamicCache, StaticCache
 
@@ -26,7 +29,7 @@ from fx_quant.testing.launches import find_launches
 from tests.support import ALL, error, fake_quantized, reasons, tiny_lm
 from tests.test_models import DECODER, MODELS, TOKEN_IDS
 
-pytestmark = [pytest.mark.stock_model, pytest.mark.usefixtures("references_on_a_cpu")]
+pytestmark = pytest.mark.usefixtures("references_on_a_cpu")
 
 LLAMA_4 = {"attention_chunk_size": 5, "num_local_experts": 2, "intermediate_size_mlp": 64, "head_dim": 16}
 FAMILIES = {name: MODELS[name] for name in ("llama", "qwen3", "gpt2", "t5", "whisper")} | {
@@ -98,28 +101,34 @@ def own_loop(model, **arguments):
     return model.generate(**arguments, disable_compile=True)
 
 
-def assert_same(actual, expected):
-    """A GPU rounds otherwise in the two loops, so there a sequence may part where two logits nearly tie."""
-    if actual.sequences.is_cuda:
-        parted = (
-            actual.sequences[:, : expected.sequences.shape[1]]
-            != expected.sequences[:, : actual.sequences.shape[1]]
-        ).any(0)
-        steps = int((parted.cumsum(0) == 0).sum()) - (expected.sequences.shape[1] - len(expected.logits)) + 1
-        assert error(torch.stack(actual.logits[:steps]), torch.stack(expected.logits[:steps])) < 0.05
-        return
+def along(result):
+    """The option that makes a request choose the tokens of `result`."""
+
+    def force(ids, scores):
+        return torch.full_like(scores, -torch.inf).scatter(1, result.sequences[:, ids.shape[1], None], 0)
+
+    return {"logits_processor": [force]}
+
+
+def assert_same(actual, generate):
+    """`generate` gives what is expected. A GPU rounds differently in two loops, so there it is steered."""
+    is_steered = actual.sequences.is_cuda
+    expected = generate(**along(actual) if is_steered else {})
+    assert type(actual) is type(expected) and actual.keys() == expected.keys()
     assert torch.equal(actual.sequences, expected.sequences)
-    for name in ("logits", "scores"):
+    for name in ["logits"] if is_steered else ["logits", "scores"]:
         ours, theirs = (torch.stack(each[name]).nan_to_num(neginf=0) for each in (actual, expected))
-        assert error(ours, theirs) < 0.005
+        assert error(ours, theirs) < (0.05 if is_steered else 0.005)
 
 
 def assert_like_the_own_loop(model, caplog, **arguments):
     arguments = {"max_new_tokens": 8} | WITH_OUTPUTS | arguments
-    actual, expected = fast(model, caplog, **copy.deepcopy(arguments)), own_loop(model, **arguments)
-    assert type(actual) is type(expected) and actual.keys() == expected.keys()
-    assert_same(actual, expected)
-    return actual, expected
+    actual = fast(model, caplog, **copy.deepcopy(arguments))
+    assert_same(actual, partial(own_loop, model, **arguments))
+    if not arguments.keys() & {"do_sample", "stopping_criteria"}:
+        best, chosen = torch.stack(actual.scores).argmax(-1).T, actual.sequences[:, -len(actual.scores) :]
+        assert ((chosen == best) | (chosen == model.generation_config.pad_token_id)).all()
+    return actual
 
 
 @pytest.mark.slow
@@ -129,7 +138,7 @@ def test_each_family(family, device, caplog):
     counters.clear()
     fast(model, caplog, **prompt(model), max_new_tokens=2)
     assert not counters["graph_break"]  # A step with one could not be replayed on a GPU.
-    actual, _ = assert_like_the_own_loop(model, caplog, **prompt(model))
+    actual = assert_like_the_own_loop(model, caplog, **prompt(model))
     assert actual.sequences[:, -6:].unique().numel() > 2
 
 
@@ -148,9 +157,8 @@ def test_in_16_bits_on_our_attention(family, caplog):
     inputs = prompt(model, length=70) | WITH_OUTPUTS
     for _ in range(2):
         actual = fast(model, caplog, **inputs, max_new_tokens=6)
-    script = lambda batch, ids: [actual.sequences[batch, len(ids)].item()]  # noqa: E731
     with torch.compiler.set_stance("force_eager"), fake_quantized():
-        expected = own_loop(model, **inputs, max_new_tokens=6, prefix_allowed_tokens_fn=script)
+        expected = own_loop(model, **inputs, max_new_tokens=6, **along(actual))
     assert error(torch.stack(actual.logits), torch.stack(expected.logits)) < 0.12
 
 
@@ -197,7 +205,7 @@ OPTIONS = {
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.slow
 def test_options(llama, caplog, options):
-    actual, _ = assert_like_the_own_loop(llama, caplog, **prompt(llama), **OPTIONS[options])
+    actual = assert_like_the_own_loop(llama, caplog, **prompt(llama), **OPTIONS[options])
     assert options != "end tokens" or (len(actual.logits) < 30 and (actual.sequences[:, -1] == 0).any())
 
 
@@ -227,10 +235,10 @@ def test_callbacks_and_the_generator_see_no_extra_step(llama, caplog):
 
 def test_a_criterion_that_edits_tokens_and_answers_in_integers(llama, caplog):
     def criterion(ids, scores):
-        ids[:, -1] = ids[:, -1] % 7 + 2
+        ids[:, -1] = (ids[:, -1] - 2) % 7 + 2
         return torch.full((len(ids),), int(ids.shape[1] == 13), device=ids.device)
 
-    actual, _ = assert_like_the_own_loop(llama, caplog, **prompt(llama), stopping_criteria=[criterion])
+    actual = assert_like_the_own_loop(llama, caplog, **prompt(llama), stopping_criteria=[criterion])
     assert actual.sequences.shape[1] == 13
 
 
@@ -250,7 +258,7 @@ def test_attention_that_is_not_causal_takes_the_own_loop(caplog, family, setting
     with caplog.at_level(logging.INFO, "fx_quant"):
         actual = model.generate(**inputs)
     assert "causal" in caplog.text and fx_quant.report(model).coverage == 1
-    assert_same(actual, own_loop(model, **inputs))
+    assert_same(actual, partial(own_loop, model, **inputs))
 
 
 @pytest.mark.slow
@@ -263,7 +271,7 @@ def test_text_alone_takes_the_fast_path_of_a_multimodal_model(caplog):
     with caplog.at_level(logging.INFO, "fx_quant"):
         actual = model.generate(**inputs)
     assert "own loop" not in caplog.text and any(layer.rewritten for layer in fx_quant.report(model).layers)
-    assert_same(actual, own_loop(model, **inputs))
+    assert_same(actual, partial(own_loop, model, **inputs))
 
 
 @pytest.mark.parametrize("kind", ["dynamic", "with no config", "static"])
@@ -273,17 +281,28 @@ def test_a_conversation_in_the_callers_cache(llama, caplog, family, kind):
     caches = {"dynamic": lambda: DynamicCache(config=model.config), "with no config": DynamicCache}
     cache, inputs = caches.get(kind, lambda: StaticCache(model.config, 64))(), prompt(model)
     for _ in range(2):
-        whole = fast(model, caplog, **inputs, **WITH_OUTPUTS, max_new_tokens=4)
         actual = fast(model, caplog, **inputs, **WITH_OUTPUTS, max_new_tokens=4, past_key_values=cache)
-        assert_same(actual, whole)
+        assert_same(actual, partial(fast, model, caplog, **inputs, **WITH_OUTPUTS, max_new_tokens=4))
         assert actual[private.CACHE] is cache and cache.get_seq_length() == actual.sequences.shape[1] - 1
         tokens = torch.cat([actual.sequences, prompt(model, length=3, is_padded=False)["input_ids"]], 1)
         mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 7), value=1)
         inputs = {"input_ids": tokens, "attention_mask": mask}
     # transformers' loop can go on from what the fast path left.
+    inputs |= WITH_OUTPUTS | {"max_new_tokens": 2}
+    actual = fast(model, caplog, **inputs)
     with torch.compiler.set_stance("force_eager"), fake_quantized():
-        expected = own_loop(model, **inputs, **WITH_OUTPUTS, max_new_tokens=2, past_key_values=cache)
-    assert_same(fast(model, caplog, **inputs, **WITH_OUTPUTS, max_new_tokens=2), expected)
+        assert_same(actual, partial(own_loop, model, **inputs, past_key_values=cache))
+
+
+def test_a_callback_finds_the_callers_cache_up_to_date(llama):
+    cache, seen = DynamicCache(), []
+
+    def criterion(ids, scores):
+        seen.append(cache.get_seq_length())
+        return torch.full((len(ids),), seen[-1] >= 11, device=ids.device)
+
+    llama.generate(**prompt(llama), max_new_tokens=8, past_key_values=cache, stopping_criteria=[criterion])
+    assert seen == [9, 10, 11]
 
 
 def test_the_callers_cache_is_whole_when_the_stream_ends(llama, caplog):
@@ -295,7 +314,7 @@ def test_the_callers_cache_is_whole_when_the_stream_ends(llama, caplog):
     assert streamer.seen[-1] == cache.get_seq_length() == tokens.shape[1] - 1
 
 
-@pytest.mark.parametrize("culprit", ["logits_processor", "stopping_criteria", "streamer"])
+@pytest.mark.parametrize("culprit", ["prefix_allowed_tokens_fn", "stopping_criteria", "streamer"])
 def test_an_interrupt_leaves_the_callers_cache_as_the_own_loop_does(llama, caplog, culprit):
     inputs, caches = prompt(llama, 1) | {"max_new_tokens": 8, "min_new_tokens": 8}, []
     for run in (lambda **given: fast(llama, caplog, **given), lambda **given: own_loop(llama, **given)):
@@ -305,16 +324,13 @@ def test_an_interrupt_leaves_the_callers_cache_as_the_own_loop_does(llama, caplo
             calls.append(1)
             if len(calls) == 4:
                 raise KeyboardInterrupt
-            return scores if culprit == "logits_processor" else torch.zeros(1, device=ids.device).bool()
+            return torch.zeros(1, device=llama.device).bool() if culprit == "stopping_criteria" else range(96)
 
         streamer.put = interrupt
         caches.append(DynamicCache())
+        given = {"streamer": streamer, "stopping_criteria": [interrupt]}.get(culprit, interrupt)
         with pytest.raises(KeyboardInterrupt):
-            run(
-                **inputs,
-                past_key_values=caches[-1],
-                **{culprit: streamer if culprit == "streamer" else [interrupt]},
-            )
+            run(**inputs, past_key_values=caches[-1], **{culprit: given})
     ours, theirs = (cache.layers[0].keys for cache in caches)
     assert ours.shape == theirs.shape and error(ours[:, :, :10], theirs[:, :, :10]) < 0.005
 
@@ -328,7 +344,7 @@ def test_a_window_means_what_it_does_to_the_stock_model(family):
     with fake_quantized():
         expected = model.generate(**inputs)
     fx_quant.compile(model, ALL)
-    assert_same(model.generate(**inputs), expected)
+    assert_same(model.generate(**inputs), lambda: expected)
     assert fx_quant.report(model).coverage == 1
 
 
@@ -336,7 +352,7 @@ def test_the_cache_grows_and_is_reused(llama, caplog, monkeypatch):
     monkeypatch.setattr(decoder, "_HEADROOM", 3)
     monkeypatch.setattr(decoder, "_SHORTEST_CACHE", 8)
     inputs = prompt(llama)
-    first, _ = assert_like_the_own_loop(llama, caplog, **inputs, max_new_tokens=20)
+    first = assert_like_the_own_loop(llama, caplog, **inputs, max_new_tokens=20)
     kept = [each.clone() for each in (*first.logits, first[private.CACHE].layers[0].keys)]
     fast(llama, caplog, **prompt(llama, 2, 30), max_new_tokens=3)
     assert all(map(torch.equal, kept, (*first.logits, first[private.CACHE].layers[0].keys)))
@@ -377,7 +393,7 @@ def test_an_update_between_requests_is_followed(llama, caplog):
         *[lambda: torch._foreach_copy_([layer.weight.data], [-layer.weight.data])] * 2,
     ):
         update()
-        after, _ = assert_like_the_own_loop(llama, caplog, **inputs)
+        after = assert_like_the_own_loop(llama, caplog, **inputs)
     assert torch.equal(after.sequences, before)
 
 
@@ -453,6 +469,20 @@ def test_a_hook_sees_the_callers_tokens_and_no_others(device, earlier):
     assert seen == tokens[:, :-1].sum() and fx_quant.report(model).coverage == 1
 
 
+def test_a_hook_of_accelerate_sees_no_other_tokens():
+    model, seen = compiled(num_hidden_layers=1), []
+
+    class Watching(hooks.ModelHook):
+        def pre_forward(self, module, ids):
+            seen.append(ids.shape[1])
+            return (ids,), {}
+
+    hooks.add_hook_to_module(model.model.embed_tokens, Watching())
+    with torch.compiler.set_stance("force_eager"):
+        model.generate(**prompt(model), max_new_tokens=3, min_new_tokens=3)
+    assert seen == [9, 1, 1]
+
+
 @pytest.mark.slow
 def test_a_step_with_a_graph_break(device):
     model = compiled(
@@ -462,7 +492,7 @@ def test_a_step_with_a_graph_break(device):
         max_position_embeddings=12,
     )
     inputs = prompt(model) | WITH_OUTPUTS | {"max_new_tokens": 7}
-    assert_same(model.generate(**inputs), own_loop(model, **inputs))
+    assert_same(model.generate(**inputs), partial(own_loop, model, **inputs))
     assert fx_quant.report(model).coverage == 1
 
 
@@ -497,12 +527,14 @@ def test_repeated_blocks_are_compiled_once(monkeypatch):
             Backend, "compile_graph", lambda self, gm, inputs, patches: found.append(gm) or gm.forward
         )
         model = compiled(num_hidden_layers=layers)
-        model.generate(**prompt(model), max_new_tokens=2)
-        return len(found), sum(len(calls_to(gm, fx_quant.ops.scaled_mm)) for gm in found)
+        counters.clear()
+        with mock.patch.object(runner, "rewrite", wraps=runner.rewrite) as rewrite:
+            model.generate(**prompt(model), max_new_tokens=4)
+        products = sum(len(calls_to(gm, fx_quant.ops.scaled_mm)) for gm in found)
+        return counters["stats"]["unique_graphs"], rewrite.call_count, len(found), products
 
-    assert (
-        pieces(3) == pieces(6) == (2 * 4, 2 * 5)
-    )  # For prefill and decoding: one block's products, and the head.
+    # Prefill and decoding each take a trace, a rewrite, and four pieces with the head and one block.
+    assert pieces(3) == pieces(6) == (2, 2, 2 * 4, 2 * 5)
 
 
 @pytest.mark.slow
@@ -512,7 +544,7 @@ def test_through_inductor(monkeypatch, caplog):
     inputs = prompt(model) | WITH_OUTPUTS | {"max_new_tokens": 8}
     actual = fast(model, caplog, **inputs)
     with torch.compiler.set_stance("force_eager"), fake_quantized():
-        assert_same(actual, own_loop(model, **inputs))
+        assert_same(actual, partial(own_loop, model, **inputs))
     counters.clear()
     fast(model, caplog, **prompt(model, 5, 300), max_new_tokens=2)
     assert not counters["stats"]

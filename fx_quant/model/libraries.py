@@ -1,7 +1,8 @@
 """What a model's library needs beyond plain torch. `fx_quant.integrations` fills this in for each."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -146,6 +147,14 @@ def library_of(model: nn.Module | type) -> Library:
 def _library_of(kind: type) -> Library:
     packages = {each.__module__.partition(".")[0] for each in kind.__mro__}
     return next((each for each in LIBRARIES if packages.intersection(each.packages)), Library())
+
+
+def callers(method: str, kind: type = nn.Module) -> Iterator[Any]:
+    """The objects whose method of that name is on the stack. It serves where a library has no hook."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == method and isinstance(caller := frame.f_locals.get("self"), kind):
+            yield caller
 
 
 def hides_work(model: nn.Module) -> bool:

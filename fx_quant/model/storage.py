@@ -5,9 +5,8 @@ shows the stored tensors, which the passes hand straight to the GEMM.
 """
 
 import functools
-import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -20,6 +19,7 @@ from fx_quant.config.calibration import STATISTICS, TENSOR_NAMES, Calibration, e
 from fx_quant.model import extensions, libraries
 from fx_quant.model.read_only import REFUSAL, ReadOnly
 from fx_quant.numerics import quantization, stacks
+from fx_quant.numerics.references import FLOAT_DTYPES
 from fx_quant.numerics.spec import Spec, fit
 from fx_quant.ops.arguments import stored_as
 from fx_quant.recipes import Recipe
@@ -252,29 +252,33 @@ def compressed_members(plain: type[nn.Module], attributes: frozenset[str]) -> di
     def set_state(module: nn.Module, state: Any) -> None:
         plain.__setstate__(module, state)
         _remember_holder(module)
-        if any(library.trains_copies(caller) for library, caller in _running("update")):
+        if any(libraries.library_of(each).trains_copies(each) for each in libraries.callers("update")):
             for attribute, storage in storages_of(module).items():
                 set_weight(module, attribute, nn.Parameter(storage.dequantized().contiguous()))
 
+    def load(module: nn.Module, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        # Even if the load is not strict, which would leave the old weight among new ones.
+        for key in (prefix + attribute for attribute in attributes):
+            if key in state_dict and state_dict[key].dtype in FLOAT_DTYPES:
+                rest[-1].append(f"{key} is compressed in the model, and not in the state dict. {REFUSAL}")
+        plain._load_from_state_dict(module, state_dict, prefix, *rest)
+
     getters = {attribute: getter(attribute + SUFFIX) for attribute in attributes}
-    return {"__setattr__": guarded_setattr, "__setstate__": set_state} | getters
+    return {
+        "__setattr__": guarded_setattr,
+        "__setstate__": set_state,
+        "_load_from_state_dict": load,
+    } | getters
 
 
 def _check_no_library_is_saving() -> None:
     """A model that was given a compressed part later still has its library's own `save_pretrained`."""
-    if any(library.saves_without_scales(module) for library, module in _running("save_pretrained")):
+    savers = libraries.callers("save_pretrained")
+    if any(libraries.library_of(each).saves_without_scales(each) for each in savers):
         raise RuntimeError(
             "save_pretrained would lose the weights that were compressed before they became part of this "
             "model. Use fx_quant.save(model, dir)."
         )
-
-
-def _running(method: str) -> Iterator[tuple[libraries.Library, nn.Module]]:
-    """The modules whose method of that name is on the stack. Their libraries have no hooks there."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name == method and isinstance(module := frame.f_locals.get("self"), nn.Module):
-            yield libraries.library_of(module), module
 
 
 def _remember_holder(module: nn.Module) -> None:

@@ -9,16 +9,16 @@ from fx_quant import compress, from_pretrained
 from tests.checkpoints.support import TOKENS, assert_identical, logits
 from tests.support import compressed, letters, tiny_lm
 
-pytestmark = pytest.mark.stock_model
+pytestmark = pytest.mark.version_dependent
 
 
-def trainer_for(model, folder):
+def trainer_for(model, folder, **options):
     arguments = transformers.TrainingArguments(
-        folder, max_steps=1, learning_rate=0.1, use_cpu=True, report_to=[], disable_tqdm=True
+        folder, max_steps=1, learning_rate=0.1, use_cpu=True, report_to=[], disable_tqdm=True, **options
     )
     rows = [{"input_ids": row, "labels": row} for row in TOKENS]
     return transformers.Trainer(
-        model, arguments, transformers.default_data_collator, rows, processing_class=letters()
+        model, arguments, transformers.default_data_collator, rows, rows, processing_class=letters()
     )
 
 
@@ -50,6 +50,22 @@ def test_a_trainer_trains_a_head_on_a_frozen_backbone_and_saves_it(tmp_path):
     for folder in (tmp_path, tmp_path / "checkpoint-1"):
         assert_identical(from_pretrained(transformers.AutoModelForCausalLM, folder), model)
     assert not torch.equal(model.lm_head.weight, before)
+
+
+def test_a_trainer_that_would_miss_its_best_model_is_refused(tmp_path):
+    model = compress(tiny_lm("gpt2", tie_word_embeddings=False))
+    model.transformer.requires_grad_(False)
+    trainer = trainer_for(
+        model, tmp_path, load_best_model_at_end=True, eval_strategy="steps", save_steps=1, eval_steps=1
+    )
+    with pytest.raises(ValueError, match="load_best_model_at_end would miss it"):
+        trainer.train()
+    assert_identical(from_pretrained(transformers.AutoModelForCausalLM, tmp_path / "checkpoint-1"), model)
+
+
+def test_an_uncompressed_state_dict_is_refused_even_if_not_strict():
+    with pytest.raises(RuntimeError, match=r"q_proj\.weight is compressed in the model"):
+        compress(tiny_lm()).load_state_dict(tiny_lm().state_dict(), strict=False)
 
 
 @pytest.mark.parametrize("saved", ["down_proj", "mlp"])

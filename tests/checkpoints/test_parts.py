@@ -12,7 +12,7 @@ from fx_quant import compress, from_pretrained
 from tests.checkpoints.support import MAY_BE_NATIVE, assert_identical, listing, logits
 from tests.support import tiny_lm
 
-pytestmark = [pytest.mark.stock_model, MAY_BE_NATIVE]
+pytestmark = [pytest.mark.version_dependent, MAY_BE_NATIVE]
 
 
 @pytest.mark.parametrize("part", ["model", "model.layers.1", "model.layers.0.mlp.down_proj"])

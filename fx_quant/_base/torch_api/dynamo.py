@@ -83,8 +83,8 @@ def trace_again() -> NoReturn:
 
 def guard_on_hooks() -> None:
     """From a backend: have Dynamo trace again when a module gains a hook, which it would otherwise ignore."""
-    tables: tuple[str, ...] = ("._forward_hooks", "._forward_pre_hooks")
-    tables += ("._backward_hooks", "._backward_pre_hooks") if torch.is_grad_enabled() else ()
+    tables: tuple[str, ...] = ("_forward_hooks", "_forward_pre_hooks")
+    tables += ("_backward_hooks", "_backward_pre_hooks") if torch.is_grad_enabled() else ()
     for tracer in frames_being_traced():
         for guard in list(tracer.output.guards):
             if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT and guard.name.endswith(tables):

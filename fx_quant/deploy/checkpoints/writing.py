@@ -17,7 +17,7 @@ from fx_quant.deploy.checkpoints.contents import Contents, contents_of, first_fa
 from fx_quant.deploy.checkpoints.files import CONFIG, Metadata, Tensors
 from fx_quant.deploy.checkpoints.hub import schemes
 from fx_quant.deploy.checkpoints.hub.layout import DoesNotFit, OtherRecipe, Packed, pack
-from fx_quant.model.libraries import library_of
+from fx_quant.model.libraries import callers, library_of
 from fx_quant.model.naming import unwrap
 
 LAYOUTS = ("native", *schemes.LAYOUTS)
@@ -47,6 +47,12 @@ def save_exactly(model: nn.Module, folder: Path, shard_size: int | str) -> None:
     except DoesNotFit as misfit:
         reason = misfit.reason
     write(model, contents, packed, folder, shard_size)
+    trainers = (getattr(each, "args", None) for each in callers("_save_checkpoint", object))
+    if not packed and any(getattr(each, "load_best_model_at_end", False) for each in trainers):
+        raise ValueError(
+            f"{folder} is in the native layout, so load_best_model_at_end would miss it. Leave that out, and "
+            "call fx_quant.load(model, trainer.state.best_model_checkpoint) after training."
+        )
     if reason:
         Announcer(strict=False)(f"{folder} is in the native layout, which only fx_quant reads. {reason}")
 

@@ -2,11 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from fx_quant.deploy import pretrained
+from fx_quant.deploy.checkpoints import safety
+from fx_quant.deploy.checkpoints.files import CONFIG
 from fx_quant.integrations.transformers import IS_QUANTIZED
 from fx_quant.model import extensions
 from fx_quant.model.libraries import Library, library_of
@@ -34,7 +37,7 @@ def model_members(plain: Any) -> dict[str, Any]:
     """What the class of a compressed model gains."""
 
     @functools.wraps(plain.save)
-    def save(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def save(model: nn.Module, path: Any, *args: Any, **kwargs: Any) -> Any:
         names = Names(model)
         savers = tuple(f"{n}." for n, each in names.modules.items() if library_of(each).is_whole_model(each))
         if lost := next((name for name in names.storages if not name.startswith(savers)), None):
@@ -42,7 +45,11 @@ def model_members(plain: Any) -> dict[str, Any]:
                 f"{lost} is compressed, and sentence-transformers could not open its file again. Use "
                 "fx_quant.save(model, dir), or leave that layer alone with a rule."
             )
-        return plain.save(model, *args, **kwargs)
+        # The library writes its own files before it gets to the weights.
+        for config in (Path(path, CONFIG), *Path(path).glob("*/sentence_*_config.json")):
+            if config.parent.is_dir():
+                safety.earlier_saves(config.parent, writes_config=True)
+        return plain.save(model, path, *args, **kwargs)
 
     return {"save": save, "is_quantized": IS_QUANTIZED}
 

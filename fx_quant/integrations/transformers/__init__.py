@@ -12,7 +12,7 @@ from fx_quant.deploy import pretrained
 from fx_quant.integrations.transformers import hub_kernels
 from fx_quant.model import extensions
 from fx_quant.model.libraries import Library, Table
-from fx_quant.model.naming import TOWER
+from fx_quant.model.naming import HEAD, TOWER
 
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
 _LOOP = (
@@ -70,9 +70,9 @@ class Transformers(Library):
     def roles(self, module: nn.Module) -> dict[str, str]:
         if not _is_pretrained(module):
             return {}
-        from fx_quant.integrations.transformers import towers
+        from fx_quant.integrations.transformers import parts
 
-        return dict.fromkeys(towers.towers_of(module), TOWER)
+        return dict.fromkeys(parts.heads_of(module), HEAD) | dict.fromkeys(parts.towers_of(module), TOWER)
 
     def is_whole_model(self, module: nn.Module) -> bool:
         return _is_pretrained(module)
@@ -133,9 +133,10 @@ class Transformers(Library):
     def restored(self, model: Any, read: Callable[[str], Table | None]) -> dict[str, Any]:
         # A model that was built from its config alone lacks these settings, such as its stop tokens.
         current = getattr(model, "generation_config", None)
-        if current is None or (table := read(_GENERATION_CONFIG)) is None:
-            return {}
-        return {"generation_config": current.from_dict(table)}
+        if current is not None and (table := read(_GENERATION_CONFIG)) is not None:
+            return {"generation_config": current.from_dict(table)}
+        table = current and read(_CONFIG)  # Older folders have them among the model's own.
+        return {"generation_config": current.from_model_config(table)} if table else {}
 
     def initializer(self, module: nn.Module) -> Callable[[nn.Module], object] | None:
         return getattr(module, "_init_weights", None)

@@ -45,6 +45,11 @@ def members(plain: Any) -> dict[str, Any]:
         try:
             if synced_gpus:
                 raise NotCovered("its GPUs must stay in step")
+            sources = {
+                type(each).__module__.split(".")[0] for each in (*logits_processor, *stopping_criteria)
+            }
+            if private.is_the_callers(arguments.get(private.CACHE)) and sources - {"transformers"}:
+                raise NotCovered("the caller's own processors or criteria may use the caller's cache")
             request = request_of(model, plain, input_ids, generation_config, arguments)
             decoder = _take_decoder(model, request)
         except NotCovered as reason:

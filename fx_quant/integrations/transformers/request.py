@@ -9,6 +9,7 @@ from transformers import DynamicCache, GenerationMixin, StaticCache
 
 from fx_quant._base.torch_api.modules import has_forward_hooks
 from fx_quant.integrations.transformers import kv_cache, private
+from fx_quant.model.libraries import offloaders_of
 from fx_quant.runtime.in_place import compiler_of
 
 _KNOWN_ARGUMENTS = {
@@ -117,7 +118,8 @@ def _check_model(model: Any, plain: type) -> None:
         )
     _require("forward" not in vars(model), "a tool has wrapped the model's forward")
     # A CUDA graph would skip them, and they would see work that the caller did not ask for.
-    _require(not any(map(has_forward_hooks, model.modules())), "the model has forward hooks")
+    is_hooked = any(map(has_forward_hooks, model.modules())) or offloaders_of(*model.modules())
+    _require(not is_hooked, "the model has forward hooks")
     devices = {each.device for each in (*model.parameters(), *model.buffers())}
     _require(
         len(devices) == 1 and model.device.type in ("cpu", "cuda"), "the model is offloaded or spans devices"
@@ -127,11 +129,8 @@ def _check_model(model: Any, plain: type) -> None:
 def _preparer_of(model: Any, plain: Any, max_length: int) -> str:
     """The class that prepares each step's inputs, if what it adds to the usual way is known."""
     name = plain.prepare_inputs_for_generation.__qualname__.partition(".")[0]
-    is_known = name in (
-        "GenerationMixin",
-        _WHISPER,
-        "Gemma3ForConditionalGeneration",
-    )  # Its own is for images.
+    # Gemma 3's method differs from the usual one only for images.
+    is_known = name in ("GenerationMixin", _WHISPER, "Gemma3ForConditionalGeneration")
     if name in ("Phi3ForCausalLM", "PhimoeForCausalLM"):  # They drop their cache at this length.
         is_known = max_length <= getattr(model.config, "original_max_position_embeddings", max_length)
     own = vars(model).get("prepare_inputs_for_generation")

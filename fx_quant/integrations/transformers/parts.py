@@ -1,4 +1,4 @@
-"""The vision and audio towers of a multimodal language model, and the projectors that follow them."""
+"""The parts of a model that `select="auto"` leaves alone: its heads, towers and projectors."""
 
 import re
 from collections.abc import Iterator
@@ -11,8 +11,15 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 _MODALITY = re.compile(r"vision|visual|image|img|video|audio|speech|projector|connector|qformer")
 
 
+def heads_of(model: Any) -> list[str]:
+    """The names of the linears that a task adds to the base model, apart from those in lists of blocks."""
+    base = set(model.base_model.modules())
+    added = (name for name, part in _parts_of(model) if isinstance(part, nn.Linear) and part not in base)
+    return [name.removesuffix(".base_layer") for name in added]
+
+
 def towers_of(model: Any) -> list[str]:
-    """Their names. A model that only embeds or classifies, such as CLIP, has none."""
+    """The names of its vision and audio parts. A model that only embeds, such as CLIP, has none."""
     is_language_model = (
         model.can_generate()
         or hasattr(model, "language_model")
