@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule
 from fx_quant import ops
 from fx_quant._base.torch_api.tensors import FakeTensorMode
 from fx_quant.config import Config
-from fx_quant.config.calibration import STATISTICS, Calibration, content_of
+from fx_quant.config.calibration import FIELDS, Calibration, content_of
 from fx_quant.graph import value
 from fx_quant.graph.behaviour import declare_read_only
 from fx_quant.model.naming import Names, Owner
@@ -130,9 +130,7 @@ def _rewritten_layer(
         layer.meta["example_value"] = value(inputs[0]).new_empty(rows, args[1].shape[-2], dtype=dtype)
     declare_read_only(layer)
     graph.output(layer)
-    fields: Any = {
-        each.field: {"weight": calibration[each.name]} for each in STATISTICS if each.name in calibration
-    }
+    fields: Any = {FIELDS[name]: {"weight": calibration[name]} for name in FIELDS.keys() & calibration}
     settings = Settings(Config(recipe=recipe, select="all", **fields), [quantize_linears, quantize_experts])
     rewritten = rewrite(GraphModule(holder, graph), _tensors(args), [1], Names(holder), settings)
     if not rewritten.layers[0].rewritten:

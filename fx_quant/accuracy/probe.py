@@ -4,8 +4,8 @@ The backend's own passes find and select the linears, so these are the ones that
 is traced once and not compiled, and each run may compute them in another way.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,10 +30,7 @@ from fx_quant.recipes import ATTENTION_IN_8_BITS, Recipe
 from fx_quant.runtime.backend import Backend
 
 Compute = Callable[[AnyCall], Tensor]
-
-
-def _exact(call: AnyCall) -> Tensor:
-    return call.exact()
+_exact: Compute = operator.methodcaller("exact")
 
 
 class Probe:
@@ -47,7 +44,7 @@ class Probe:
             )
         self._ties = {owner.parameter: names.owners(weight) for owner, weight in names.matrices}
         self._backend = _Probing(config, model)
-        self._call, self.report = _compiled(model, self._backend, samples), self._backend.report
+        self._call, self.report = runner(model, self._backend, samples), self._backend.report
         self.layers, self.followers = self._backend.layers, self._backend.followers
 
     def ties(self, owner: Owner) -> list[str]:
@@ -58,8 +55,7 @@ class Probe:
         """The model's output, in eval mode, with `compute` in the place of each chosen linear."""
         self._backend.compute = compute
         try:
-            with _evaluating(self.model), torch.inference_mode(False), torch.set_grad_enabled(grad):
-                return self._call(sample.copy())
+            return self._call(sample, grad=grad)
         finally:
             self._backend.compute = _exact
 
@@ -78,33 +74,35 @@ class Probe:
             )
 
 
-class Preview:
-    """A compressed model, run as a backend with no config would, but through the ops' references."""
+def runner(model: nn.Module, backend: Backend, samples: Sequence[Sample]) -> Callable[..., Any]:
+    """A function that gives the model's output for a sample, in eval mode and through `backend`."""
 
-    def __init__(self, model: nn.Module, samples: Sequence[Sample]) -> None:
-        self._model = model = unwrap(model)
-        self._backend = _Uncompiled(None, None, model, is_trial=True)
-        self._call, self.report = _compiled(model, self._backend, samples), self._backend.report
-
-    def run(self, sample: Sample) -> Any:
-        with _evaluating(self._model), torch.inference_mode(False), torch.no_grad():
-            return self._call(sample.copy())
-
-
-def _compiled(model: nn.Module, backend: Backend, samples: Sequence[Sample]) -> Callable[[Sample], Any]:
     def call(sample: Sample) -> Any:
         return model(*sample.args, **sample.kwargs)
 
+    def run(sample: Sample, *, grad: bool = False) -> Any:
+        modes = {module: module.training for module in model.modules()}
+        model.eval()
+        try:
+            with torch.inference_mode(False), torch.set_grad_enabled(grad):
+                return compiled(sample.copy())
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
     dynamo.isolate(call)
-    return torch.compile(call, backend=backend, dynamic=len({sample.shapes for sample in samples}) > 1)
+    compiled = torch.compile(call, backend=backend, dynamic=len({sample.shapes for sample in samples}) > 1)
+    return run
 
 
-class _Uncompiled(Backend):
+class Uncompiled(Backend):
+    """Runs the rewritten graphs through the ops' references."""
+
     def compile_graph(self, gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
         return gm.forward
 
 
-class _Probing(_Uncompiled):
+class _Probing(Uncompiled):
     """Dynamo never frees a backend, so this one must hold no tensor between runs."""
 
     def __init__(self, config: Config, model: nn.Module) -> None:
@@ -148,14 +146,3 @@ class _Probing(_Uncompiled):
                 node.target, node.args = probed, (name, per_token, *node.args)
                 declare_read_only(node)
                 ctx.record(layer.owner, layer.source, recipe, None)
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from fx_quant._base import checks
 from fx_quant.accuracy.calls import AnyCall
-from fx_quant.accuracy.probe import Preview, Probe
+from fx_quant.accuracy.probe import Probe, Uncompiled, runner
 from fx_quant.accuracy.samples import Sample
 from fx_quant.config import Config, Rule
-from fx_quant.config.calibration import STATISTICS
 from fx_quant.model.choice import calibration_for
-from fx_quant.model.naming import Names
+from fx_quant.model.naming import Names, unwrap
 
 
 class Configured:
@@ -49,8 +48,8 @@ class Compressed:
         for name, weight in self._weights.items():
             if weight.shape != (shape := self._storages[name].packing.shape):
                 raise ValueError(f"{name} is {shape} in compressed, and {tuple(weight.shape)} in the model.")
-        preview = Preview(compressed, samples)
-        self.run, self.report = preview.run, preview.report
+        backend = Uncompiled(None, None, compressed, is_trial=True)
+        self.run, self.report = runner(unwrap(compressed), backend, samples), backend.report
 
     def layer(self, call: Any) -> Tensor | None:
         """None if the model multiplies by something else than a view of the weight."""
@@ -63,6 +62,4 @@ class Compressed:
         if call.recipe.forward.left is None:
             return call.exact()
         # An 8-bit weight keeps its codes when it is rounded again.
-        held = storage.calibration
-        vectors = {each.name: held[each.name] for each in STATISTICS if each.name in held}
-        return call.quantized(call.recipe, vectors)
+        return call.quantized(call.recipe, storage.calibration)

@@ -18,7 +18,7 @@ from fx_quant.accuracy.moments import Moments
 from fx_quant.accuracy.probe import Probe
 from fx_quant.accuracy.samples import Sample, as_samples, has_logits, main_output
 from fx_quant.config import Config, Rule, or_default
-from fx_quant.config.calibration import STATISTICS, Calibration
+from fx_quant.config.calibration import FIELDS, Calibration
 from fx_quant.numerics.spec import is_integer
 from fx_quant.recipes import Recipe
 
@@ -69,8 +69,8 @@ def tune(
         Rule(glob.escape(probe.layers[name][0].rule_names[-1]), recipe) for name, recipe in moves.items()
     ]
     vectors: Any = {
-        each.field: {name: found[each.name] for name, found in final.items() if each.name in found}
-        for each in STATISTICS
+        field: {name: found[key] for name, found in final.items() if key in found}
+        for key, field in FIELDS.items()
     }
     return replace(config, rules=[*rules, *config.rules], **vectors)
 

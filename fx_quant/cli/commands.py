@@ -87,7 +87,7 @@ def tune(args: Namespace) -> Result:
     config = options.config(args)
     _check_config_can_go_to(args.out)
     device = options.device(args.device)
-    model = pretrained.model(args.model, device, _exact_dtype(device))
+    model = pretrained.Checkpoint(args.model).original(device, _exact_dtype(device))
     samples = _samples(args, model, text.for_tuning)[1]
     tuned = fx_quant.tune(model, samples, config, args.max_kl, args.min_sqnr, progress=not args.quiet)
     tuned.save(args.out)
@@ -144,7 +144,8 @@ def bench(args: Namespace) -> Result:
     config, device = options.config(args), options.device(args.device)
     if device.type != "cuda":
         raise ValueError("bench needs an NVIDIA GPU. On a CPU, report previews the accuracy.")
-    model, backend = pretrained.model(args.model, device, torch.bfloat16), fx_quant.backend(config)
+    model = pretrained.Checkpoint(args.model).original(device, torch.bfloat16)
+    backend = fx_quant.backend(config)
     shape = args.sequences or args.usual_sequences, pretrained.length_for(model, args.length)
     tokens = torch.randint(model.get_input_embeddings().num_embeddings, shape)
     inputs, calls = pretrained.arguments(model, tokens, logits_to_keep=1), {}

@@ -62,10 +62,6 @@ class Checkpoint:
         return model
 
 
-def model(name: str, device: torch.device, dtype: torch.dtype | str) -> Any:
-    return Checkpoint(name).original(device, dtype)
-
-
 def tokenizer(name: str) -> Any:
     """None if the model has none."""
     try:

@@ -13,7 +13,7 @@ from torch import Tensor
 from fx_quant._base import checks
 from fx_quant._base.gpus import GPUS
 from fx_quant.config import files as config_files
-from fx_quant.config.calibration import STATISTICS, LayerVectors
+from fx_quant.config.calibration import FIELDS, LayerVectors
 from fx_quant.recipes import Recipe
 from fx_quant.recipes.tables import resolve_recipe
 
@@ -91,7 +91,7 @@ class Config:
             "attention": checks.choice("Config.attention", self.attention, ["exact", "8bit"]),
             "target": None if self.target is None else checks.choice("Config.target", self.target, GPUS),
         }
-        for field in (statistic.field for statistic in STATISTICS):
+        for field in FIELDS.values():
             if (vectors := getattr(self, field)) is not None:
                 normalized[field] = LayerVectors(vectors, field) or None
         for field, value in normalized.items():

@@ -1,53 +1,26 @@
-"""Calibration: named tensors for each layer, measured on samples. A config holds them, and so does a
-compressed weight."""
+"""Calibration: vectors that are measured on samples, and held by a config or a compressed weight."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from fx_quant._base import checks
-from fx_quant.numerics.references import FLOAT_DTYPES, response_to
+from fx_quant.numerics.references import FLOAT_DTYPES
 
 # One layer's tensors, by name.
 Calibration = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
-class Statistic:
-    """A row of `STATISTICS`: a vector with one value for each input channel of a layer."""
-
-    name: str  # In a `Calibration`, and in checkpoints.
-    field: str  # Of `Config`, where it maps weights' names to vectors.
-    # Vectors with one value for each output, computed from this one and the exact weight. A compressed
-    # weight stores them, since its exact values are gone.
-    derived: Mapping[str, Callable[[Tensor, Tensor], Tensor]]
-    effect: str  # What it makes a layer.
-    is_positive: bool = False
-
-
-STATISTICS = (
-    Statistic("mean", "means", {"offset": response_to}, "centred"),
-    Statistic("balance", "balances", {}, "balanced", is_positive=True),
-)
-TENSOR_NAMES = tuple(name for each in STATISTICS for name in (each.name, *each.derived))
+# The vectors with a value for each input channel: the field of `Config` that holds each, and its effect.
+FIELDS = {"mean": "means", "balance": "balances"}
+EFFECTS = {"mean": "centred", "balance": "balanced"}
 
 
 def effects_of(calibration: Calibration) -> list[str]:
-    return [each.effect for each in STATISTICS if each.name in calibration]
-
-
-def with_derived(calibration: Calibration, weight: Tensor) -> Calibration:
-    """All that a compressed copy of `weight`, which is [N, K], must keep."""
-    kept = {}
-    for statistic in STATISTICS:
-        if statistic.name in calibration:
-            kept[statistic.name] = vector = calibration[statistic.name].to(weight.device, copy=True)
-            kept |= {name: derive(vector, weight) for name, derive in statistic.derived.items()}
-    return kept
+    return [effect for name, effect in EFFECTS.items() if name in calibration]
 
 
 class LayerVectors(Mapping[str, Tensor]):
@@ -60,7 +33,7 @@ class LayerVectors(Mapping[str, Tensor]):
             checks.instance(f"Config.{field}[{name!r}]", vector, Tensor, "a tensor")
             if vector.dim() != 1 or vector.dtype not in FLOAT_DTYPES or not vector.isfinite().all():
                 raise ValueError(f"Config.{field}[{name!r}] must be a finite vector of 16- or 32-bit floats.")
-            if any(each.is_positive for each in STATISTICS if each.field == field) and not (vector > 0).all():
+            if field == "balances" and not (vector > 0).all():
                 raise ValueError(f"Config.{field}[{name!r}] must be positive throughout.")
         with torch.inference_mode(False):
             # Pickles from earlier releases use this attribute's name, so it must not change.

@@ -14,7 +14,7 @@ import safetensors.torch
 import tomli_w
 
 from fx_quant._base import checks, files
-from fx_quant.config.calibration import STATISTICS, LayerVectors
+from fx_quant.config.calibration import FIELDS, LayerVectors
 from fx_quant.recipes import tables
 
 VERSION = 1
@@ -63,7 +63,7 @@ def read(path: str | os.PathLike[str]) -> Table:
 
 def write(path: str | os.PathLike[str], config: Any) -> None:
     table, as_toml = {"version": VERSION, **tables.describe(config)}, is_toml(path)
-    for field in (statistic.field for statistic in STATISTICS):
+    for field in FIELDS.values():
         if vectors := getattr(config, field):
             # Named by its content, so it never replaces a file that an earlier config needs.
             table[field] = f"{Path(path).stem}.{vectors.digest[:_DIGITS]}.safetensors"
@@ -84,7 +84,7 @@ def build(path: str | os.PathLike[str], config: Callable[..., T], rule: Callable
         checks.instance("rules", found, list, "a list of tables with a pattern and a recipe")
         return [tables.build(rule, each, "a rule", recipe=tables.recipe) for each in found]
 
-    vectors = {each.field: functools.partial(_read_vectors, path, each.field) for each in STATISTICS}
+    vectors = {field: functools.partial(_read_vectors, path, field) for field in FIELDS.values()}
     return tables.build(config, table, "the config", recipe=tables.recipe, rules=rules, **vectors)
 
 

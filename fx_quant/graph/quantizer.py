@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from fx_quant import ops
-from fx_quant.config.calibration import STATISTICS, Calibration, content_of
+from fx_quant.config.calibration import EFFECTS, Calibration, content_of
 from fx_quant.graph.builder import Builder
 from fx_quant.graph.context import CENTRED_BIAS, NOTES, PassContext
 from fx_quant.graph.edits import move_before
@@ -102,11 +102,11 @@ class Quantizer:
 
     def _vectors_for(self, layer: Linear, calibration: Calibration) -> dict[str, Node]:
         vectors = {}
-        for name, effect in ((each.name, each.effect) for each in STATISTICS if each.name in calibration):
+        for name in filter(calibration.__contains__, EFFECTS):
             if len(calibration[name]) != layer.in_features:
                 self._ctx.fallbacks.append(
                     f"the {name} for {layer.owner.parameter} has {len(calibration[name])} values and its "
-                    f"input has {layer.in_features}, so it is not {effect}."
+                    f"input has {layer.in_features}, so it is not {EFFECTS[name]}."
                 )
                 continue
             if (content := content_of(calibration[name])) not in self._vectors:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fx_quant._base import checks
 from fx_quant.config import Config, Rule
-from fx_quant.config.calibration import STATISTICS, Calibration
+from fx_quant.config.calibration import FIELDS, Calibration
 from fx_quant.model.naming import ATTENTION, TOWER, Owner
 from fx_quant.recipes import Recipe
 from fx_quant.recipes.tables import resolve_recipe
@@ -39,8 +39,7 @@ def choose(config: Config, owner: Owner) -> Choice:
 
 def calibration_for(config: Config, owner: Owner, recipe: Recipe) -> Calibration:
     """The config's tensors for this layer. They all act on an input that is quantized."""
-    given = {statistic.name: getattr(config, statistic.field) or {} for statistic in STATISTICS}
-    found = {name: vectors.get(owner.parameter) for name, vectors in given.items()}
+    found = {name: (getattr(config, field) or {}).get(owner.parameter) for name, field in FIELDS.items()}
     return {name: vector for name, vector in found.items() if vector is not None and recipe.forward.left}
 
 
@@ -60,7 +59,7 @@ def unmatched(config: Config, owners: Sequence[Owner], advice: str = "") -> list
             f"the rule {rule.pattern!r} matches no layer. A pattern must match a whole name{hint}.{advice}"
         )
     parameters = {owner.parameter for owner in owners}
-    for field in (statistic.field for statistic in STATISTICS):
+    for field in FIELDS.values():
         if strangers := [name for name in getattr(config, field) or () if name not in parameters]:
             messages.append(
                 f"the config has {field} for {len(strangers)} weights that this model lacks, such as "

@@ -15,17 +15,17 @@ from torch import Tensor, nn
 
 from fx_quant import ops
 from fx_quant._base.torch_api.modules import own_children, own_parameters
-from fx_quant.config.calibration import STATISTICS, TENSOR_NAMES, Calibration, effects_of, with_derived
+from fx_quant.config.calibration import FIELDS, Calibration, effects_of
 from fx_quant.model import extensions, libraries
 from fx_quant.model.read_only import REFUSAL, ReadOnly
 from fx_quant.numerics import quantization, stacks
-from fx_quant.numerics.references import FLOAT_DTYPES
+from fx_quant.numerics.references import FLOAT_DTYPES, response_to
 from fx_quant.numerics.spec import Spec, fit
 from fx_quant.ops.arguments import stored_as
 from fx_quant.recipes import Recipe
 
 SUFFIX = "_storage"
-PARTS = ("data", "scale", *TENSOR_NAMES)
+PARTS = ("data", "scale", "mean", "offset", "balance")
 
 Quantize = Callable[[Tensor, Spec], quantization.Quantized]
 
@@ -69,7 +69,9 @@ class Packing:
     ) -> dict[str, Tensor]:
         """The tensors that store `weight`, by name."""
         weight = weight.mT if self.is_transposed else weight
-        kept = with_derived(calibration, weight)
+        kept = {name: vector.to(weight.device, copy=True) for name, vector in calibration.items()}
+        if "mean" in kept:  # It takes the exact weight, which will be gone.
+            kept["offset"] = response_to(kept["mean"], weight)
         if "balance" in kept:
             weight = quantization.calibrated(weight, balance=quantization.for_the_weight(kept["balance"]))
         data, scale = quantize(self.padded(weight), self.spec)
@@ -86,9 +88,8 @@ class Packing:
         """Check that tensors from a file have the shapes and dtypes that this packing stores."""
         weight = self.blank()
         expected = dict(zip(PARTS, quantization.allocate(self.padded(weight), self.spec), strict=False))
-        measured = [each.name for each in STATISTICS if each.name in parts]
-        vectors = {name: weight.new_empty(self.width, dtype=parts[name].dtype) for name in measured}
-        expected |= with_derived(vectors, weight)
+        expected |= {n: weight.new_empty(self.width, dtype=parts[n].dtype) for n in FIELDS.keys() & parts}
+        expected |= {"offset": weight.new_empty(weight.shape[:-1])} if "mean" in parts else {}
         for part in PARTS:
             found, needed = (_kind(each.get(part)) for each in (parts, expected))
             if found != needed:
@@ -160,7 +161,7 @@ class Storage(nn.Module):
     @property
     def calibration(self) -> Calibration:
         # A pickle from an earlier release lacks the names that came later.
-        return {name: held for name in TENSOR_NAMES if (held := getattr(self, name, None)) is not None}
+        return {name: held for name in PARTS[2:] if (held := getattr(self, name, None)) is not None}
 
     def dequantized(self) -> Tensor:
         return self._read_weight(self._reader()[0], self.dtype)
@@ -261,7 +262,7 @@ def compressed_members(plain: type[nn.Module], attributes: frozenset[str]) -> di
         for key in (prefix + attribute for attribute in attributes):
             if key in state_dict and state_dict[key].dtype in FLOAT_DTYPES:
                 rest[-1].append(f"{key} is compressed in the model, and not in the state dict. {REFUSAL}")
-        plain._load_from_state_dict(module, state_dict, prefix, *rest)
+        plain._load_from_state_dict(module, state_dict, prefix, *rest)  # noqa: SLF001
 
     getters = {attribute: getter(attribute + SUFFIX) for attribute in attributes}
     return {

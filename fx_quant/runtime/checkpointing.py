@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fx_quant._base.torch_api.operators import checkpoint_context, set_checkpoint_context
+from fx_quant._base.torch_api.operators import CHECKPOINT_CONTEXT
 from fx_quant.ops.arguments import by_name
 from fx_quant.ops.table import OPS
 
 
 def translate_policy(body: GraphModule) -> None:
     """If `body` is a checkpointed region, have its policy asked about the op that each of ours replaced."""
-    theirs = checkpoint_context(body)
+    theirs = body.meta.get(CHECKPOINT_CONTEXT)
     if theirs is None:
         return
 
@@ -25,7 +25,7 @@ def translate_policy(body: GraphModule) -> None:
         return contexts
 
     vars(context_fn).update(getattr(theirs, "__dict__", {}))  # Its `cache_hash`, if the user gave one.
-    set_checkpoint_context(body, context_fn)
+    body.meta[CHECKPOINT_CONTEXT] = context_fn
 
 
 def _translated(policy: Callable[..., Any]) -> Callable[..., Any]:

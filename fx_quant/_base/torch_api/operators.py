@@ -9,7 +9,8 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_CHECKPOINT_CONTEXT = "_checkpoint_context_fn"
+# The key of a checkpointed region's `context_fn`, in the metadata of its body.
+CHECKPOINT_CONTEXT = "_checkpoint_context_fn"
 
 # What `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` call in eval mode.
 fused_multi_head_attention = torch._native_multi_head_attention
@@ -49,12 +50,3 @@ def written_arguments(op: OpOverload) -> tuple[str, ...]:
 
 def is_composite(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-
-
-def checkpoint_context(body: torch.fx.GraphModule) -> Callable[[], Any] | None:
-    """The `context_fn` of the checkpointed region that `body` is."""
-    return body.meta.get(_CHECKPOINT_CONTEXT)
-
-
-def set_checkpoint_context(body: torch.fx.GraphModule, context_fn: Callable[[], Any]) -> None:
-    body.meta[_CHECKPOINT_CONTEXT] = context_fn

@@ -88,7 +88,7 @@ def check_names(missing: list[str], unknown: list[str]) -> None:
 
 def _copy_for(slot: Member, source: Held, device: torch.device | None) -> Held:
     """Always a copy, so that the model does not depend on the file staying as it is."""
-    device = device or _device(slot.held)
+    device = device or slot.held.data.device
     device = torch.device("cpu") if device.type == "meta" else device
     if isinstance(source, Storage):
         parts = {name: tensor.to(device, copy=True) for name, tensor in source.named_buffers()}
@@ -102,10 +102,6 @@ def _copy_for(slot: Member, source: Held, device: torch.device | None) -> Held:
 
 def _shape(held: Held) -> tuple[int, ...]:
     return held.packing.shape if isinstance(held, Storage) else tuple(held.shape)
-
-
-def _device(held: Held) -> torch.device:
-    return held.data.device
 
 
 def _is_same(first: Held, second: Held) -> bool:

@@ -43,13 +43,10 @@ def restore(model: nn.Module, contents: Contents) -> None:
     announce = Announcer(strict=False)
     for slot in list(slots_of(model)):
         saved = contents.tensors.get(slot.name)
-        if (
-            slot.is_transient
-            and isinstance(slot.held, Tensor)
-            and saved is not None
-            and saved.shape == slot.held.shape
-        ):
-            setattr(slot.module, slot.attribute, value_for(slot, saved, model, announce).to(slot.held.device))
+        if slot.is_transient and saved is not None and saved.shape == slot.held.data.shape:
+            setattr(
+                slot.module, slot.attribute, value_for(slot, saved, model, announce).to(slot.held.data.device)
+            )
 
 
 def _initial_value(slot: Member, model: nn.Module) -> Tensor | None:
