@@ -10,6 +10,10 @@ BIN := $(VENV)/bin
 SLOW := slow or pretrained
 HAS_FP8 := from torch import cuda; exit(not (cuda.is_available() and cuda.get_device_capability() >= (8, 9)))
 
+# import-linter sees no circle between a package and one of its own modules.
+NO_CIRCLES := import graphlib, grimp; graph = grimp.build_graph('fx_quant', cache_dir=None); \
+	graphlib.TopologicalSorter({m: graph.find_modules_directly_imported_by(m) for m in graph.modules}).prepare()
+
 .PHONY: demo test test-slow lint bench
 
 demo: $(VENV)/.installed-demo
@@ -26,6 +30,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/python -c "$(NO_CIRCLES)"
 	$(BIN)/mypy -p fx_quant
 
 bench: $(VENV)/.installed-dev $(VENV)/.installed-bench
