@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -47,6 +48,13 @@ class Library:
     def call_kind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
         """Tells apart the calls of a compiled module that carry state, and could not share a graph."""
         return None
+
+    def focus(self, state: Any, index: int, undo: ExitStack) -> list[Tensor]:
+        """If a block's argument has a part for each block, make the block's own look alike for all.
+
+        Returns that part's tensors.
+        """
+        return []
 
     def obstacle(self, module: nn.Module) -> str | None:
         """The reason that the module's own weights cannot reach a graph, as the module is set up now."""

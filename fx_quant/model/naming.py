@@ -1,5 +1,6 @@
 """Which layer a weight belongs to, found from the very tensors that a call passes in."""
 
+import functools
 import inspect
 import itertools
 import math
@@ -78,6 +79,12 @@ class Slot:
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module, self.name, self.key = weakref.ref(module), name, (id(module), name)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Slot) and (self.module, self.name) == (other.module, other.name)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
     def tensor(self) -> Tensor | None:
         module = self.module()
         return None if module is None else own_tensor(module, self.name)
@@ -119,7 +126,7 @@ class Names:
                 if tensor.dim() >= 2:
                     self.matrices.append((owner, tensor))
 
-    @property
+    @functools.cached_property
     def weights(self) -> int:
         """How many parameters the model has, or had before it was compressed."""
         held = {

@@ -18,14 +18,14 @@ from fx_quant.lowering.template import DEPENDENT_LAUNCH, TEMPLATES_ONLY
 from fx_quant.model import libraries, naming
 from fx_quant.model.reporting import Report, completed
 from fx_quant.passes import Pass, default_passes
-from fx_quant.runtime import inductor
-from fx_quant.runtime.blocks import compile_in_pieces
+from fx_quant.runtime import calls, inductor
 from fx_quant.runtime.ledger import Ledger
+from fx_quant.runtime.replay import Deviation
 from fx_quant.runtime.rewrite import Settings
 from fx_quant.runtime.runner import GraphRunner
 
-# A key of `options=`, for our own use: compile repeated blocks once. `DEPENDENT_LAUNCH` is another.
-IN_PIECES = "fx_quant.in_pieces"
+# A key of `options=`, for our own use: the graph is a region's. `DEPENDENT_LAUNCH` is another.
+IS_REGION = "fx_quant.is_region"
 
 
 class Backend:
@@ -60,19 +60,22 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> inductor.Compiled:
+        if call := calls.current():
+            if call.trace and call.trace.expected:
+                raise Deviation("it needs another graph each time")
+            if call.progress:
+                call.progress.start_graph()
         self._expose_work()
         dynamo.guard_on_hooks()
         options = dict(options or {})
-        in_pieces = options.pop(IN_PIECES, False)
+        is_region = options.pop(IS_REGION, False)
         flags = {
             TEMPLATES_ONLY: self.config.gemm == "triton",
             DEPENDENT_LAUNCH: options.pop(DEPENDENT_LAUNCH, False),
         }
         patches = inductor.settings(mode, options or None, flags)
         compile = functools.partial(self.compile_graph, patches=patches)
-        in_parts = functools.partial(compile_in_pieces, compile=compile)
-        compile = in_parts if in_pieces else compile
-        return GraphRunner(gm, example_inputs, compile, self.settings, self.ledger, self.model).run
+        return GraphRunner(gm, example_inputs, compile, self.settings, self.ledger, self.model, is_region).run
 
     def _expose_work(self) -> None:
         """`torch.compile` shows a backend no model until it has traced some of it."""

@@ -1,27 +1,39 @@
 """A rewritten graph, tied to the weights of one model."""
 
+import os
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
 from fx_quant._base.torch_api.modules import own_tensor
 from fx_quant.model import reporting
-from fx_quant.model.naming import Names
+from fx_quant.model.choice import choose
+from fx_quant.model.naming import Names, Owner
 from fx_quant.model.storage import Storage
+from fx_quant.passes import default_passes
 from fx_quant.runtime.cache import entries, watch
 from fx_quant.runtime.cache.on_gpu import Verdict
 from fx_quant.runtime.cache.prepared import Prepared
 from fx_quant.runtime.hoisting import Hoisted
 from fx_quant.runtime.inductor import Compiled
 from fx_quant.runtime.ledger import Ledger, Outcome
+from fx_quant.runtime.rewrite import Settings
+
+
+@dataclass(frozen=True)
+class Signature:
+    """All that the passes can know about a call's weights, beyond what Dynamo guards."""
+
+    weights: list[object]  # None for one that no module is known to hold.
+    prefix: str = field(compare=False)  # What all their names start with, such as "model.layers.3.".
 
 
 @dataclass(eq=False)
 class Plan:
-    """What the passes made of a graph. It depends on where weights are held, not on which they are."""
+    """What the passes made of a graph. It serves all weights that have the same signature."""
 
     compiled: Compiled
     hoisted: Hoisted
@@ -29,17 +41,30 @@ class Plan:
     outcome: Outcome
     # The arguments that are layers' weights or are cached. All others are state, and may be any tensors.
     weights: list[int]
-    signature: list[object]
-    is_entered: bool = False
+    signature: Signature
 
 
-def signature_of(positions: Sequence[int], args: Sequence[Any], names: Names) -> list[object]:
-    """All that the passes can know about these weights, beyond what Dynamo guards."""
-    slots = [names.slots.get(id(args[position])) for position in positions]
-    return [
-        slot and (slot.module, slot.name, names.owners(args[position]), getattr(slot.module(), "loads", None))
-        for position, slot in zip(positions, slots, strict=True)
-    ]
+def signature_of(
+    positions: Sequence[int], args: Sequence[Any], names: Names, settings: Settings
+) -> Signature:
+    config, owners = settings.config, [names.owners(args[position]) for position in positions]
+    shared = os.path.commonprefix([owner.parameter for each in owners for owner in each])
+    prefix = shared[: shared.rfind(".") + 1]
+    # A user's pass may read a name, and so does a rule for an attention.
+    reads_names = list(settings.passes) != default_passes() or (config.attention != "exact" and config.rules)
+
+    def described(owner: Owner) -> object:
+        storage, choice = names.storages.get(owner.parameter), choose(config, owner)
+        name = (
+            owner.parameter
+            if reads_names or config.means or config.balances
+            else owner.parameter[len(prefix) :]
+        )
+        held = storage and storage.calibration and (weakref.ref(storage), storage.loads)  # The plan holds it.
+        stored = storage and (storage.packing, storage.packing.notes, held)
+        return name, replace(owner, name=""), owner.is_adapter, choice, stored
+
+    return Signature([list(map(described, each)) or None for each in owners], prefix)
 
 
 class Binding:
@@ -48,11 +73,13 @@ class Binding:
         plan: Plan,
         args: Sequence[Any],
         names: Names,
+        prefix: str,
         ledger: Ledger,
         when_dead: Callable[["Binding"], None],
     ) -> None:
         """`when_dead` is called once no call can bring these weights again."""
         self.plan, self._ledger, self.key = plan, ledger, 0
+        self.outcome, self._is_entered = plan.outcome.moved(plan.signature.prefix, prefix, names, args), False
         slots = {i: slot for i in plan.weights if (slot := names.slots.get(id(args[i])))}
         self._slots = [(position, slot.module, slot.name) for position, slot in slots.items()]
         # A weight that no module is known to hold can only be told by its memory.
@@ -97,16 +124,16 @@ class Binding:
 
     def inputs(self, args: tuple[Any, ...]) -> tuple[list[Any], Verdict | None] | None:
         """What the compiled graph and `after_call` take, or None if `args` has other weights."""
-        plan, arguments = self.plan, args + self.plan.given
+        arguments = args + self.plan.given
         with entries.lock:
             is_current = self._prepared.is_current(arguments) and not self.is_outdated
             if not (is_current or self.fits(args)):
                 return None
-            if not plan.is_entered:  # Not while compiling, where an error would come wrapped.
-                self._ledger.enter(plan.outcome)
-                plan.is_entered = True
+            if not self._is_entered:  # Not while compiling, where an error would come wrapped.
+                self._ledger.enter(self.outcome)
+                self._is_entered = True
             cached, verdict = self._prepared.inputs(arguments, is_current=is_current)
-            plan.outcome.run.time = next(reporting.clock)
+            self.outcome.run.time = next(reporting.clock)
             return [*cached, *self._kept(args)], verdict
 
     def after_call(self, args: tuple[Any, ...], verdict: Verdict | None) -> bool:

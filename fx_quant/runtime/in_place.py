@@ -2,9 +2,10 @@
 
 import functools
 import inspect
+import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,52 +14,60 @@ from torch import nn
 from fx_quant._base import checks
 from fx_quant._base.fallbacks import Announcer
 from fx_quant._base.torch_api import dynamo
-from fx_quant._base.torch_api.inductor import inductor_settings
 from fx_quant._base.torch_api.modules import compiled_inner
 from fx_quant.config import Config
 from fx_quant.model import extensions
 from fx_quant.model.libraries import library_of
-from fx_quant.model.naming import Names
-from fx_quant.model.reporting import Run
+from fx_quant.runtime import calls, regions
 from fx_quant.runtime.backend import Backend, backend
-from fx_quant.runtime.runner import activity
+from fx_quant.runtime.between import multiply
+from fx_quant.runtime.calls import Call
+from fx_quant.runtime.compiler import REPLACED, Compiler, call_inner
 
-_COMPILER, _PLAIN_FORWARD = "_fx_quant_compiler", "_fx_quant_plain_forward"
-
-_RAN_EAGERLY = "its last call ran eagerly"
-_REPLACED = "forward was replaced by a function that does not call the compiled one"
-_LEFT_OUT = "a graph break left its layers outside the compiled code"
-_ADVICE = {
-    _RAN_EAGERLY: "Dynamo may have reached its recompile limit.",
-    _REPLACED: "Later calls are compiled again.",
-    _LEFT_OUT: "Pass fullgraph=True to see the break.",
-}
+_COMPILER, _REGION, _PLAIN_FORWARD = "_fx_quant_compiler", "_fx_quant_region", "_fx_quant_plain_forward"
 _OUTER_COMPILE = (
     "fx_quant.compile has compiled this model already. Drop the outer torch.compile, or its fullgraph=True."
 )
 
 
+class _Entries(threading.local):
+    count = 0  # How often a compiled forward has been entered.
+
+
+_entries = _Entries()
 _compiled: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+# For each model that has been cut into regions, what it was like then. None for one that is compiled whole.
+_outlines: weakref.WeakKeyDictionary[nn.Module, regions.Outline | None] = weakref.WeakKeyDictionary()
 
 
-def compile(model: nn.Module, cfg: Config | None = None, **torch_compile_kwargs: Any) -> Backend:
-    """Compile `model` in place, so that `model(...)` and `model.generate(...)` run in FP8."""
+def compile(
+    model: nn.Module, cfg: Config | None = None, *, progress: bool = True, **torch_compile_kwargs: Any
+) -> Backend:
+    """Compile `model` in place, so that `model(...)` and `model.generate(...)` run in FP8.
+
+    With `progress`, a call that compiles shows what and for how long.
+    """
     checks.instance("model", model, nn.Module, "an nn.Module")
+    checks.flag("progress", progress)
     if "backend" in torch_compile_kwargs:
         raise TypeError("fx_quant.compile makes its own backend; use torch.compile to pass one.")
     if compiled_inner(model) is not None:
         raise TypeError("This model is already wrapped by torch.compile; pass the model itself.")
-    shared = backend(cfg, model=model)
-    compilers = {module: Compiler(shared, torch_compile_kwargs) for module in _entry_points(model)}
-    for module, compiler in compilers.items():
-        if compiler_of(module) is None:
-            _adopt(module)
-        vars(module)[_COMPILER] = compiler
+    compiler = Compiler(backend(cfg, model=model), torch_compile_kwargs, progress)
+    for module in model.modules():
+        _outlines.pop(module, None)
+        if compiler_of(module) is not None:
+            vars(module)[_COMPILER] = compiler
+    for module in _entry_points(model):
+        _adopt(module, compiler)
+    vars(model).pop(_REGION, None)
+    if not torch_compile_kwargs.get("fullgraph"):
+        _cut(model, compiler)
     _compiled[id(model)] = model
-    return shared
+    return compiler.backend
 
 
-def compiler_of(module: nn.Module) -> "Compiler | None":
+def compiler_of(module: nn.Module) -> Compiler | None:
     return vars(module).get(_COMPILER)
 
 
@@ -66,111 +75,51 @@ def is_inside_compiled(module: nn.Module) -> bool:
     return any(each is module for model in list(_compiled.values()) for each in model.modules())
 
 
-def plain_forward(module: nn.Module) -> Callable[..., Any]:
-    """The function that a compiled module's class had as its forward."""
-    return getattr(type(module), _PLAIN_FORWARD)
+def has_regions(model: nn.Module) -> bool:
+    return _outlines.get(model) is not None
 
 
-class Compiler:
-    """Compiles one module's forward. A pickle holds its settings, and copies of the module share it."""
-
-    def __init__(self, backend: Backend, options: dict[str, Any]) -> None:
-        self.__setstate__((backend, options))
-
-    def __getstate__(self) -> tuple[Backend, dict[str, Any]]:
-        return self.backend, self.options
-
-    def __setstate__(self, state: tuple[Backend, dict[str, Any]]) -> None:
-        self.backend, self.options = state
-        self._functions: dict[Hashable, Callable[..., Any]] = {}
-        self._missed: dict[frozenset[Run], frozenset[str]] = {}
-        self.function(_call)  # Wrong options are refused now.
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Compiler":
-        return self
-
-    def run(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        kind = library_of(module).call_kind(args, kwargs)
-        return self.checked(module, self.function(_call, kind), module, inner, *args, **kwargs)
-
-    def function(
-        self, plain: Any, kind: Hashable = None, settings: Mapping[str, Any] | None = None
-    ) -> Callable[..., Any]:
-        """`plain`, compiled. Each `kind` has its own graphs, and its own recompile limit.
-
-        Calls of any kind but None keep state in tensors from call to call, which Inductor's own CUDA graphs
-        would overwrite. `settings` are defaults for the user's `options`.
-        """
-        if (plain, kind) not in self._functions:
-            options = dict(self.options)
-            if kind is not None:
-                theirs = inductor_settings(options.pop("mode", None), options.get("options"))
-                options["options"] = {**(settings or {}), **theirs, "triton.cudagraphs": False}
-            if settings is not None:
-                options.pop("dynamic", None)  # The caller marks what varies.
-            copy = types.FunctionType(plain.__code__, plain.__globals__)
-            dynamo.isolate(copy)
-            self._functions.setdefault((plain, kind), torch.compile(copy, backend=self.backend, **options))
-        return self._functions[plain, kind]
-
-    def checked(self, module: nn.Module, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call `compiled`, and tell the user if `module` then ran in its own precision."""
-        outer, activity.runs = activity.runs, {}
-        try:
-            result, runs = compiled(*args, **kwargs), activity.runs
-        finally:
-            activity.runs = None if outer is None else outer | (activity.runs or {})
-        if not runs:
-            self.report_unquantized(
-                module, _RAN_EAGERLY, is_asked_for=dynamo.is_forced_eager() or self.options.get("disable")
-            )
-        elif len(runs) > 1 or not all(runs.values()):
-            if (key := frozenset(runs)) not in self._missed:
-                self._missed[key] = _missed_by(runs, module, self._root_of(module))
-            if self._missed[key]:
-                self.report_unquantized(module, _LEFT_OUT, self._missed[key])
-        return result
-
-    def report_unquantized(
-        self,
-        module: nn.Module,
-        reason: str,
-        only: frozenset[str] | None = None,
-        *,
-        is_asked_for: object = False,
-    ) -> None:
-        self.backend.ledger.enter_unquantized(module, self._root_of(module), reason, only)
-        if not is_asked_for:
-            message = f"{type(module).__name__} ran in its own precision, because {reason}. {_ADVICE[reason]}"
-            self.backend.ledger.announce(message)
-
-    def _root_of(self, module: nn.Module) -> nn.Module:
-        root = self.backend.model()
-        return root if root is not None and module in root.modules() else module
+def run_call(call: Call, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """``inner(module, *args, **kwargs)``, compiled as the module is."""
+    with calls.running(call):
+        result = _run_part(call, module, inner, args, kwargs)
+    if has_regions(module) and not call.is_whole:
+        vars(module)[_COMPILER].backend.ledger.conclude(call.runs)
+    return result
 
 
-def _missed_by(runs: Iterable[Run], module: nn.Module, root: nn.Module) -> frozenset[str]:
-    """The linears of `module` that none of a call's graphs had, if they are most of it.
+def _run_part(call: Call, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    compiler, region = vars(module)[_COMPILER], vars(module).get(_REGION)
+    if region is not None:
+        return compiler.run_region(call, region, module, inner, args, kwargs)
+    if not call.is_whole:
+        _cut(module, compiler)
+    if call.is_whole or not has_regions(module):
+        return compiler.run_whole(call, module, inner, args, kwargs)
+    return compiler.run_between(call, module, inner, args, kwargs)
 
-    A call may well skip a few, or heads, experts and an encoder that is compiled on its own.
-    """
-    apart = {
-        id(each)
-        for child in module.modules()
-        if child is not module and compiler_of(child)
-        for each in child.modules()
-    }
-    inside, names = set(map(id, module.modules())) - apart, Names(root)
-    sizes = {
-        owner.parameter: weight.numel()
-        for owner, weight in names.matrices
-        if owner.is_linear
-        and not owner.role
-        and "experts" not in owner.name
-        and id(names.modules[owner.name]) in inside
-    }
-    missed = sizes.keys() - {layer.parameter for run in runs for layer in run.layers}
-    return frozenset(missed if 2 * sum(sizes[name] for name in missed) > sum(sizes.values()) else ())
+
+def compiled_beside(model: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, compiled if it is called from the eager code between the regions of `model`."""
+    if torch.compiler.is_compiling() or (call := calls.current()) is None or call.is_plain or call.is_whole:
+        return function
+    compiler = compiler_of(model)
+    if compiler is None or not has_regions(model):
+        return function
+    return lambda *args, **kwargs: compiler.run_function(call, multiply, function, (function, *args), kwargs)
+
+
+def _cut(model: nn.Module, compiler: Compiler) -> None:
+    """Find the model's regions, unless that was done and it has not changed since."""
+    if model not in _outlines or ((outline := _outlines[model]) is not None and not outline.holds()):
+        with dynamo.compile_lock:
+            found, between = regions.cut(model)
+            for module in between:
+                vars(module).pop(_REGION, None)
+            for module, region in found.items():
+                _adopt(module, compiler)
+                vars(module)[_REGION] = region
+            _outlines[model] = regions.Outline(between) if found else None
 
 
 def compiled_members(plain: type[nn.Module]) -> dict[str, Any]:
@@ -184,11 +133,11 @@ def compiled_members(plain: type[nn.Module]) -> dict[str, Any]:
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or "forward" not in vars(self):
             return plain.__call__(self, *args, **kwargs)
-        before = activity.entries
+        before = _entries.count
         result = plain.__call__(self, *args, **kwargs)
-        if activity.entries == before and (compiler := compiler_of(self)):
+        if _entries.count == before and (compiler := compiler_of(self)):
             _compile_assigned_forward(self)
-            compiler.report_unquantized(self, _REPLACED)
+            compiler.report_unquantized(self, REPLACED)
         return result
 
     def assign(self: nn.Module, name: str, value: Any) -> None:
@@ -214,9 +163,12 @@ def _entry_points(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(found))
 
 
-def _adopt(module: nn.Module) -> None:
+def _adopt(module: nn.Module, compiler: Compiler) -> None:
+    is_new, vars(module)[_COMPILER] = compiler_of(module) is None, compiler
+    if not is_new:
+        return
     extensions.extend(module, compiled_members)
-    plain = plain_forward(module)
+    plain = getattr(type(module), _PLAIN_FORWARD)
     # Hooks that are already there have kept the forward that they call.
     kept = [name for name, held in vars(module).items() if _is_method(held, module, plain)]
     for name in kept:
@@ -251,7 +203,7 @@ def _enter(module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs
     if torch.compiler.is_dynamo_compiling() and _is_traced_for_us():
         return inner(module, *args, **kwargs)
     if not torch.compiler.is_dynamo_compiling() and _is_overruled(module):
-        return _call(module, inner, *args, **kwargs)
+        return call_inner(module, inner, *args, **kwargs)
     return _run(module, inner, args, kwargs)
 
 
@@ -260,11 +212,6 @@ def _is_overruled(module: nn.Module) -> bool:
     """Whether a `torch.compile` with another backend of ours is running the module."""
     outer = dynamo.active_backend()
     return isinstance(outer, Backend) and outer is not getattr(vars(module).get(_COMPILER), "backend", None)
-
-
-def _call(self: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo skips frames of torch's own modules, so it needs a function of ours to start from."""
-    return inner(self, *args, **kwargs)
 
 
 @torch.compiler.assume_constant_result
@@ -287,7 +234,12 @@ def _is_traced_for_us() -> bool:
 # Another backend's `torch.compile` breaks its graph here, so that the model stays quantized inside it.
 @torch.compiler.disable(reason=_OUTER_COMPILE)
 def _run(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    activity.entries += 1
-    compiler = compiler_of(module)
+    _entries.count += 1
+    compiler, call = compiler_of(module), calls.current()
     # A new instance of the same class, as `type(model)(config)` makes, has not been compiled.
-    return inner(module, *args, **kwargs) if compiler is None else compiler.run(module, inner, args, kwargs)
+    if compiler is None or (call is not None and call.is_plain):
+        return inner(module, *args, **kwargs)
+    if call is not None and call.compiler is compiler:
+        return _run_part(call, module, inner, args, kwargs)
+    call = compiler.new_call(module, kind=library_of(module).call_kind(args, kwargs))
+    return run_call(call, module, inner, args, kwargs)

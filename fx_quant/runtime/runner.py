@@ -8,7 +8,6 @@ graphs come out alike share the compiled code.
 import functools
 import logging
 import operator
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from types import CodeType
@@ -27,8 +26,9 @@ from fx_quant.graph.weights import is_parameter
 from fx_quant.model import naming
 from fx_quant.model.libraries import offloaders_of
 from fx_quant.model.naming import Names
-from fx_quant.model.reporting import Run
 from fx_quant.model.storage import storages_of
+from fx_quant.ops.table import OPS
+from fx_quant.runtime import calls, summaries
 from fx_quant.runtime.bindings import Binding, Plan, signature_of
 from fx_quant.runtime.cache import watch
 from fx_quant.runtime.hoisting import Hoisted
@@ -44,15 +44,8 @@ _AT_THE_LIMIT = (
 )
 
 
-class _Activity(threading.local):
-    # A function's code, and what to call in place of its compiled graph if that is the whole of it.
-    interception: tuple[CodeType, Callable[[Compiled, Sequence[Any]], Any]] | None = None
-    # The graphs that have run in a call which is being checked, each with whether it is a whole frame.
-    runs: dict[Run, bool] | None = None
-    entries = 0  # Into modules that were compiled in place.
-
-
-activity = _Activity()
+# The functions that are replaced by a new copy when they reach that limit.
+RENEWED: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 
 class GraphRunner:
@@ -64,14 +57,17 @@ class GraphRunner:
         settings: Settings,
         ledger: Ledger,
         model: Callable[[], nn.Module | None],
+        is_region: bool,
     ) -> None:
         self._settings, self._ledger, self._model = settings, ledger, model
-        self._compile = compile
+        self._compile, self._is_region = compile, is_region
         self._graph = subgraphs.copy_graph(gm)
         self._is_whole_frame = not dynamo.ends_in_graph_break(gm)
         self._code = dynamo.frame_being_compiled()
         self._has_a_forward = any(code.co_name == "forward" for code in dynamo.functions_being_compiled())
-        self._is_last_compile = self._code is not None and dynamo.is_last_allowed_compile(self._code)
+        self._is_last_compile = bool(
+            self._code and self._code not in RENEWED and dynamo.is_at_the_limit(self._code, pending=1)
+        )
         placeholders = self._graph.graph.find_nodes(op="placeholder")
         self._held = [i for i, node in enumerate(placeholders) if _is_held_by_a_module(node)]
         self._variants: dict[str, Compiled] = {}
@@ -95,13 +91,15 @@ class GraphRunner:
         while binding is None or (found := binding.inputs(args)) is None:
             binding = self._find(args)
         inputs, verdict = found
-        if activity.runs is not None:
-            activity.runs[binding.plan.outcome.run] = self._is_whole_frame
+        call, compiled = calls.current(), binding.plan.compiled
+        if call is not None:
+            call.runs[binding.outcome.run] = self._is_whole_frame
         try:
-            if activity.interception and activity.interception[0] is self._code and self._is_whole_frame:
-                result = activity.interception[1](binding.plan.compiled, inputs)
+            if call is None or call.trace is None:
+                result = compiled(*inputs)
             else:
-                result = binding.plan.compiled(*inputs)
+                call.trace.has_graph_break |= not self._is_whole_frame
+                result = call.trace.run(compiled, compiled, inputs, {})
         finally:
             stands = binding.after_call(args, verdict)
         if stands:
@@ -127,20 +125,22 @@ class GraphRunner:
             self.forget(outdated)
         running = naming.running_modules()
         names, model = self._find_names([args[position] for position in self._held], running)
-        plan = next(
-            (p for p in list(self._plans) if p.signature == signature_of(p.weights, args, names)), None
-        )
+        signature = functools.partial(signature_of, args=args, names=names, settings=self._settings)
+        plan = next((each for each in list(self._plans) if each.signature == signature(each.weights)), None)
         if plan is None:
             # An offloading hook's helpers are whole frames too.
             is_whole = self._is_whole_frame and (self._has_a_forward or not names.matrices)
-            covers_model = is_whole and all(naming.unwrap(m) is model for m in running)
+            covers_model = (
+                is_whole and not self._is_region and all(naming.unwrap(m) is model for m in running)
+            )
             plan = self._plan(args, names, is_tracing=is_tracing, covers_model=covers_model)
             self._plans.add(plan)
-        if not all(plan.signature):
+        if not all(plan.signature.weights):
             self._loose_plan = plan
         if self._key_weight is None and plan.weights:
             self._key_weight = plan.weights[0]
-        binding = Binding(plan, args, names, self._ledger, functools.partial(_forget, weakref.ref(self)))
+        prefix, when_dead = signature(plan.weights).prefix, functools.partial(_forget, weakref.ref(self))
+        binding = Binding(plan, args, names, prefix, self._ledger, when_dead)
         self._bindings[binding] = None
         return binding
 
@@ -162,16 +162,28 @@ class GraphRunner:
         text = _text_of(gm, hoisted)
         if text not in self._variants:
             log.info("compiling variant %d of a graph", len(self._variants) + 1)
-            self._variants[text] = (
-                self._compile(gm, _example_inputs(gm, hoisted, args))
-                if is_tracing
-                else LateVariant(gm, self._compile)
-            )
+            self._variants[text] = self._variant(gm, hoisted, args if is_tracing else None)
         cached = (position for step in hoisted.preparations for position in step.positions)
         weights = sorted({*rewritten.positions.values(), *cached}.intersection(self._held))
         outcome = outcome_of(rewritten, settings.config, names, args, covers_model=covers_model)
-        signature = signature_of(weights, args, names)
+        signature = signature_of(weights, args, names, settings)
         return Plan(self._variants[text], hoisted, tuple(rewritten.given), outcome, weights, signature)
+
+    def _variant(self, gm: GraphModule, hoisted: Hoisted, args: Sequence[Any] | None) -> Compiled:
+        """`args` is None once Dynamo has finished tracing."""
+        ops = [node for node in gm.graph.nodes if node.op.startswith("call")]
+        if self._is_region and len(ops) <= 1 and not any(node.target in OPS for node in ops):
+            return (
+                gm.forward
+            )  # Such as a head that is left alone. Inductor would take a second to gain nothing.
+        count = len(gm.graph.find_nodes(op="placeholder"))
+        apart = summaries.take_out(gm) if self._is_region else []
+        if args is None:
+            return summaries.fed(LateVariant(gm, self._compile), apart, self._compile)
+        inputs = gm.graph.find_nodes(op="placeholder")
+        prepared, extents = map(_examples, (inputs[: count - len(hoisted.kept)], inputs[count:]))
+        compiled = self._compile(gm, [*prepared, *(args[position] for position in hoisted.kept), *extents])
+        return summaries.fed(compiled, apart, self._compile)
 
     def _find_names(
         self, weights: Sequence[Tensor], running: list[nn.Module]
@@ -182,7 +194,7 @@ class GraphRunner:
         if self._code is not None:
             candidates = [*candidates, *naming.modules_named_by(self._code)]
         for model in dict.fromkeys(map(naming.unwrap, candidates)):
-            names = Names(model)
+            names = calls.names_in(model, weights)
             if not weights or any(map(names.owners, weights)):
                 return names, model
         return Names(nn.Module()), None
@@ -223,10 +235,10 @@ def _text_of(gm: GraphModule, hoisted: Hoisted) -> str:
     return "\n".join(parts)
 
 
-def _example_inputs(gm: GraphModule, hoisted: Hoisted, args: Sequence[Any]) -> list[Any]:
-    placeholders = gm.graph.find_nodes(op="placeholder")
-    examples = [value(node) for node in placeholders[: len(placeholders) - len(hoisted.kept)]]
+def _examples(placeholders: list[Node]) -> list[Tensor]:
+    """For inputs that Dynamo never saw."""
     mode: Any = detect_fake_mode()
     with mode:
-        prepared = [torch.empty(e.shape, dtype=e.dtype, device=e.device) for e in examples]
-    return [*prepared, *[args[position] for position in hoisted.kept]]
+        return [
+            torch.empty(each.shape, dtype=each.dtype, device=each.device) for each in map(value, placeholders)
+        ]

@@ -1,9 +1,10 @@
 """Dynamo: the frame that is being compiled, and what it records about a graph's inputs."""
 
 import contextlib
+import copy
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NoReturn
 
@@ -14,12 +15,19 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.sym_node import DynamicInt
 
 # Dynamo lets the function that this calls change Python objects, even inside a checkpointed region.
 call_with_side_effects = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
 
 _STATIC_INPUT = "_dynamo_static_input_type"
 _isolated = itertools.count()
+
+
+class SymbolicInt(DynamicInt):
+    """An integer that Dynamo traces as a symbol, and guards on only as far as the code's use of it needs."""
+
+    __repr__, __floordiv__, __rfloordiv__ = int.__repr__, int.__floordiv__, int.__rfloordiv__  # type: ignore[assignment]
 
 
 def tracing_in(mode: Any) -> contextlib.AbstractContextManager[Any]:
@@ -91,10 +99,17 @@ def guard_on_hooks() -> None:
                 install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
-def is_last_allowed_compile(code: CodeType) -> bool:
-    """Whether, after the compile in progress, Dynamo will refuse to compile `code` again."""
-    entries = torch._dynamo.eval_frame._debug_get_cache_entry_list(code)
-    return len(entries) + 1 >= torch._dynamo.config.recompile_limit
+def code_of(compiled: Callable[..., Any]) -> CodeType:
+    return getattr(compiled, "__wrapped__", compiled).__code__
+
+
+def count_graphs(code: CodeType) -> int:
+    return len(torch._dynamo.eval_frame._debug_get_cache_entry_list(code))
+
+
+def is_at_the_limit(code: CodeType, *, pending: int = 0) -> bool:
+    """Whether Dynamo will refuse to compile `code` again, after the `pending` compiles."""
+    return count_graphs(code) + pending >= torch._dynamo.config.recompile_limit
 
 
 def ends_in_graph_break(gm: GraphModule) -> bool:
@@ -165,6 +180,19 @@ never_compile_alone(frames_being_traced)
 def mark_varying(tensor: torch.Tensor, axes: tuple[int, ...]) -> None:
     """Have these axes traced as symbols, unless the model fixes them."""
     torch._dynamo.maybe_mark_dynamic(tensor, axes)
+
+
+@contextlib.contextmanager
+def varying(tensor: torch.Tensor, axes: Sequence[int]) -> Iterator[None]:
+    """As `mark_varying`, for a tensor that may be the user's. The compiled function remembers the axes."""
+    earlier = {name: copy.copy(mark) for name, mark in vars(tensor).items() if "dynamo" in name}
+    mark_varying(tensor, tuple(axes))
+    try:
+        yield
+    finally:
+        for name in [name for name in vars(tensor) if "dynamo" in name]:
+            del vars(tensor)[name]
+        vars(tensor).update(earlier)
 
 
 def assume(condition: Any) -> None:

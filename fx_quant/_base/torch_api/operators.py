@@ -12,6 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 # The key of a checkpointed region's `context_fn`, in the metadata of its body.
 CHECKPOINT_CONTEXT = "_checkpoint_context_fn"
 
+top_function_mode = torch.overrides._get_current_function_mode
+pop_function_mode = torch.overrides._pop_mode_temporarily
+
 # What `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` call in eval mode.
 fused_multi_head_attention = torch._native_multi_head_attention
 fused_encoder_layer = torch._transformer_encoder_layer_fwd

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from fx_quant.integrations.transformers import hub_kernels
 from fx_quant.model import extensions
 from fx_quant.model.libraries import Library, Table
 from fx_quant.model.naming import HEAD, TOWER
+from fx_quant.runtime import in_place
 
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
 _LOOP = (
@@ -33,11 +35,16 @@ class Transformers(Library):
         )
 
     def compiled_members(self, plain: type[nn.Module]) -> dict[str, Any]:
-        if not hasattr(plain, "get_compiled_call") or not hasattr(plain, "generate"):
+        if not hasattr(plain, "get_compiled_call"):
             return {}
         from fx_quant.integrations.transformers import generation
 
-        return generation.members(plain)
+        def loss_of(model: nn.Module) -> Any:
+            return in_place.compiled_beside(model, loss.fget(model))
+
+        loss: Any = getattr(plain, "loss_function", None)
+        members = {"loss_function": loss.getter(loss_of)} if isinstance(loss, property) else {}
+        return members | (generation.members(plain) if hasattr(plain, "generate") else {})
 
     def hides_work(self, module: nn.Module) -> bool:
         return _is_pretrained(module) and hub_kernels.hide_work(module)
@@ -58,6 +65,13 @@ class Transformers(Library):
         state = (getattr(cache, name, None) for name in ("is_compileable", "is_initialized"))
         kind: tuple[Any, ...] = (type(cache), *state, *ones)
         return kind
+
+    def focus(self, state: Any, index: int, undo: ExitStack) -> list[Tensor]:
+        if not hasattr(state, "get_seq_length"):
+            return []
+        from fx_quant.integrations.transformers import own_layer
+
+        return own_layer.focus(state, index, undo)
 
     def obstacle(self, module: nn.Module) -> str | None:
         # Only the experts that have several implementations say how they are laid out.

@@ -3,7 +3,8 @@
 The batch size and all lengths are symbolic, so a few graphs serve every request.
 """
 
-import inspect
+import functools
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,9 +20,11 @@ from fx_quant.integrations.transformers import kv_cache, private
 from fx_quant.integrations.transformers.kv_cache import Arena, LayerShape, Pair
 from fx_quant.integrations.transformers.request import NotCovered, Request
 from fx_quant.lowering.template import DEPENDENT_LAUNCH
-from fx_quant.runtime import replay
-from fx_quant.runtime.backend import IN_PIECES
-from fx_quant.runtime.in_place import compiler_of, plain_forward
+from fx_quant.runtime import calls, in_place
+from fx_quant.runtime.in_place import compiler_of
+from fx_quant.runtime.replay import Replays, Trace
+
+log = logging.getLogger("fx_quant")
 
 _SHORTEST_CACHE = 256
 # A request's cache has room for this many new tokens at first, and grows if it needs more.
@@ -91,7 +94,8 @@ class Decoder:
         if model.device.type == "cuda":
             start_compile_workers()
         self.settings = settings_of(model)
-        self._arena, self._replays = Arena(model.device), replay.Replays()
+        self._arena, self._replays = Arena(model.device), Replays(model.device)
+        self._is_whole = False
         own, cross = kv_cache.self_and_cross(_probed_cache(model, request))
         self._sliding = tuple(layer.is_sliding for layer in own.layers)
         self._shapes = [LayerShape.of(layer) for layer in own.layers]
@@ -100,6 +104,7 @@ class Decoder:
     def prefill(self, model: Any, request: Request, most_new_tokens: int) -> Tensor:
         self._model, self._request = model, request
         self._repeat: Callable[[], Tensor] | None = None
+        self._checked: set[Any] = set()  # The weights are compared once in a request.
         self._length = request.past + request.tokens.shape[1]  # Of what the cache holds.
         self._accepted = self._length  # Of that, what transformers' loop would have got to by now.
         self._longest = self._length + most_new_tokens - 1
@@ -119,7 +124,7 @@ class Decoder:
                 wanted = request.positions[:, -first.tokens.shape[1] :].expand_as(first.tokens)
                 first.positions = wanted.to(torch.long, copy=True, memory_format=torch.contiguous_format)
                 state.positions.copy_(wanted[:, -1:] + 1)
-            return self._call(first, is_cross_filled=self._had_cross)[0]()
+            return self._run(first)
 
     def step(self, tokens: Tensor) -> Tensor:
         """The next logits, which are valid until the next step."""
@@ -129,8 +134,9 @@ class Decoder:
         self._length += 1
         if self._repeat is not None:
             return self._repeat()
-        call, code = self._call(self._state, is_cross_filled=bool(self._cross_shapes))
-        logits, self._repeat = self._replays.start(call, code) if tokens.is_cuda else (call(), call)
+        trace = Trace()
+        logits = self._run(self._state, trace)
+        self._repeat = self._repeated(trace)
         return logits
 
     def accept_step(self) -> None:
@@ -147,25 +153,43 @@ class Decoder:
 
     def finish(self) -> None:
         """Keep nothing of the request, and no reference to the model."""
-        for name in ("_model", "_request", "_repeat", "_state"):
+        for name in ("_model", "_request", "_repeat", "_state", "_checked"):
             vars(self).pop(name, None)
 
-    def _call(self, state: State, *, is_cross_filled: bool) -> tuple[Callable[[], Tensor], Any]:
+    def _repeated(self, trace: Trace) -> Callable[[], Tensor] | None:
+        """What makes the next steps, or None if they are to be traced again, as one graph."""
+        ordinary = functools.partial(self._run, self._state)
+        if self._model.device.type != "cuda":
+            return ordinary
+        if not (trace.has_graph_break or trace.reads_gpu) and (replay := self._replays.of(ordinary, trace)):
+            return replay
+        if not (self._is_whole or trace.has_graph_break) and in_place.has_regions(self._model):
+            self._is_whole = True  # Traced, transformers' code between the blocks waits for nothing.
+            return None
+        why = "has a graph break" if trace.has_graph_break else "cannot be captured"
+        log.info("The step %s, so it runs without a CUDA graph.", why)
+        return ordinary
+
+    def _run(self, state: State, trace: Trace | None = None) -> Tensor:
         model, compiler, (batch, count) = self._model, compiler_of(self._model), state.tokens.shape
         assert compiler is not None
         for tensor, axes in _varying(state):
             dynamo.mark_varying(tensor, axes)
+        is_step = state is self._state
+        is_cross_filled = bool(self._cross_shapes) if is_step else self._had_cross
         decodes_on_gpu = count == 1 and state.tokens.is_cuda
         # Combined, the rotary embedding and the two writes to the cache take one launch instead of three.
-        settings = {IN_PIECES: True, DEPENDENT_LAUNCH: decodes_on_gpu, "combo_kernels": decodes_on_gpu}
-        compiled = compiler.function(_step, (batch == 1, count == 1, is_cross_filled), settings)
-        arguments = model, state, self._sliding, self._request.options, is_cross_filled
-
-        def call() -> Tensor:
-            with torch.inference_mode(False), torch.no_grad():  # So that either mode finds the same graphs.
-                return compiler.checked(model, compiled, *arguments)
-
-        return call, inspect.unwrap(compiled).__code__
+        settings = {DEPENDENT_LAUNCH: decodes_on_gpu, "combo_kernels": decodes_on_gpu}
+        kind, is_whole = (batch == 1, count == 1, is_cross_filled), self._is_whole and count == 1
+        call = compiler.new_call(model, kind=kind, settings=settings, trace=trace, is_whole=is_whole)
+        call.checked, arguments = (
+            self._checked,
+            (state, self._sliding, self._request.options, is_cross_filled),
+        )
+        with torch.inference_mode(False), torch.no_grad():  # So that either mode finds the same graphs.
+            logits = in_place.run_call(call, model, _step, arguments, {})
+        self._checked |= call.entries
+        return logits
 
     def _allocate(self) -> State:
         request, zeros, batch = self._request, self._arena.zeros, len(self._request.tokens)
@@ -222,7 +246,8 @@ def _probed_cache(model: Any, request: Request) -> Any:
     if request.encoded is not None:
         cache = EncoderDecoderCache(cache, DynamicCache(config=config))
         inputs = {"decoder_input_ids": token, "encoder_outputs": BaseModelOutput(request.encoded[:1])}
-    plain_forward(model)(model, **inputs, **{private.CACHE: cache}, use_cache=True)
+    with calls.running(calls.Call(is_plain=True)):
+        model.forward(**inputs, **{private.CACHE: cache}, use_cache=True)
     layers = [layer for half in kv_cache.self_and_cross(cache) if half is not None for layer in half.layers]
     if not all(
         type(each) in kv_cache.PLAIN_LAYERS and each.is_initialized and each.keys.dim() == 4

@@ -58,22 +58,26 @@ class LayerShape:
 
 
 class _Layer(cache_utils.StaticLayer):
-    """Made anew inside each traced call. All layers share one `position`, which the caller advances."""
+    """Made anew for each step. All layers share one `position`, which the caller advances."""
 
     def __init__(self, pair: Pair, position: Any, is_sliding: bool = False) -> None:
         self.keys, self.values = pair
-        self.position, self.is_sliding = position, is_sliding
-        self.is_initialized, self.max_cache_len = True, self.keys.shape[2]
+        self.position, self.written, self.is_sliding = position, 0, is_sliding
+        self.is_initialized = True
+
+    @property
+    def max_cache_len(self) -> int:
+        return self.keys.shape[2]
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Pair:
-        places = torch.arange(key_states.shape[2], device=key_states.device) + self.position
+        places = torch.arange(key_states.shape[2], device=key_states.device) + self.get_seq_length()
         self.keys.index_copy_(2, places, key_states)
         self.values.index_copy_(2, places, value_states)
-        self.position = self.position + key_states.shape[2]
+        self.written += key_states.shape[2]  # A number, so that it takes no kernel in each layer.
         return self.keys, self.values
 
     def get_seq_length(self) -> Any:
-        return self.position
+        return self.position + self.written if self.written else self.position
 
 
 def as_cache(

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fx_quant._base.torch_api.tensors import current_stream_id
-from fx_quant.runtime.cache import fingerprints
+from fx_quant._base.torch_api.tensors import current_stream_id, storage_address
+from fx_quant.runtime.cache import fingerprints, watch
 from fx_quant.runtime.cache.entries import Entry, lock
 
 # Waits for the comparisons, invalidates the entries that were stale, and says whether none was.
@@ -73,3 +73,33 @@ class GpuChecks:
                         tensor.record_stream(stream)
             self._streams[device] = number, stream, torch.cuda.Event()
         return self._streams[device][1:]
+
+
+class ModelCheck:
+    """Compares the weights of all a model's regions at the start of a call, so that no region has to wait."""
+
+    def __init__(self) -> None:
+        self._gpu, self._entries = GpuChecks(), set[Entry]()
+        self._followed: set[Entry] = set()
+        self._state: object = None
+
+    def add(self, entries: set[Entry]) -> None:
+        """After a call that used these."""
+        with lock:
+            self._entries |= entries
+
+    def run(self) -> set[Entry]:
+        """The entries that it has checked. Those that were stale are now invalid."""
+        if not self._entries or torch.cuda.is_current_stream_capturing():
+            return set()
+        with lock:
+            sources = {entry: entry.weights_now() for entry in self._entries if entry.tensors}
+            addresses = [storage_address(weight) for weights in sources.values() for weight in weights]
+            if (watch.counts.changes, addresses) != self._state:
+                self._entries = {entry for entry, weights in sources.items() if weights}
+                self._followed = {each for each in self._entries if not each.has_seen_a_change(sources[each])}
+                self._gpu.follow({entry: sources[entry] for entry in self._followed})
+                self._state = watch.counts.changes, addresses
+            verdict, followed = self._gpu.start(), self._followed
+        verdict()
+        return followed

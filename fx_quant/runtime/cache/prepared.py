@@ -10,6 +10,7 @@ from torch import Tensor
 from fx_quant._base import cuda_graphs
 from fx_quant._base.torch_api.tensors import can_read_marked, extent
 from fx_quant.model.naming import Slot
+from fx_quant.runtime import calls
 from fx_quant.runtime.cache import entries, joins, watch
 from fx_quant.runtime.cache.on_gpu import GpuChecks, Verdict
 from fx_quant.runtime.hoisting import Hoisted
@@ -48,6 +49,7 @@ class Prepared:
         self._copied = sorted(
             {position for entry, positions in self._steps if entry for position in positions}
         )
+        self._entries = {entry for entry, _ in self._steps if entry}
         self._weights = sorted({*slots, *self._copied})
         self._results: list[list[Tensor]] = []  # An entry empties its list when it lets go of its tensors.
         self._snapshot: watch.Snapshot | None = None
@@ -65,12 +67,18 @@ class Prepared:
 
     def inputs(self, args: Sequence[Any], *, is_current: bool) -> tuple[list[Tensor], Verdict | None]:
         """The cached inputs. If they come with a verdict, the call must ask it once its work is queued."""
+        call = calls.current() if self._gpu else None
+        if call is not None and self._entries <= call.checked and is_current:
+            return self._tensors(), None
         if self._gpu is not None and torch.cuda.is_current_stream_capturing():
             self._prepare_for_capture(args, self._gpu)
             return self._tensors(), None
         if not is_current:
             self._refresh(args)
-        verdict = self._gpu.start() if self._gpu else None
+        is_checked = call is not None and self._entries <= call.checked
+        if call is not None:
+            call.entries |= self._entries
+        verdict = self._gpu.start() if self._gpu and not is_checked else None
         if verdict and (self._calls_to_wait or not self._can_repeat):
             self._calls_to_wait = max(self._calls_to_wait - 1, 0)
             self._settle(args, verdict)

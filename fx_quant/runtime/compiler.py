@@ -1,0 +1,223 @@
+"""How the modules of a model that is compiled in place run: whole, as a region, or between regions."""
+
+import contextlib
+import functools
+import itertools
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fx_quant._base.torch_api import dynamo
+from fx_quant._base.torch_api.inductor import inductor_settings, start_compile_workers
+from fx_quant._base.torch_api.tensors import tree_leaves
+from fx_quant.model.libraries import library_of
+from fx_quant.model.reporting import Run
+from fx_quant.runtime import between, calls
+from fx_quant.runtime.backend import IS_REGION, Backend
+from fx_quant.runtime.cache.on_gpu import ModelCheck
+from fx_quant.runtime.calls import Call
+from fx_quant.runtime.progress import Progress
+from fx_quant.runtime.regions import Region
+from fx_quant.runtime.runner import RENEWED
+
+RAN_EAGERLY = "its last call ran eagerly"
+REPLACED = "forward was replaced by a function that does not call the compiled one"
+LEFT_OUT = "a graph break left its layers outside the compiled code"
+_ADVICE = {
+    RAN_EAGERLY: "Dynamo may have reached its recompile limit.",
+    REPLACED: "Later calls are compiled again.",
+    LEFT_OUT: "Pass fullgraph=True to see the break.",
+}
+# A kind of region has this many times Dynamo's recompile limit, since each block may need its own graphs.
+_MOST_COPIES = 64
+# Up to this many single tokens, kernels are compiled for few rows.
+_SMALL_BATCH = 128
+_NOT_COMPILED = object()
+
+
+class Compiler:
+    """Serves all of one model's modules. A pickle holds its settings, and copies of the model share it."""
+
+    def __init__(self, backend: Backend, options: dict[str, Any], shows_progress: bool) -> None:
+        self.__setstate__((backend, options, shows_progress))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.backend, self.options, self._shows_progress
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.backend, self.options, self._shows_progress = (*state, True)[:3]  # Earlier pickles have two.
+        self._functions: dict[Hashable, Callable[..., Any]] = {}
+        self._missed: dict[frozenset[Run], frozenset[str]] = {}
+        self._checks: weakref.WeakKeyDictionary[nn.Module, ModelCheck] = weakref.WeakKeyDictionary()
+        self._function(call_inner, None, Call())  # Wrong options are refused now.
+        self._settings = inductor_settings(self.options.get("mode"), self.options.get("options"))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Compiler":
+        return self
+
+    def new_call(self, module: nn.Module, **fields: Any) -> Call:
+        call = Call(
+            self, **fields, progress=Progress(type(module).__name__) if self._shows_progress else None
+        )
+        # Inductor's CUDA graphs take each compiled call for a step of its own.
+        needs_one_graph = self.options.get("fullgraph") or (
+            self._settings.get("triton.cudagraphs") and not call.kind
+        )
+        call.is_whole |= bool(needs_one_graph)
+        return call
+
+    def run_whole(self, call: Call, module: nn.Module, inner: Any, args: Any, kwargs: Any) -> Any:
+        with between.stepping_out(), self._checked(call, module):
+            compiled = self._function(call_inner, (type(module), getattr(inner, "__name__", None)), call)
+            return compiled(module, inner, *args, **kwargs)
+
+    def run_between(self, call: Call, module: nn.Module, inner: Any, args: Any, kwargs: Any) -> Any:
+        """The module's own code runs eagerly, and calls the regions."""
+        if dynamo.is_forced_eager() or self.options.get("disable"):
+            self.report_unquantized(module, RAN_EAGERLY)
+            return inner(module, *args, **kwargs)
+        check = self._checks.setdefault(module, ModelCheck())
+        if not call.checked:
+            call.checked |= check.run()
+        mode = between.Between(functools.partial(self.run_function, call, between.multiply), call.trace)
+        with between.stepping_out(), mode:
+            result = inner(module, *args, **kwargs)
+        check.add(call.entries)
+        return result
+
+    def run_region(
+        self, call: Call, region: Region, module: nn.Module, inner: Any, args: Any, kwargs: Any
+    ) -> Any:
+        if call.progress is not None:
+            call.progress.subject = type(module).__name__
+        with between.stepping_out(), contextlib.ExitStack() as stack:
+            varying = []
+            for each in (*args, *kwargs.values()) if region.index is not None else ():
+                varying += library_of(type(each)).focus(each, region.index, stack)
+            if region.linears:
+                stack.enter_context(self._checked(call, module))
+            return self._run(call, region.kind, inner, (module, *args), kwargs, varying)
+
+    def run_function(self, call: Call, function: Any, kind: Hashable, args: Any, kwargs: Any) -> Any:
+        if call.progress is not None:
+            call.progress.subject = getattr(args[0], "__name__", function.__name__)
+        with between.stepping_out():
+            return self._run(call, (function, kind), function, args, kwargs, [])
+
+    def report_unquantized(self, module: nn.Module, reason: str, only: frozenset[str] | None = None) -> None:
+        self.backend.ledger.enter_unquantized(module, self._root_of(module), reason, only)
+        if reason != RAN_EAGERLY or not (dynamo.is_forced_eager() or self.options.get("disable")):
+            message = f"{type(module).__name__} ran in its own precision, because {reason}. {_ADVICE[reason]}"
+            self.backend.ledger.announce(message)
+
+    def _run(
+        self, call: Call, kind: Hashable, function: Any, args: Any, kwargs: Any, varying: list[Tensor]
+    ) -> Any:
+        """Where one copy of the compiled function has reached the recompile limit, the next takes over."""
+        for number in range(_MOST_COPIES):
+            compiled = self._function(_call_region, (kind, number), call)
+            code = dynamo.code_of(compiled)
+            is_first = not dynamo.count_graphs(code) and self.options.get("dynamic") is None
+            with _lengths_marked(args, kwargs, varying) if is_first else contextlib.nullcontext():
+                result = compiled(function, *args, **kwargs)
+            if result is not _NOT_COMPILED:
+                return result
+            if dynamo.is_forced_eager() or not dynamo.is_at_the_limit(code):
+                break
+        if call.trace is not None:
+            call.trace.has_graph_break = True
+        return function(*args, **kwargs)
+
+    def _function(self, plain: Any, kind: Hashable, call: Call) -> Callable[..., Any]:
+        """`plain`, compiled. Each kind has its own graphs, and its own recompile limit."""
+        key = plain, kind, call.kind
+        if key not in self._functions:
+            options, is_region = dict(self.options), plain is _call_region
+            if call.kind is not None or is_region:
+                # Inductor's own CUDA graphs would overwrite the tensors that outlive a compiled call.
+                options.pop("mode", None)
+                ours = {"triton.cudagraphs": False, IS_REGION: is_region}
+                options["options"] = {**call.settings, **self._settings, **ours}
+            if call.settings:
+                options.pop("dynamic", None)  # The caller marks what varies.
+            copy = types.FunctionType(plain.__code__, plain.__globals__)
+            dynamo.isolate(copy)
+            if is_region:
+                RENEWED.add(copy.__code__)
+            self._functions.setdefault(key, torch.compile(copy, backend=self.backend, **options))
+        return self._functions[key]
+
+    @contextlib.contextmanager
+    def _checked(self, call: Call, module: nn.Module) -> Iterator[None]:
+        """Tell the user if `module` runs in its own precision."""
+        earlier, call.runs = call.runs, {}
+        try:
+            yield
+        finally:
+            runs, call.runs = call.runs, earlier
+            earlier.update(runs)
+        if not runs:
+            self.report_unquantized(module, RAN_EAGERLY)
+        elif len(runs) > 1 or not all(runs.values()):
+            if (key := frozenset(runs)) not in self._missed:
+                self._missed[key] = _missed_by(runs, module, self._root_of(module))
+            if self._missed[key]:
+                self.report_unquantized(module, LEFT_OUT, self._missed[key])
+
+    def _root_of(self, module: nn.Module) -> nn.Module:
+        root = self.backend.model()
+        return root if root is not None and module in root.modules() else module
+
+
+def call_inner(self: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo skips frames of torch's own modules, so it needs a function of ours to start from."""
+    return inner(self, *args, **kwargs)
+
+
+def _call_region(function: Callable[..., Any], first: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        return _NOT_COMPILED
+    x = args[0] if args else None
+    if isinstance(x, Tensor) and x.dim() == 3 and x.shape[1] == 1 and x.shape[0] <= _SMALL_BATCH:
+        dynamo.assume(x.shape[0] <= _SMALL_BATCH)
+    return function(first, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _lengths_marked(args: Any, kwargs: Any, others: list[Tensor]) -> Iterator[None]:
+    """Have the sizes that are likely to change traced as symbols. Dynamo learns of any others as they do."""
+    with contextlib.ExitStack() as stack:
+        for name, given in itertools.chain(enumerate((*args, *others)), kwargs.items()):
+            for tensor in tree_leaves(given):
+                if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested:
+                    # The last axis of activations is a width, and the second of four is for heads or channels.
+                    is_mask = not tensor.is_floating_point() or "mask" in str(name)
+                    axes = [a for a in range(tensor.dim() - (not is_mask)) if (a, tensor.dim()) != (1, 4)]
+                    stack.enter_context(dynamo.varying(tensor, axes))
+                    if tensor.is_cuda:
+                        start_compile_workers()
+        yield
+
+
+def _missed_by(runs: Iterable[Run], module: nn.Module, root: nn.Module) -> frozenset[str]:
+    """The linears of `module` that none of a call's graphs had, if they are most of it.
+
+    A call may well skip a few, or heads, experts and an encoder that is compiled on its own.
+    """
+    entries = (entry for each in module.modules() for entry in library_of(each).entry_points(each))
+    apart = {id(each) for entry in entries for each in entry.modules()}
+    inside, names = set(map(id, module.modules())) - apart, calls.names_in(root)
+    sizes = {
+        owner.parameter: weight.numel()
+        for owner, weight in names.matrices
+        if owner.is_linear
+        and not owner.role
+        and "experts" not in owner.name
+        and id(names.modules[owner.name]) in inside
+    }
+    missed = sizes.keys() - {layer.parameter for run in runs for layer in run.layers}
+    return frozenset(missed if 2 * sum(sizes[name] for name in missed) > sum(sizes.values()) else ())
