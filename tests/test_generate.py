@@ -8,7 +8,6 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from unittest import mock
 
 import peft
 import pytest
@@ -20,10 +19,8 @@ from transformers import DynamicCache, StaticCache
 
 import fx_quant
 from fx_quant._base.gpus import GPUS
-from fx_quant.graph import calls_to
 from fx_quant.integrations.transformers import decoder, private, sampling
 from fx_quant.runtime import in_place, runner
-from fx_quant.runtime.backend import Backend
 from fx_quant.testing import generated
 from fx_quant.testing.launches import find_launches
 from tests.support import ALL, error, fake_quantized, reasons, tiny_lm
@@ -517,24 +514,6 @@ def test_a_dead_model_frees_its_decoder(device):
     del model
     gc.collect()
     assert alive() is None
-
-
-@pytest.mark.slow
-def test_repeated_blocks_are_compiled_once(monkeypatch):
-    def pieces(layers):
-        found = []
-        monkeypatch.setattr(
-            Backend, "compile_graph", lambda self, gm, inputs, patches: found.append(gm) or gm.forward
-        )
-        model = compiled(num_hidden_layers=layers)
-        counters.clear()
-        with mock.patch.object(runner, "rewrite", wraps=runner.rewrite) as rewrite:
-            model.generate(**prompt(model), max_new_tokens=4)
-        products = sum(len(calls_to(gm, fx_quant.ops.scaled_mm)) for gm in found)
-        return counters["stats"]["unique_graphs"], rewrite.call_count, len(found), products
-
-    # Prefill and decoding each take a trace, a rewrite, and four pieces with the head and one block.
-    assert pieces(3) == pieces(6) == (2, 2, 2 * 4, 2 * 5)
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """A rewritten graph, tied to the weights of one model."""
 
-import os
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -48,8 +48,8 @@ def signature_of(
     positions: Sequence[int], args: Sequence[Any], names: Names, settings: Settings
 ) -> Signature:
     config, owners = settings.config, [names.owners(args[position]) for position in positions]
-    shared = os.path.commonprefix([owner.parameter for each in owners for owner in each])
-    prefix = shared[: shared.rfind(".") + 1]
+    paths = zip(*(owner.parameter.split(".")[:-1] for each in owners for owner in each), strict=False)
+    prefix = "".join(f"{parts[0]}." for parts in itertools.takewhile(lambda each: len(set(each)) == 1, paths))
     # A user's pass may read a name, and so does a rule for an attention.
     reads_names = list(settings.passes) != default_passes() or (config.attention != "exact" and config.rules)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,7 @@ class Call:
     is_plain: bool = False  # Nothing is compiled or quantized.
     is_whole: bool = False  # The model is compiled as one graph, even if it has blocks.
     progress: Progress | None = None
+    before_tracing: Callable[[], None] | None = None
     # The graphs that have run, each with whether it is a whole frame.
     runs: dict[Run, bool] = field(default_factory=dict)
     # The weight cache's entries that have been used, and those that were checked at the start.

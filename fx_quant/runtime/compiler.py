@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -120,13 +119,14 @@ class Compiler:
         """Where one copy of the compiled function has reached the recompile limit, the next takes over."""
         for number in range(_MOST_COPIES):
             compiled = self._function(_call_region, (kind, number), call)
-            code = dynamo.code_of(compiled)
-            is_first = not dynamo.count_graphs(code) and self.options.get("dynamic") is None
-            with _lengths_marked(args, kwargs, varying) if is_first else contextlib.nullcontext():
+            with contextlib.ExitStack() as marks:
+                if self.options.get("dynamic") is None:
+                    call.before_tracing = functools.partial(_mark_lengths, args, kwargs, varying, marks)
+                    marks.callback(setattr, call, "before_tracing", None)
                 result = compiled(function, *args, **kwargs)
             if result is not _NOT_COMPILED:
                 return result
-            if dynamo.is_forced_eager() or not dynamo.is_at_the_limit(code):
+            if dynamo.is_forced_eager() or not dynamo.is_at_the_limit(dynamo.code_of(compiled)):
                 break
         if call.trace is not None:
             call.trace.has_graph_break = True
@@ -181,26 +181,30 @@ def call_inner(self: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwar
 def _call_region(function: Callable[..., Any], first: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.compiler.is_dynamo_compiling():
         return _NOT_COMPILED
+    _before_tracing()
     x = args[0] if args else None
     if isinstance(x, Tensor) and x.dim() == 3 and x.shape[1] == 1 and x.shape[0] <= _SMALL_BATCH:
         dynamo.assume(x.shape[0] <= _SMALL_BATCH)
     return function(first, *args, **kwargs)
 
 
-@contextlib.contextmanager
-def _lengths_marked(args: Any, kwargs: Any, others: list[Tensor]) -> Iterator[None]:
+@torch.compiler.assume_constant_result
+def _before_tracing() -> None:
+    """Dynamo runs this for real, and only in a call that it traces. It has not looked at any tensor yet."""
+    if (call := calls.current()) and call.before_tracing:
+        call.before_tracing()
+
+
+def _mark_lengths(args: Any, kwargs: Any, state: list[Tensor], marks: contextlib.ExitStack) -> None:
     """Have the sizes that are likely to change traced as symbols. Dynamo learns of any others as they do."""
-    with contextlib.ExitStack() as stack:
-        for name, given in itertools.chain(enumerate((*args, *others)), kwargs.items()):
-            for tensor in tree_leaves(given):
-                if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested:
-                    # The last axis of activations is a width, and the second of four is for heads or channels.
-                    is_mask = not tensor.is_floating_point() or "mask" in str(name)
-                    axes = [a for a in range(tensor.dim() - (not is_mask)) if (a, tensor.dim()) != (1, 4)]
-                    stack.enter_context(dynamo.varying(tensor, axes))
-                    if tensor.is_cuda:
-                        start_compile_workers()
-        yield
+    for tensors, is_state in ((tree_leaves((args, kwargs)), False), (state, True)):
+        for tensor in (each for each in tensors if type(each) is Tensor and each.layout == torch.strided):
+            # Of four axes, the second is for heads or channels. Such an argument is a mask or an image.
+            ends_in_width = is_state or (tensor.is_floating_point() and tensor.dim() != 4)
+            axes = [axis for axis in range(tensor.dim() - ends_in_width) if (axis, tensor.dim()) != (1, 4)]
+            marks.enter_context(dynamo.varying(tensor, axes))
+            if tensor.is_cuda:
+                start_compile_workers()
 
 
 def _missed_by(runs: Iterable[Run], module: nn.Module, root: nn.Module) -> frozenset[str]:

@@ -17,7 +17,7 @@ from fx_quant.runtime.inductor import Compile, Compiled, LateVariant
 
 
 def take_out(gm: GraphModule) -> list[tuple[int, GraphModule]]:
-    """The position of each mask among the inputs, and a graph of its extents, which become the last inputs."""
+    """The position of each mask among the inputs, with a graph of its extents. Those become inputs too."""
     inputs, effects, found = gm.graph.find_nodes(op="placeholder"), Effects(gm.graph), []
     for node in calls_to(gm, ops.mask_extents):
         mask, items = operand(node), sorted(node.users)

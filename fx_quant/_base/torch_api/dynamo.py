@@ -29,6 +29,9 @@ class SymbolicInt(DynamicInt):
 
     __repr__, __floordiv__, __rfloordiv__ = int.__repr__, int.__floordiv__, int.__rfloordiv__  # type: ignore[assignment]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
 
 def tracing_in(mode: Any) -> contextlib.AbstractContextManager[Any]:
     """Make `mode` the fake mode that Dynamo, AOTAutograd and Inductor find."""
@@ -103,13 +106,10 @@ def code_of(compiled: Callable[..., Any]) -> CodeType:
     return getattr(compiled, "__wrapped__", compiled).__code__
 
 
-def count_graphs(code: CodeType) -> int:
-    return len(torch._dynamo.eval_frame._debug_get_cache_entry_list(code))
-
-
 def is_at_the_limit(code: CodeType, *, pending: int = 0) -> bool:
     """Whether Dynamo will refuse to compile `code` again, after the `pending` compiles."""
-    return count_graphs(code) + pending >= torch._dynamo.config.recompile_limit
+    entries = torch._dynamo.eval_frame._debug_get_cache_entry_list(code)
+    return len(entries) + pending >= torch._dynamo.config.recompile_limit
 
 
 def ends_in_graph_break(gm: GraphModule) -> bool:
@@ -184,7 +184,7 @@ def mark_varying(tensor: torch.Tensor, axes: tuple[int, ...]) -> None:
 
 @contextlib.contextmanager
 def varying(tensor: torch.Tensor, axes: Sequence[int]) -> Iterator[None]:
-    """As `mark_varying`, for a tensor that may be the user's. The compiled function remembers the axes."""
+    """As `mark_varying`, for a tensor that may be the user's."""
     earlier = {name: copy.copy(mark) for name, mark in vars(tensor).items() if "dynamo" in name}
     mark_varying(tensor, tuple(axes))
     try:

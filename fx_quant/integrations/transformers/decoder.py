@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin
+from transformers.masking_utils import create_bidirectional_mask
 from transformers.modeling_outputs import BaseModelOutput
 
 from fx_quant._base.torch_api import dynamo
@@ -69,7 +70,7 @@ def _step(model: Any, state: State, sliding: tuple[bool, ...], options: Any, is_
     else:
         dynamo.assume_equal(batch, state.encoded.shape[0])
         dynamo.assume_equal(state.encoded.shape[1], *(part.shape[2] for pair in state.cross for part in pair))
-        arguments |= {"decoder_attention_mask": state.mask, "attention_mask": state.encoder_mask}
+        arguments |= {"decoder_attention_mask": state.mask, "attention_mask": _cross_mask(model, state)}
         arguments["encoder_outputs"] = BaseModelOutput(last_hidden_state=state.encoded)
     arguments[private.CACHE] = kv_cache.as_cache(
         state.pairs, sliding, state.position, state.cross, is_cross_filled
@@ -85,6 +86,18 @@ def _step(model: Any, state: State, sliding: tuple[bool, ...], options: Any, is_
     if state.positions is not None:
         state.positions.add_(1)
     return logits
+
+
+def _cross_mask(model: Any, state: State) -> Any:
+    """Given a mask of tokens, eager code would wait for the GPU to see whether it has any padding."""
+    mask, encoded = state.encoder_mask, state.encoded
+    if mask is None or encoded is None or model.main_input_name != "input_ids":
+        return mask
+    if torch.compiler.is_compiling() or not in_place.has_regions(model):
+        return mask
+    queries = encoded[:, :1].expand(-1, state.tokens.shape[1], -1)
+    config = model.get_decoder().config
+    return create_bidirectional_mask(config, queries, mask, encoded, allow_is_bidirectional_skip=False)
 
 
 class Decoder:
@@ -193,7 +206,8 @@ class Decoder:
 
     def _allocate(self) -> State:
         request, zeros, batch = self._request, self._arena.zeros, len(self._request.tokens)
-        length = _rounded(min(self._longest, self._length + _HEADROOM))
+        # A prompt that filled the cache would get no mask, and so need another graph.
+        length = _rounded(min(self._longest + 1, self._length + _HEADROOM))
         limit = getattr(self._model.config.get_text_config(decoder=True), "max_position_embeddings", None)
         if limit and self._longest <= limit:
             length = min(length, limit)  # Some models keep tables of that size.

@@ -1,0 +1,280 @@
+"""`fx_quant.compile` compiles each kind of block once, and every block still gets its own result."""
+
+import copy
+import pickle
+from unittest import mock
+
+import diffusers
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from torch._dynamo.utils import counters
+
+import fx_quant
+from fx_quant import Config, Rule
+from fx_quant.runtime import runner
+from tests.support import ALL, Module, error, fake_quantized, reasons, reference, rewritten, tiny_lm
+
+pytestmark = pytest.mark.usefixtures("references_on_a_cpu")
+# These compare fp32 with fp32, so only a rare code rounds the other way.
+CLOSE = 0.008
+
+
+class Block(nn.Module):
+    def __init__(self, index, use=lambda block, x: x):
+        super().__init__()
+        self.index, self.use, self.gain = index, use, 1.0
+        self.up, self.down = nn.Linear(32, 64), nn.Linear(64, 32)
+
+    def forward(self, x):
+        return self.use(self, self.down(self.up(x).relu()) * self.gain)
+
+
+def side_by_side(model, x):
+    return torch.stack([block(x) for block in model.blocks])
+
+
+def stack(count=5, forward=side_by_side, use=lambda block, x: x, **parts):
+    return Module(forward, blocks=nn.ModuleList(Block(index, use) for index in range(count)), **parts)
+
+
+def tokens(length):
+    return torch.randint(2, 96, (2, length))
+
+
+def generating(model, length):
+    return model.generate(tokens(length), max_new_tokens=3, min_new_tokens=3, use_cache=True)
+
+
+def t5(layers):
+    sizes = {
+        "d_model": 32,
+        "d_ff": 32,
+        "d_kv": 16,
+        "num_heads": 2,
+        "vocab_size": 96,
+        "decoder_start_token_id": 0,
+    }
+    return transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, num_layers=layers)).eval()
+
+
+def experts(layers):
+    sizes = {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "num_key_value_heads": 2,
+    }
+    return tiny_lm("qwen3_moe", num_hidden_layers=layers, **sizes).bfloat16()
+
+
+def flux(layers):
+    sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "joint_attention_dim": 32, "in_channels": 16}
+    return diffusers.FluxTransformer2DModel(
+        **sizes,
+        num_layers=layers,
+        num_single_layers=layers,
+        pooled_projection_dim=32,
+        axes_dims_rope=(4, 4, 8),
+    ).eval()
+
+
+@torch.no_grad()
+def denoising(model, length):
+    text, pooled, time = torch.randn(1, 5, 32), torch.randn(1, 32), torch.ones(1)
+    return model(torch.randn(1, length, 16), text, pooled, time, torch.zeros(length, 3), torch.zeros(5, 3))
+
+
+def checkpointed(layers):
+    model = tiny_lm(num_hidden_layers=layers).train()
+    model.gradient_checkpointing_enable()
+    return model
+
+
+def training(model, length):
+    model(tokens(length), labels=tokens(length)).loss.backward()
+
+
+JOBS = {
+    "a decoder": (lambda layers: tiny_lm(num_hidden_layers=layers), generating),
+    "an encoder-decoder": (t5, generating),
+    "experts": (experts, generating),
+    "diffusion": (flux, denoising),
+    "training": (checkpointed, training),
+}
+
+
+@pytest.mark.version_dependent
+@pytest.mark.parametrize(
+    "job", [job if job == "a decoder" else pytest.param(job, marks=pytest.mark.slow) for job in JOBS]
+)
+def test_depth_and_length_cost_no_graph_and_no_pass(job):
+    build, call = JOBS[job]
+
+    def counts(model, length):
+        counters.clear()
+        with mock.patch.object(runner, "rewrite", wraps=runner.rewrite) as rewrite:
+            call(model, length)
+        return counters["stats"]["unique_graphs"], rewrite.call_count
+
+    found = []
+    for layers in (4, 16):
+        model = build(layers)
+        fx_quant.compile(model, ALL)
+        found.append(counts(model, 9))
+        assert counts(model, 14) == (0, 0)
+        report = fx_quant.report(model)
+        assert not reasons(report) and len(report.layers) > 4 * layers
+    assert found[0] == found[1] and found[0][0] == found[0][1]
+
+
+@pytest.mark.version_dependent
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda block, x: x * (block.index + 1),
+        lambda block, x: x / float(block.index + 1) ** 0.5,
+        lambda block, x: -x if block.index % 3 == 2 else x,
+        lambda block, x: x * [1, 2, 3, 4, 5][block.index],
+        lambda block, x: x * len(f"{block.index}{block.index // 2}") * {"0": 1}.get(str(block.index), 2),
+    ],
+)
+@torch.no_grad()
+def test_a_block_may_use_its_index(use):
+    model, x = stack(use=use), torch.randn(4, 32)
+    expected = reference(model, x)
+    fx_quant.compile(model, ALL)
+    assert error(model(x), expected, dim=(1, 2)) < CLOSE and len(rewritten(fx_quant.report(model))) == 10
+
+
+@torch.no_grad()
+def test_no_number_of_variants_sends_a_block_to_its_own_precision():
+    model, x = stack(7), torch.randn(4, 32)
+    for index, block in enumerate(model.blocks):
+        block.use = lambda block, x, name=str(index): x * (1 + int(name))
+    expected = reference(model, x)
+    fx_quant.compile(model, ALL)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        assert error(model(x), expected, dim=(1, 2)) < CLOSE
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert error(model(x), expected, dim=(1, 2)) < CLOSE
+
+
+@torch.no_grad()
+def test_blocks_that_look_alike_but_differ_match_the_whole_graph():
+    model, x = stack(8), torch.randn(4, 32) + 1
+    lora = peft.LoraConfig(target_modules=["blocks.6.up"], init_lora_weights=False)
+    peft.inject_adapter_in_model(lora, model)
+    model.blocks[4].gain = 2.0
+    model.blocks[5].up.register_forward_hook(lambda module, inputs, output: -output)
+    rules = [Rule("blocks.1.up", None), Rule("blocks.2.*", "int8")]
+    config = Config(select="all", rules=rules, means={"blocks.3.up.weight": torch.ones(32)})
+    whole = fx_quant.backend(config)
+    expected = torch.compile(copy.deepcopy(model), backend=whole)(x)
+    by_block = fx_quant.compile(model, config)
+    assert torch.equal(model(x), expected)
+    assert set(by_block.report().layers) == set(fx_quant.report(model).layers) == set(whole.report().layers)
+
+
+@pytest.mark.parametrize("is_compressed", [False, True])
+@torch.no_grad()
+def test_linears_outside_the_blocks_are_quantized(is_compressed):
+    def forward(m, x):
+        x = side_by_side(m, m.first(x))
+        return torch.stack([F.linear(x, m.bare), x @ m.turned.weight.T, m.blocks[0].down(m.blocks[0].up(x))])
+
+    parts = {"first": nn.Linear(32, 32), "turned": nn.Linear(32, 32), "bare": torch.randn(32, 32)}
+    model, x = stack(forward=forward, **parts), torch.randn(4, 32)
+    model = fx_quant.compress(model, ALL) if is_compressed else model
+    whole = fx_quant.backend(ALL)
+    expected = torch.compile(copy.deepcopy(model), backend=whole)(x)
+    by_block = fx_quant.compile(model, ALL)
+    assert torch.equal(model(x), expected)
+    assert sorted(rewritten(by_block.report())) == sorted(rewritten(whole.report()))
+
+
+@torch.no_grad()
+def test_a_model_that_changes_or_is_copied_stays_quantized():
+    model, x = (
+        nn.Sequential(*(nn.TransformerEncoderLayer(32, 2, 64) for _ in range(3))).eval(),
+        torch.randn(4, 32),
+    )
+    fx_quant.compile(model, ALL)
+    model(x)
+    model.append(nn.TransformerEncoderLayer(32, 2, 64).eval())
+    first = model(x)
+    for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(each(x), first) and len(rewritten(fx_quant.report(each))) == 16
+
+
+@pytest.mark.version_dependent
+@torch.no_grad()
+def test_a_block_may_read_the_cache_of_another():
+    model = tiny_lm(num_hidden_layers=4, use_cache=True, initializer_range=0.2)
+
+    def add_the_first_layers_keys(module, args, kwargs, output):
+        cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        return output[0] + cache.layers[module.layer_idx // 2].keys.transpose(1, 2).flatten(2), output[1]
+
+    for layer in model.model.layers:
+        layer.self_attn.register_forward_hook(add_the_first_layers_keys, with_kwargs=True)
+    x = tokens(6)
+    expected = reference(model, x)
+    fx_quant.compile(model, ALL)
+    assert error(model(x).logits, expected.logits) < CLOSE and fx_quant.report(model).coverage == 1
+
+
+def test_gradients_match_the_whole_graph():
+    model, x = checkpointed(3), tokens(8)
+    whole = copy.deepcopy(model)
+    fx_quant.compile(model, ALL)
+    fx_quant.compile(whole, ALL, fullgraph=True)
+    for each in (model, whole):
+        each(x, labels=x).loss.backward()
+    for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
+        assert error(ours.grad, theirs.grad) < CLOSE
+
+
+@torch.no_grad()
+def test_a_call_that_bypasses_forward_is_quantized():
+    model, x = tiny_lm(num_hidden_layers=3), tokens(6)
+    with fake_quantized():
+        expected = model.model(x).last_hidden_state
+    fx_quant.compile(model, ALL)
+    assert error(model.model(x).last_hidden_state, expected) < CLOSE
+
+
+@torch.no_grad()
+def test_a_config_that_does_nothing_is_announced():
+    model = stack(unused=nn.Linear(32, 32))
+    fx_quant.compile(model, Config(recipe=None))
+    with pytest.warns(fx_quant.FallbackWarning, match="nothing was rewritten"):
+        model(torch.randn(4, 32))
+    fx_quant.compile(model, Config(attention="8bit", select="all"))
+    with pytest.warns(fx_quant.FallbackWarning, match="has no effect"):
+        model(torch.randn(4, 32))
+
+
+@pytest.mark.parametrize("progress", [True, False])
+@torch.no_grad()
+def test_only_a_call_that_compiles_shows_progress(capsys, progress):
+    model, shown = stack(), []
+    fx_quant.compile(model, ALL, progress=progress)
+    for _ in range(2):
+        model(torch.randn(4, 32))
+        shown.append("fx_quant: compiled Block in " in capsys.readouterr().err)
+    assert shown == [progress, False]
+
+
+@pytest.mark.version_dependent
+@torch.no_grad()
+def test_the_other_tools_take_a_model_that_is_compiled_by_block():
+    model, x = stack(use=lambda block, x: x * (block.index + 1)), torch.randn(4, 32)
+    before = fx_quant.compare(model, [x], ALL).sqnr
+    fx_quant.compile(model, ALL)
+    assert fx_quant.compare(model, [x], ALL).sqnr == before
+    assert torch.equal(fx_quant.export(model, (x,)).module()(x), model(x))
+    assert torch.equal(torch.compile(model, backend=fx_quant.backend(ALL), fullgraph=True)(x), model(x))
