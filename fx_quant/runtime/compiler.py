@@ -120,9 +120,9 @@ class Compiler:
         for number in range(_MOST_COPIES):
             compiled = self._function(_call_region, (kind, number), call)
             with contextlib.ExitStack() as marks:
-                if self.options.get("dynamic") is None:
-                    call.before_tracing = functools.partial(_mark_lengths, args, kwargs, varying, marks)
-                    marks.callback(setattr, call, "before_tracing", None)
+                marked = (args, kwargs, varying) if self.options.get("dynamic") is None else ((), {}, [])
+                call.before_tracing = functools.partial(_prepare_trace, *marked, marks)
+                marks.callback(setattr, call, "before_tracing", None)
                 result = compiled(function, *args, **kwargs)
             if result is not _NOT_COMPILED:
                 return result
@@ -195,8 +195,9 @@ def _before_tracing() -> None:
         call.before_tracing()
 
 
-def _mark_lengths(args: Any, kwargs: Any, state: list[Tensor], marks: contextlib.ExitStack) -> None:
+def _prepare_trace(args: Any, kwargs: Any, state: list[Tensor], marks: contextlib.ExitStack) -> None:
     """Have the sizes that are likely to change traced as symbols. Dynamo learns of any others as they do."""
+    marks.enter_context(dynamo.guarding_on_defaults())
     for tensors, is_state in ((tree_leaves((args, kwargs)), False), (state, True)):
         for tensor in (each for each in tensors if type(each) is Tensor and each.layout == torch.strided):
             # Of four axes, the second is for heads or channels. Such an argument is a mask or an image.

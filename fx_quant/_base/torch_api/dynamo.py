@@ -102,6 +102,11 @@ def guard_on_hooks() -> None:
                 install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
+def guarding_on_defaults() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo would take ``lambda x, i=i: ...`` in one block for the same function in all others."""
+    return torch._dynamo.config.patch(skip_guards_on_constant_func_defaults=False)
+
+
 def code_of(compiled: Callable[..., Any]) -> CodeType:
     return getattr(compiled, "__wrapped__", compiled).__code__
 
