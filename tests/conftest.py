@@ -3,12 +3,13 @@ import gc
 import logging
 import os
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from triton.runtime import interpreter
 
-from fx_quant._base.gpus import gpu_of
+from fx_quant._base.gpus import GPUS, gpu_of
 from fx_quant.runtime.backend import Backend
 from tests import support
 
@@ -29,6 +30,20 @@ def without_unread_diagnostics():
         builder = interpreter.interpreter_builder
         if not builder.options.debug:
             patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def any_by_numpy():
+    """The interpreter would run Inductor's `any` in Python, one element at a time."""
+    by_element = interpreter.ReduceOps.generic_reduce
+
+    def reduce(self, inputs):
+        is_any = self.combine_fn.fn.__name__ == "_any_combine"
+        return self.min_max(inputs, np.any) if is_any else by_element(self, inputs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter.ReduceOps, "generic_reduce", reduce)
         yield
 
 
@@ -68,6 +83,12 @@ def references_on_a_cpu(monkeypatch):
         return inductor(self, gm, inputs, patches) if is_on_gpu else gm.forward
 
     monkeypatch.setattr(Backend, "compile_graph", compile_graph)
+
+
+@pytest.fixture
+def few_processors(monkeypatch):
+    """Shrinks the simulated GPU, so that fewer programs fill it: the interpreter runs them one by one."""
+    monkeypatch.setitem(GPUS, "sm90", dataclasses.replace(GPUS["sm90"], sms=6))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

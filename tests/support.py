@@ -133,6 +133,14 @@ def interpreted(model, *inputs, config=ALL, dynamic=None):
     return _checked(code.run, code.report, model)
 
 
+def binaries_of(code, *names):
+    """Like `code.compile()`, for the launches of these kinds or variants only. Each takes seconds."""
+    found = code._launches_and_kernels()
+    kernels = [kernel for launch, kernel in found if kernel and {launch.kind, launch.variant} & set(names)]
+    assert kernels, code.launches
+    return [kernel.compile(code._backend.gpu.capability) for kernel in kernels]
+
+
 def on_the_gpu(model, *inputs, config=ALL, dynamic=None):
     backend = fx_quant.backend(config)
     moved = copy.deepcopy(model).cuda() if isinstance(model, nn.Module) else model
