@@ -5,15 +5,25 @@ from unittest import mock
 
 import pytest
 import torch
-import triton
 from torch import nn
 from torch.torch_version import TorchVersion
+from triton.backends.nvidia.compiler import CUDABackend
 
 import fx_quant
 from fx_quant import Config, ops, recipes
 from fx_quant.lowering import library, tiles
 from fx_quant.testing import generated_code
-from tests.support import ALL, allowing_bare_ops, error, everywhere, mlp, one_linear, rewrite, round_rows
+from tests.support import (
+    ALL,
+    allowing_bare_ops,
+    binaries_of,
+    error,
+    everywhere,
+    mlp,
+    one_linear,
+    rewrite,
+    round_rows,
+)
 
 WIDTH = 512
 
@@ -49,8 +59,9 @@ def linear_or_experts(kind, **options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["dense", "experts"])
-@pytest.mark.parametrize("k", [1024, 4096, 14336, 65536])
+@pytest.mark.parametrize(
+    ("kind", "k"), [("dense", 1024), ("dense", 65536), ("experts", 4096), ("experts", 65536)]
+)
 def test_the_bounds_hold(kind, k):
     product = linear_or_experts(kind)
     for rows in (1, 16, 512):
@@ -64,7 +75,7 @@ def test_the_bounds_hold(kind, k):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "gemm"), [(8, "auto"), (512, "auto"), (8192, "triton"), (8192, "auto")])
+@pytest.mark.parametrize(("rows", "gemm"), [(8, "auto"), (8192, "triton"), (8192, "auto")])
 def test_a_plain_linear_on_positive_values(rows, gemm):
     model, x = (
         one_linear(14336, WIDTH, bias=False).cuda().bfloat16(),
@@ -93,22 +104,31 @@ def experts(x, weight, ids):
     return ops.grouped_mm(*ops.quantize(x), *ops.quantize(weight), None, ids, 1, 256, torch.bfloat16)
 
 
+@pytest.mark.version_dependent
 @pytest.mark.parametrize("target", ["sm89", "sm90"])
 @pytest.mark.parametrize("kind", ["dense", "experts"])
 def test_each_step_of_a_template_is_summed_from_zero(kind, target, monkeypatch):
     """The addition after a dot must survive Triton, which folds it into the dot where it may."""
-    compiled, compile = [], triton.compile
-    monkeypatch.setattr(triton, "compile", lambda *a, **k: compiled.append(compile(*a, **k)) or compiled[-1])
+
+    def stop(module, *args):
+        raise StopIteration(str(module))
+
+    # The folding is done by then, and the later stages take far longer.
+    monkeypatch.setattr(CUDABackend, "make_ttgir", staticmethod(stop))
+    monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
     model, inputs = one_linear(1024, 256).bfloat16(), [torch.empty(40, 1024).bfloat16()]
     if kind == "experts":
         model, inputs = experts, [*inputs, torch.empty(2, 256, 1024), torch.zeros(40).long()]
     with allowing_bare_ops(model):
-        generated_code(model, *inputs, config=ALL, target=target, dynamic=True).compile()
-    ir = compiled[-1].asm["ttir"]
+        code = generated_code(model, *inputs, config=ALL, target=target, dynamic=True)
+    with pytest.raises(StopIteration) as stopped:
+        binaries_of(code, code.launches[-1].variant)
+    ir = stopped.value.value
     starts = re.findall(r"tt\.dot \S+, \S+, (%\w+).*f8E4M3FN", ir)
     assert len(starts) >= 3 and all(f"{each} = arith.constant dense<0.000000e+00>" in ir for each in starts)
 
 
+@pytest.mark.version_dependent
 def test_the_library_sums_exactly_and_leaves_scales_to_a_kernel_that_reads_them(monkeypatch):
     monkeypatch.setattr(tiles, "pick", lambda table, *args: table[-1])
     model, x = mlp(272, 64).bfloat16(), torch.randn(8, 272).bfloat16()

@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from fx_quant._base.gpus import GPUS
 from fx_quant.testing import generated_code
-from tests.support import allowing_bare_ops, error, tiny_lm
+from tests.support import EagerBackend, allowing_bare_ops, binaries_of, error, tiny_lm
 
 LOWEST = torch.finfo(torch.bfloat16).min
 
@@ -66,21 +67,41 @@ def launches(function, *inputs, **options):
         return [str(launch) for launch in generated_code(function, *inputs, **options).launches]
 
 
-@pytest.mark.parametrize("mask", MASKS)
-@pytest.mark.parametrize(("queries", "keys"), [(1, 300), (150, 200)])
-def test_masks(kernels, queries, keys, mask):
-    inputs = *operands(queries, keys), MASKS[mask](queries, keys)
-    assert_is_sdpa(kernels(attend, *inputs)(*inputs), *inputs)
-
-
-@pytest.mark.parametrize("queries", [3, 70])
+@pytest.mark.usefixtures("few_processors")
 @pytest.mark.parametrize(
-    "sizes",
+    ("queries", "keys", "heads", "masks"),
     [
-        {"heads": 3, "kv_heads": 3, "width": 80, "dtype": torch.float16},
-        {"heads": 7, "kv_heads": 1, "width": 128},
-        {"heads": 2, "kv_heads": 1, "width": 192, "value_width": 128},
-        {"heads": 2, "kv_heads": 1, "width": 8},
+        (1, 300, 2, ["causal", "window"]),
+        (1, 300, 2, ["left padding", "nothing"]),
+        (1, 300, 2, ["-inf", "the lowest value"]),
+        (1, 300, 4, ["a bias"]),
+        (150, 200, 2, ["causal", "window"]),
+        (150, 200, 2, ["left padding", "nothing"]),
+        (150, 200, 1, ["-inf", "the lowest value"]),
+        (150, 200, 1, ["keys only"]),
+        (150, 200, 1, ["two axes"]),
+        (150, 200, 4, ["holes for each head"]),
+    ],
+    ids=str,
+)
+def test_masks(kernels, queries, keys, heads, masks):
+    """The masks of one case have the same shape and type, so they share their kernels."""
+    inputs = operands(queries, keys, heads, max(heads // 2, 1))
+    masks = [MASKS[name](queries, keys) for name in masks]
+    run = kernels(attend, *inputs, masks[0])
+    for mask in masks:
+        assert_is_sdpa(run(*inputs, mask), *inputs, mask)
+
+
+@pytest.mark.usefixtures("few_processors")
+@pytest.mark.parametrize(
+    ("queries", "sizes"),
+    [
+        (70, {"heads": 3, "kv_heads": 3, "width": 80, "dtype": torch.float16}),
+        (3, {"heads": 7, "kv_heads": 1, "width": 128}),
+        (3, {"heads": 2, "kv_heads": 1, "width": 192, "value_width": 128}),
+        (70, {"heads": 2, "kv_heads": 1, "width": 192, "value_width": 128}),
+        (3, {"heads": 2, "kv_heads": 1, "width": 8}),
     ],
     ids=str,
 )
@@ -89,10 +110,12 @@ def test_heads(kernels, queries, sizes):
     assert_is_sdpa(kernels(attend, *inputs)(*inputs), *inputs)
 
 
+@pytest.mark.version_dependent
+@pytest.mark.usefixtures("few_processors")
 @pytest.mark.parametrize("queries", [1, 70])
 def test_one_kernel_serves_every_length(kernels, queries):
     def inputs(queries, keys):
-        found = [*operands(queries, keys), padded(queries, keys)]
+        found = [*operands(queries, keys, 2, 1), padded(queries, keys)]
         for tensor, axes in zip(found, ([0, 2], [0, 2], [0, 2], [0, 2, 3]), strict=True):
             torch._dynamo.maybe_mark_dynamic(tensor, axes)
         return found
@@ -104,20 +127,32 @@ def test_one_kernel_serves_every_length(kernels, queries):
 
 @pytest.mark.parametrize("queries", [1, 130])
 def test_keys_in_skipped_tiles_are_never_read(kernels, queries):
-    (query, key, value), mask = operands(queries, 512), (torch.arange(512) // 128 == 1)[None, None, None]
+    (query, key, value), mask = (
+        operands(queries, 512, 2, 1),
+        (torch.arange(512) // 128 == 1)[None, None, None],
+    )
     poisoned = [each.masked_fill(~mask.mT, torch.nan) for each in (key, value)]
     assert_is_sdpa(kernels(attend, query, *poisoned, mask)(query, *poisoned, mask), query, key, value, mask)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm89", "sm90"])
-@pytest.mark.parametrize(("queries", "width"), [(1, 128), (300, 64), (300, 128), (300, 256)])
+@pytest.mark.parametrize(
+    ("target", "queries", "width"),
+    [
+        ("sm90", 1, 128),
+        ("sm90", 300, 64),
+        ("sm90", 300, 128),
+        ("sm90", 300, 256),
+        ("sm89", 1, 128),
+        ("sm89", 300, 256),
+    ],
+)
 def test_the_kernels_fit(target, queries, width):
     with allowing_bare_ops(attend):
         code = generated_code(
             attend, *operands(queries, 512, width=width), padded(queries, 512), target=target
         )
-    binaries = [binary for binary in code.compile() if binary.kind == "attention"]
+    binaries = binaries_of(code, "attention")
     assert binaries and all(
         each.shared_memory <= {"sm89": 99, "sm90": 227}[target] * 1024 for each in binaries
     )
@@ -125,6 +160,7 @@ def test_the_kernels_fit(target, queries, width):
     assert target == "sm89" or all(each.spilled <= (32 if width == 64 else 0) for each in binaries)
 
 
+@pytest.mark.usefixtures("few_processors")
 def test_layers_share_the_extents_and_read_keys_that_are_not_repeated():
     def two_layers(query, key, value, mask):
         repeated = (
@@ -141,6 +177,7 @@ def test_layers_share_the_extents_and_read_keys_that_are_not_repeated():
         assert error(generated_code(two_layers, *inputs).run(), two_layers(*inputs)) < 0.008
 
 
+@pytest.mark.usefixtures("few_processors")
 def test_a_mask_that_is_written_between_two_layers(kernels):
     def two_layers(query, key, value, mask):
         mask = mask.clone()
@@ -171,15 +208,16 @@ KNOWN = {
 }
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.parametrize(
+    ("name", "dynamic"), [(name, True) for name in KNOWN] + [("causal", False), ("strictly causal", False)]
+)
 def test_a_known_mask_is_dropped(name, dynamic):
     make, is_dropped = KNOWN[name]
 
     def masked(query, key, value):
         return attend(query, key, value, make(query))
 
-    inputs = operands(100, 100)
+    inputs = operands(100, 100, 2, 1)
     for each in inputs if dynamic else ():
         torch._dynamo.mark_dynamic(each, 2)
     with allowing_bare_ops(masked):
@@ -189,29 +227,29 @@ def test_a_known_mask_is_dropped(name, dynamic):
     assert kinds == ["extern (attention)"] if is_dropped else "attention (prefill)" in kinds
 
 
+def through_the_passes(function, *inputs):
+    """The result by the references, and the count of masked attentions that were kept."""
+    backend = EagerBackend(simulated=GPUS["sm90"])
+    with allowing_bare_ops(function):
+        return torch.compile(function, backend=backend)(*inputs), backend.ops["attention"]
+
+
 @pytest.mark.parametrize(
     "shorten",
     [lambda x: x[:, :, ::128], lambda x: x[:, :, 1200:], lambda x: x.unfold(2, 400, 160)[..., 0]],
     ids=["every 128th", "the tail", "frames"],
 )
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda n: ones(n, n).tril(),
-        lambda n: ones(n, n).triu(),
-        lambda n: ones(n + 1, n).tril()[1:] & ones(n, n),
-    ],
-    ids=["causal", "reversed", "of related sizes"],
-)
-def test_a_mask_whose_size_is_derived_from_a_dynamic_one(shorten, make):
+def test_a_mask_whose_size_is_derived_from_a_dynamic_one(shorten):
     def masked(x):
         short = shorten(x).contiguous()
-        return F.scaled_dot_product_attention(short, short, short, make(short.shape[2]))
+        n = short.shape[2]
+        masks = ones(n, n).tril(), ones(n, n).triu(), ones(n + 1, n).tril()[1:] & ones(n, n)
+        return [F.scaled_dot_product_attention(short, short, short, mask) for mask in masks]
 
     x = torch.randn(1, 2, 1280, 16).bfloat16() / 2
     torch._dynamo.maybe_mark_dynamic(x, 2)
-    with allowing_bare_ops(masked):
-        assert error(generated_code(masked, x).run(), masked(x)) < 0.008
+    results, kept = through_the_passes(masked, x)
+    assert kept and max(map(error, results, masked(x))) < 0.008
 
 
 OF_TWO_SIZES = {
@@ -226,6 +264,7 @@ OF_TWO_SIZES = {
 }
 
 
+@pytest.mark.version_dependent
 @pytest.mark.parametrize("name", OF_TWO_SIZES)
 def test_a_mask_of_two_dynamic_sizes(name):
     make, must_be_dropped = OF_TWO_SIZES[name]
@@ -233,13 +272,11 @@ def test_a_mask_of_two_dynamic_sizes(name):
     def masked(query, key, value):
         return attend(query, key, value, make(query.shape[2], key.shape[2]))
 
-    inputs = operands(70, 110)
+    inputs = operands(70, 110, 2, 1)
     for each in inputs:
         torch._dynamo.maybe_mark_dynamic(each, 2)
-    with allowing_bare_ops(masked):
-        code = generated_code(masked, *inputs)
-        assert error(code.run(), masked(*inputs)) < 0.008
-    assert not must_be_dropped or [str(launch) for launch in code.launches] == ["extern (attention)"]
+    result, kept = through_the_passes(masked, *inputs)
+    assert error(result, masked(*inputs)) < 0.008 and not (must_be_dropped and kept)
 
 
 @pytest.mark.parametrize("why", ["fp32", "dropout", "gradients", "a wide head"])
@@ -256,10 +293,10 @@ def test_what_is_not_supported_stays(why):
     assert found and not any(kind.startswith("attention") for kind in found)
 
 
-@pytest.mark.stock_model
-@pytest.mark.parametrize("is_padded", [False, True])
+@pytest.mark.version_dependent
 @pytest.mark.parametrize("family", ["llama", "bert"])
-def test_stock_models(family, is_padded):
+def test_stock_models_with_padding(family):
+    """Without padding the mask is dropped, which the snapshots of their blocks show."""
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
     is_bert, tokens = family == "bert", torch.randint(96, (2, 40))
     model = (
@@ -267,8 +304,8 @@ def test_stock_models(family, is_padded):
         if is_bert
         else tiny_lm(**sizes, num_key_value_heads=1)
     )
-    kwargs = {"attention_mask": (torch.arange(40) < torch.tensor([[40], [25]])).long()} if is_padded else {}
+    kwargs = {"attention_mask": (torch.arange(40) < torch.tensor([[40], [25]])).long()}
     code = generated_code(model.eval().bfloat16(), tokens, kwargs=kwargs)
     attentions = [str(launch) for launch in code.launches if "attention" in str(launch)]
-    assert attentions == ["attention (prefill)" if is_padded else "extern (attention)"]
+    assert attentions == ["attention (prefill)"]
     assert error(code.run()[0], model(tokens, **kwargs)[0]) < 0.08

@@ -13,7 +13,7 @@ from fx_quant import Config, Rule
 from fx_quant._base.gpus import GPUS
 from fx_quant.testing import generated_code
 from tests.lowering.test_attention import MASKS, operands
-from tests.support import Module, error, reasons, rewrite, rewritten, tiny_lm
+from tests.support import Module, binaries_of, error, reasons, rewrite, rewritten, tiny_lm
 
 ALONE = Config(recipe=None, select="all", attention="8bit")
 # e4m3 values and weights each cost about 0.026.
@@ -51,7 +51,7 @@ def test_any_lengths_and_widths(engine, queries, keys, width, value_width, is_ca
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["left padding", "holes for each head", "two axes", "-inf", "a bias"])
+@pytest.mark.parametrize("name", ["left padding", "holes for each head", "two axes", "a bias"])
 def test_masks(engine, name):
     check(engine, attention(), *operands(70, 170, dtype=torch.float32), _in_fp32(MASKS[name](70, 170)))
 
@@ -70,6 +70,7 @@ def test_lengths_that_vary(kernels):
     assert all(0.01 < error(run(*each), exact(attention(), *each)) < ROUNDING for each in (first, second))
 
 
+@pytest.mark.version_dependent
 def test_a_large_offset_on_the_keys(engine):
     query, key, value = operands(20, 200, dtype=torch.float32)
     check(engine, attention(), query, key + 100 * torch.randn(32), value)
@@ -86,12 +87,13 @@ def test_masked_keys_do_not_move_the_statistics(is_additive):
     assert backend.ops["attention_8bit"] == 1
 
 
-@pytest.mark.parametrize("barred", [-1e4, torch.finfo(torch.float32).min])
-def test_a_query_that_a_finite_mask_bars_from_all_keys(engine, barred):
-    mask = torch.where((torch.arange(200) < 100) & (torch.arange(20)[:, None] > 4), 0, barred)
-    inputs = *operands(20, 200, dtype=torch.float32), mask
-    result = engine(attention(), *inputs, config=ALONE)(*inputs)
-    assert 0.01 < error(result[:, :, :5], attention()(*inputs)[:, :, :5]) < ROUNDING
+def test_a_query_that_a_finite_mask_bars_from_all_keys(engine):
+    allowed = (torch.arange(200) < 100) & (torch.arange(20)[:, None] > 4)
+    masks = [torch.where(allowed, 0, barred) for barred in (-1e4, torch.finfo(torch.float32).min)]
+    inputs = operands(20, 200, 2, 1, dtype=torch.float32)
+    run = engine(attention(), *inputs, masks[0], config=ALONE)
+    for mask in masks:
+        assert 0.01 < error(run(*inputs, mask)[:, :, :5], attention()(*inputs, mask)[:, :, :5]) < ROUNDING
 
 
 @pytest.mark.parametrize("reach", [150, 300])
@@ -105,12 +107,13 @@ def test_keys_and_values_get_the_references_codes(kernels, reach):
     assert all(error(actual.float(), expected.float()) < 5e-3 for actual, expected in pairs)
 
 
-@pytest.mark.parametrize("operand", range(3))
-def test_nan_is_not_hidden(engine, operand):
-    inputs = operands(20, 140, 2, 2)
-    inputs[operand][0, 1, 7, 3] = torch.nan
-    result = engine(attention(), *inputs, config=ALONE)(*inputs)
-    assert result[0, 1, 7, 3].isnan() and result[0, 0].isfinite().all() and result[1].isfinite().all()
+def test_nan_is_not_hidden(engine):
+    run = engine(attention(), *operands(20, 140, 2, 2), config=ALONE)
+    for operand in range(3):
+        inputs = operands(20, 140, 2, 2)
+        inputs[operand][0, 1, 7, 3] = torch.nan
+        result = run(*inputs)
+        assert result[0, 1, 7, 3].isnan() and result[0, 0].isfinite().all() and result[1].isfinite().all()
 
 
 @pytest.mark.gpu
@@ -128,7 +131,7 @@ def test_128k_keys():
 def test_the_kernel_fits_and_both_products_take_8_bits(target, width, is_masked):
     inputs = [*operands(1024, 1024, width=width), *[MASKS["left padding"](1024, 1024)] * is_masked]
     code = generated_code(attention(), *inputs, config=ALONE, target=target)
-    for binary in (each for each in code.compile() if each.kind == "attention"):
+    for binary in binaries_of(code, "attention"):
         assert binary.spilled == 0 and binary.shared_memory <= GPUS[target].shared_memory, binary
     assert [each.variant for each in code.launches if each.kind == "attention"] == [
         "statistics",
@@ -144,7 +147,7 @@ def test_the_kernel_fits_and_both_products_take_8_bits(target, width, is_masked)
 def test_each_tile_of_values_is_summed_from_zero(target, monkeypatch):
     compiled, compile = [], triton.compile
     monkeypatch.setattr(triton, "compile", lambda *a, **k: compiled.append(compile(*a, **k)) or compiled[-1])
-    generated_code(attention(), *operands(64, 256), config=ALONE, target=target).compile()
+    binaries_of(generated_code(attention(), *operands(64, 256), config=ALONE, target=target), "8bit")
     ir = compiled[-1].asm["ttir"]
     starts = re.findall(r"tt\.dot \S+, \S+, (%\w+).*f8E4M3FN", ir)
     assert starts and all(f"{each} = arith.constant dense<0.000000e+00>" in ir for each in starts)

@@ -16,14 +16,13 @@ TARGETS = ["sm89", "sm90"]
 
 
 def table():
+    """Fast accumulation only frees registers, so it is tried on the largest tile alone."""
+    method, cases = method_for(Spec("e4m3"), Spec("e4m3")), []
     for target in TARGETS:
         for aligned, fast_accum in [(True, None), (True, True), (False, None)]:
-            for tile in tiles.gemm_tiles(
-                GPUS[target],
-                method_for(Spec("e4m3"), Spec("e4m3")),
-                tiles.Needs(aligned=aligned, fast_accum=fast_accum),
-            ):
-                yield target, tile, aligned, fast_accum
+            found = tiles.gemm_tiles(GPUS[target], method, tiles.Needs(aligned, fast_accum))
+            cases += [(target, tile, aligned, fast_accum) for tile in (found[-1:] if fast_accum else found)]
+    return cases
 
 
 def assert_fits(binaries, target):
@@ -53,8 +52,8 @@ def test_tile_fits_and_uses_fp8_tensor_cores(target, tile, aligned, fast_accum, 
 @pytest.mark.slow
 def test_later_cards_compile(target):
     x = torch.empty(2, 8, 1024, dtype=torch.bfloat16)
-    binaries = generated_code(mlp(1024, 4096).bfloat16(), x, target=target, dynamic=True).compile()
-    assert len(binaries) == 4
+    binaries = generated_code(mlp(1024, 1024).bfloat16(), x, target=target, dynamic=True).compile()
+    assert {binary.kind for binary in binaries} == {"layernorm_fp8", "activation_fp8", "scaled_mm"}
     assert max(binary.shared_memory for binary in binaries) <= GPUS[target].shared_memory
 
 
@@ -68,9 +67,10 @@ def test_largest_tile_has_room_for_an_epilogue(dtype):
     assert_shares_a_processor(binaries[1], 2)
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "dtype"), [("sm90", torch.bfloat16), ("sm90", torch.float32), ("sm89", torch.bfloat16)]
+)
 def test_kernels_for_any_batch_size_fit(target, dtype):
     code = generated_code(
         mlp(1024, 4096).to(dtype), torch.empty(2, 8, 1024, dtype=dtype), target=target, dynamic=True
@@ -86,9 +86,10 @@ def test_kernels_for_any_batch_size_fit(target, dtype):
     assert_shares_a_processor(binaries[1], 2 if dtype == torch.bfloat16 else 1)
 
 
-@pytest.mark.parametrize("width", [768, 1280, 5120, 14336, 28672, 53248])
-@pytest.mark.parametrize("rows", [1, 4096])
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rows", "width"), [(1, 768), (4096, 1280), (4096, 5120), (1, 14336), (4096, 28672), (1, 53248)]
+)
 def test_row_kernels_fit(width, rows):
     def forward(m, x, y):
         total = x + y

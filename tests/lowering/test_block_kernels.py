@@ -6,7 +6,7 @@ import torch
 from fx_quant import Spec
 from fx_quant.testing import generated_code
 from tests.lowering.test_recipe_kernels import MX4, MX8, arguments, assert_same
-from tests.support import allowing_bare_ops
+from tests.support import allowing_bare_ops, binaries_of
 
 ops = torch.ops.fx_quant
 CASES = {
@@ -22,10 +22,24 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("extras", [False, True], ids=["plain", "noise and rotation"])
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "extras"),
+    [
+        ("rowwise", False),
+        ("rowwise", True),
+        ("tensorwise", False),
+        ("blockwise", True),
+        ("square blocks", False),
+        ("square MX", True),
+        ("mxfp8", False),
+        ("odd packed", True),
+        ("long tiles", False),
+        ("whole, by sequence", True),
+    ],
+)
 def test_both_copies(kernels, case, extras):
+    """The extras are noise, a rotation and dynamic sizes."""
     spec, multiple, per_sequence = CASES[case]
 
     def function(x, y, first, second):
@@ -40,6 +54,7 @@ def test_both_copies(kernels, case, extras):
     assert_same(actual[2:], expected[2:], spec, 201)
 
 
+@pytest.mark.version_dependent
 def test_an_input_that_is_one_scaled_number_as_the_gradient_of_a_mean_is(kernels):
     spec, *layout = CASES["rowwise"]
 
@@ -60,4 +75,4 @@ def test_a_tensor_is_read_once_where_its_tiles_allow(case):
         code = generated_code(lambda x: ops.quantize_both(x, *layout, False, *arguments(spec) * 2), x)
     reads = [str(launch) for launch in code.launches if launch.kind == "quantize_both"]
     assert reads == ["quantize_both (peaks)"] * (case == "rowwise") + ["quantize_both"]
-    assert not any(binary.spilled for binary in code.compile() if binary.kind == "quantize_both")
+    assert not any(binary.spilled for binary in binaries_of(code, "quantize_both"))

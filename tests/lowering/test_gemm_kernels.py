@@ -3,28 +3,21 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import fx_quant
 from fx_quant import Config, Spec
 from fx_quant._base.gpus import GPUS
 from fx_quant.lowering import tiles
 from fx_quant.numerics.methods import method_for
-from tests.support import error, everywhere, rewrite
+from tests.support import error, everywhere, interpreted, rewrite
 
 ops = torch.ops.fx_quant
 TEMPLATES = Config(select="all", gemm="triton")
-EVERY_TILE = list(
-    dict.fromkeys(
-        tile
-        for gpu in ("sm90", "sm120")
-        for aligned in (True, False)
-        for tile in tiles.gemm_tiles(
-            GPUS[gpu],
-            method_for(Spec("e4m3"), Spec("e4m3")),
-            tiles.Needs(aligned=aligned),
-        )
-    )
-)
+
+
+def table(gpu, aligned=True):
+    return tiles.gemm_tiles(GPUS[gpu], method_for(Spec("e4m3"), Spec("e4m3")), tiles.Needs(aligned=aligned))
 
 
 def operands(*shape, n, formats=("e4m3", "e4m3")):
@@ -48,11 +41,20 @@ def check(kernels, inputs, dtype=torch.bfloat16, fast_accum=None, config=TEMPLAT
     assert error(result, product(*inputs), dim=-1) < 4e-3
 
 
-@pytest.mark.parametrize("recipe", ["fp8_rowwise", "int8", "int4", "nf4"])
-@pytest.mark.parametrize("shape", [(64,), (1, 64), (1, 1, 64)], ids=str)
-@pytest.mark.parametrize("after", [torch.nn.Identity, torch.nn.Sigmoid])
+@pytest.mark.version_dependent
+@pytest.mark.parametrize(
+    ("recipe", "shape", "after"),
+    [
+        ("fp8_rowwise", (64,), nn.Identity),
+        ("fp8_rowwise", (1, 64), nn.Sigmoid),
+        ("int8", (1, 1, 64), nn.Sigmoid),
+        ("int4", (1, 1, 64), nn.Identity),
+        ("nf4", (1, 64), nn.Identity),
+        ("nf4", (64,), nn.Sigmoid),
+    ],
+)
 def test_a_result_of_one_element(kernels, recipe, shape, after):
-    model = torch.nn.Sequential(torch.nn.Linear(64, 1), after()).bfloat16()
+    model = nn.Sequential(nn.Linear(64, 1), after()).bfloat16()
     x, config = torch.randn(shape).bfloat16(), everywhere(recipe)
     expected, _ = rewrite(model, x, config=config)
     assert error(kernels(model, x, config=config)(x), expected) < 0.02
@@ -64,22 +66,17 @@ def force(monkeypatch):
         yield lambda tile: monkeypatch.setattr(tiles, "pick", lambda *args: tile)
 
 
-@pytest.mark.parametrize("tile", EVERY_TILE, ids=str)
+# But for its last, the other table's tiles are these with shorter steps or fewer stages.
+@pytest.mark.parametrize("tile", [*table("sm90"), *table("sm90", aligned=False), table("sm120")[-1]], ids=str)
 def test_each_tile_on_ragged_edges(kernels, force, tile):
     force(tile)
     check(kernels, (*operands(48, 144, n=80), torch.randn(80) * 1e-3))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("n", [264, 257])
+@pytest.mark.version_dependent
+@pytest.mark.parametrize(("dtype", "n"), [(torch.float32, 264), (torch.bfloat16, 264), (torch.float16, 257)])
 def test_tma_with_each_way_of_storing(kernels, force, dtype, n):
-    force(
-        tiles.gemm_tiles(
-            GPUS["sm90"],
-            method_for(Spec("e4m3"), Spec("e4m3")),
-            tiles.Needs(aligned=True),
-        )[-1]
-    )
+    force(table("sm90")[-1])
     check(kernels, (*operands(3, 400, 48, n=n), torch.randn(n).to(dtype)), dtype)
 
 
@@ -87,12 +84,15 @@ def test_tma_with_each_way_of_storing(kernels, force, dtype, n):
     ("m", "n", "k"), [(5, 10, 24), (3, 1, 32), (257, 33, 77), (1, 50257, 16), (70, 20, 1)]
 )
 def test_odd_shapes(kernels, m, n, k):
+    n = min(n, 57) if kernels is interpreted else n  # One row takes a program for every 4 columns.
     check(kernels, operands(m, k, n=n), torch.float32)
 
 
+@pytest.mark.usefixtures("few_processors")
 @pytest.mark.parametrize("config", [TEMPLATES, Config(select="all")], ids=["template", "library"])
 def test_more_tiles_than_processors(kernels, config):
-    check(kernels, (*operands(2200, 32, n=2064), torch.randn(2064).bfloat16()), config=config)
+    m, n = (600, 528) if kernels is interpreted else (2200, 2064)
+    check(kernels, (*operands(m, 32, n=n), torch.randn(n).bfloat16()), config=config)
 
 
 @pytest.mark.parametrize("formats", [("e5m2", "e4m3"), ("e5m2", "e5m2")])
@@ -112,10 +112,13 @@ def test_operands_that_are_not_aligned_or_contiguous(kernels):
 
 
 @pytest.mark.parametrize("shape", [(32,), (70, 32), (2, 3, 5, 32), (3, 1500, 32)])
-def test_fused_epilogue(kernels, shape):
+def test_fused_epilogue(kernels, shape, request):
     def function(x, x_scale, weight, weight_scale, residual, gain):
         return F.relu(ops.scaled_mm(x, x_scale, weight, weight_scale, None, torch.float32)) * gain + residual
 
+    if kernels is interpreted and 1500 in shape:  # The same tile, from a tenth of the rows.
+        request.getfixturevalue("few_processors")
+        shape = 3, 150, 32
     inputs = operands(*shape, n=520)
     extras = (
         1e-3 * torch.randn(*shape[:-1], 520),
@@ -125,9 +128,8 @@ def test_fused_epilogue(kernels, shape):
     assert error(result, F.relu(product(*inputs)) * extras[1] + extras[0], dim=-1) < 2e-3
 
 
-@pytest.mark.parametrize("first", [3, 2000])
-@pytest.mark.parametrize("epilogue", [False, True])
 @pytest.mark.slow
+@pytest.mark.parametrize(("first", "epilogue"), [(3, True), (2000, False)])
 def test_one_kernel_serves_every_batch_size(kernels, first, epilogue):
     def function(x, x_scale, weight, weight_scale):
         result = ops.scaled_mm(x, x_scale, weight, weight_scale, None, torch.bfloat16)

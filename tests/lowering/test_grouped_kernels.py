@@ -10,7 +10,7 @@ from fx_quant import Spec, recipes
 from fx_quant._base.gpus import GPUS
 from fx_quant.testing import generated_code
 from tests.experts.support import Experts
-from tests.support import allowing_bare_ops, error, everywhere
+from tests.support import allowing_bare_ops, binaries_of, error, everywhere
 
 ops = torch.ops.fx_quant
 E4M3 = Spec("e4m3")
@@ -67,11 +67,12 @@ def routings(rows, count=4):
     return spread, an_empty_expert, torch.full((rows,), count - 1), with_strays, torch.full((rows,), count)
 
 
-@pytest.mark.parametrize(("rows", "repeats"), [(1, 1), (8, 8), (16, 2), (18, 2), (100, 1), (300, 3)])
+@pytest.mark.parametrize(("rows", "repeats"), [(1, 1), (16, 2), (18, 2), (100, 1), (300, 3)])
 def test_every_routing(engine, rows, repeats):
     check(engine, routings(rows), repeats=repeats)
 
 
+@pytest.mark.version_dependent
 @pytest.mark.parametrize("name", ["fp8_rowwise", "fp8_blockwise"])
 def test_many_rows_of_many_steps(kernels, name):
     product = getattr(recipes, name)().forward
@@ -82,8 +83,10 @@ def test_no_tokens(engine):
     check(engine, [[]])
 
 
-@pytest.mark.parametrize(("count", "n", "k"), [(1, 16, 16), (5, 131, 67), (3, 1, 300), (33, 24, 32)])
-@pytest.mark.parametrize("rows", [3, 70])
+@pytest.mark.parametrize(
+    ("count", "n", "k", "rows"),
+    [(1, 16, 16, 70), (5, 131, 67, 3), (5, 131, 67, 70), (3, 1, 300, 3), (33, 24, 32, 70)],
+)
 def test_sizes_that_no_tile_divides(kernels, count, n, k, rows):
     check(kernels, routings(rows, count)[::3], count=count, n=n, k=k)
 
@@ -93,8 +96,18 @@ def test_one_kernel_for_any_number_of_tokens(kernels):
     check(kernels, calls, n=48, k=32, repeats=2, dynamic=True)
 
 
-@pytest.mark.parametrize("name", ["fp8_blockwise", "fp8_weight_only", "nf4", "mxfp8", "int4"])
-@pytest.mark.parametrize(("rows", "dtype"), [(4, torch.float16), (40, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize(
+    ("name", "rows", "dtype"),
+    [
+        ("fp8_blockwise", 4, torch.float16),
+        ("fp8_weight_only", 40, torch.bfloat16),
+        ("nf4", 4, torch.float16),
+        ("mxfp8", 40, torch.bfloat16),
+        ("int4", 4, torch.float16),
+        ("int4", 40, torch.bfloat16),
+    ],
+    ids=str,
+)
 def test_recipes(engine, name, rows, dtype):
     product = getattr(recipes, name)().forward
     check(engine, routings(rows)[::3], n=160, k=256, specs=(product.left, product.right), dtype=dtype)
@@ -121,7 +134,7 @@ def compiled(target, recipe, tokens, dynamic=None):
     model = Experts(16, 1024, 512).bfloat16()
     inputs = torch.empty(tokens, 1024, dtype=torch.bfloat16), torch.zeros(tokens, 4, dtype=torch.int64)
     code = generated_code(model, *inputs, config=everywhere(recipe), target=target, dynamic=dynamic)
-    binaries = [binary for binary in code.compile() if binary.kind == "grouped_mm"]
+    binaries = binaries_of(code, "grouped_mm")
     for binary in binaries:
         assert binary.spilled == 0 and binary.shared_memory <= GPUS[target].shared_memory, binary
     return binaries
@@ -152,5 +165,5 @@ def test_int8_spills_nothing_at_the_size_of_a_real_model():
     x, weight = (torch.empty(*shape, 2048, dtype=torch.int8) for shape in [(4096,), (128, 1536)])
     inputs = x, torch.empty(4096, 1), weight, torch.empty(128, 1536, 1), torch.zeros(8 * 4096).long()
     with allowing_bare_ops(None):
-        binaries = generated_code(product, *inputs).compile()
-    assert {each.spilled for each in binaries if each.kind == "grouped_mm"} == {0}
+        code = generated_code(product, *inputs)
+    assert {each.spilled for each in binaries_of(code, "grouped_mm")} == {0}

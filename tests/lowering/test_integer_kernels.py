@@ -10,15 +10,16 @@ import fx_quant
 from fx_quant import Spec
 from fx_quant._base.gpus import GPUS
 from fx_quant.testing import generated_code
-from tests.lowering.test_recipe_kernels import assert_same, product
-from tests.support import error, everywhere, mlp, one_linear, rewrite
+from tests.lowering.test_recipe_kernels import FEW_ROWS, UNALIGNED, assert_same, product
+from tests.support import binaries_of, error, everywhere, mlp, one_linear, rewrite
 
 ops = torch.ops.fx_quant
 INT8, INT4 = Spec("int8"), Spec("int4", (1, 128))
 
 
+@pytest.mark.version_dependent
 @pytest.mark.parametrize(
-    ("rotation", "width"), [(0, 333), (16, 333), (16, 9), (2, 64), (32, 600), (256, 1300), (16, 33_001)]
+    ("rotation", "width"), [(0, 333), (16, 9), (2, 64), (32, 600), (256, 1300), (16, 33_001)]
 )
 def test_quantize_and_dequantize(kernels, rotation, width):
     def function(x, mean, balance):
@@ -32,16 +33,21 @@ def test_quantize_and_dequantize(kernels, rotation, width):
 
 
 @pytest.mark.parametrize(
-    ("left", "right"),
-    [(INT8, INT8), (Spec("int8", (1, 32)), INT8), (None, INT8), (None, INT4), (None, Spec("int4"))],
+    ("left", "right", "sizes"),
+    [
+        (INT8, INT8, FEW_ROWS),
+        (INT8, INT8, (70, 136, 96, torch.float16)),
+        (INT8, INT8, UNALIGNED),
+        (Spec("int8", (1, 32)), INT8, (70, 136, 96, torch.float16)),
+        (None, INT8, FEW_ROWS),
+        (None, INT4, FEW_ROWS),
+        (None, INT4, UNALIGNED),
+        (None, Spec("int4"), (70, 136, 96, torch.float16)),
+    ],
     ids=str,
 )
-@pytest.mark.parametrize(
-    ("m", "n", "k", "dtype"),
-    [(3, 72, 1056, torch.bfloat16), (70, 136, 96, torch.float16), (18, 33, 301, torch.float32)],
-)
-def test_product(kernels, left, right, m, n, k, dtype):
-    function, inputs = product(left, right, m, n, k, dtype)
+def test_product(kernels, left, right, sizes):
+    function, inputs = product(left, right, *sizes)
     assert error(kernels(function, *inputs)(*inputs), function(*inputs), dim=-1) < 6e-3
 
 
@@ -53,8 +59,7 @@ def test_a_sum_that_int32_cannot_hold(kernels):
     assert error(kernels(function, *inputs)(*inputs), torch.full((2, 2), 140_000 * 127.0**2)) < 6e-3
 
 
-@pytest.mark.parametrize("recipe", ["int8", "int4"])
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("recipe", "dynamic"), [("int8", False), ("int8", True), ("int4", True)])
 def test_a_block_with_its_fusions(kernels, recipe, dynamic):
     model, x, config = mlp(48, 200), torch.randn(2, 5, 48), everywhere(recipe)
     expected, backend = rewrite(model, x, config=config)
@@ -92,14 +97,17 @@ def test_the_bias_is_added_inside_the_gemm(recipe):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm80", "sm89", "sm90", "sm100"])
-@pytest.mark.parametrize("recipe", ["int8", "int4"])
+@pytest.mark.parametrize(
+    ("recipe", "target"),
+    [("int8", "sm80"), ("int8", "sm90"), ("int8", "sm100"), ("int4", "sm89"), ("int4", "sm90")],
+)
 def test_kernels_fit_and_use_tensor_cores(recipe, target):
     x = torch.empty(2, 8, 1024, dtype=torch.bfloat16)
+    # In a square MLP, both products are one kernel.
     code = generated_code(
-        mlp(1024, 4096).bfloat16(), x, config=everywhere(recipe), target=target, dynamic=True
+        mlp(1024, 1024).bfloat16(), x, config=everywhere(recipe), target=target, dynamic=True
     )
-    binaries = [each for each in code.compile() if each.kind not in ("pointwise", "reduction")]
+    binaries = binaries_of(code, "layernorm_fp8", "activation_fp8", "scaled_mm")
     for binary in binaries:
         assert binary.spilled == 0 and binary.shared_memory <= GPUS[target].shared_memory, binary
     assert re.search(

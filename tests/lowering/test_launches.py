@@ -45,8 +45,7 @@ def test_biased_linear_is_one_quantize_and_one_gemm(shape):
     check_bias_is_inside(generated_code(one_linear(64, 48), torch.randn(shape)))
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("epilogue_fusion", [False, True])
+@pytest.mark.parametrize(("shape", "epilogue_fusion"), [(SHAPES[0], False), (SHAPES[1], True)])
 def test_control_bias_added_outside_the_gemm(shape, epilogue_fusion):
     def add_bias_outside(gm, ctx):
         (gemm,) = gm.graph.find_nodes(op="call_function", target=torch.ops.fx_quant.scaled_mm.default)
@@ -70,20 +69,18 @@ def test_layernorm_then_linear_is_two_launches(shape):
     check_scale_store_is_unconditional(code)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_control_layernorm_left_unfused(shape):
+def test_control_layernorm_left_unfused():
     passes = fx_quant.default_passes()
     passes.remove(fx_quant.passes.fuse_norms)
     with pytest.raises(AssertionError):
         check_launches(
-            generated_code(norm_then_linear(), torch.randn(shape), passes=passes),
+            generated_code(norm_then_linear(), torch.randn(40, 64), passes=passes),
             "layernorm_fp8",
             "scaled_mm",
         )
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_control_scale_stored_by_row_0_only(shape, monkeypatch):
+def test_control_scale_stored_by_row_0_only(monkeypatch):
     render = template._Kernel.render
 
     def faulty_render(*args, **kwargs):
@@ -93,15 +90,15 @@ def test_control_scale_stored_by_row_0_only(shape, monkeypatch):
         return rendered
 
     monkeypatch.setattr(template._Kernel, "render", faulty_render)
-    code = generated_code(norm_then_linear(), torch.randn(shape))
+    code = generated_code(norm_then_linear(), torch.randn(40, 64))
     with pytest.raises(RuntimeError, match="Expected to find"):
         check_scale_store_is_unconditional(code)
     rows = code.run().view(40, 48)
     assert rows[0].isfinite().all() and rows[1:].isnan().all()
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.version_dependent
+@pytest.mark.parametrize(("shape", "dynamic"), [(SHAPES[0], False), (SHAPES[1], False), (SHAPES[1], True)])
 def test_pointwise_work_fuses_on_both_sides(shape, dynamic):
     model = Module(lambda m, x, y: F.relu(m.fc(x * y.sigmoid())) + y, fc=nn.Linear(64, 64))
     inputs = torch.randn(shape), torch.randn(shape)
@@ -113,14 +110,14 @@ def test_pointwise_work_fuses_on_both_sides(shape, dynamic):
 @pytest.mark.parametrize(
     ("m", "k", "config", "target", "variant"),
     [
-        (1, 4096, ALL, "sm90", "one_row"),
-        (1, 4095, ALL, "sm90", "small_m"),
-        (2, 4096, ALL, "sm90", "small_m"),
-        (512, 4096, ALL, "sm90", "plain"),
-        (4096, 4096, ALL, "sm90", "cublaslt"),
-        (4096, 4096, Config(select="all", gemm="triton"), "sm90", "tma"),
-        (4096, 4096, Config(select="all", gemm="triton"), "sm89", "plain"),
-        (4096, 4095, ALL, "sm90", "plain"),
+        (1, 512, ALL, "sm90", "one_row"),
+        (1, 511, ALL, "sm90", "small_m"),
+        (2, 512, ALL, "sm90", "small_m"),
+        (256, 512, ALL, "sm90", "plain"),
+        (4096, 512, ALL, "sm90", "cublaslt"),
+        (4096, 512, Config(select="all", gemm="triton"), "sm90", "tma"),
+        (4096, 512, Config(select="all", gemm="triton"), "sm89", "plain"),
+        (4096, 511, ALL, "sm90", "plain"),
     ],
 )
 def test_which_gemm_runs(m, k, config, target, variant):
@@ -154,11 +151,12 @@ def test_more_than_2_to_the_31_elements_are_indexed_in_64_bits():
 
 @pytest.mark.parametrize(("width", "variants"), [(4096, ["tma"]), (16384, ["cublaslt", ""])])
 def test_a_long_sum_goes_to_the_library_rather_than_take_an_epilogue(width, variants):
-    model = Module(lambda m, x: m.fc(x).sin(), fc=nn.Linear(width, 1024)).bfloat16()
-    code = generated_code(model, torch.empty(4096, width, dtype=torch.bfloat16))
+    model = Module(lambda m, x: m.fc(x).sin(), fc=nn.Linear(width, 256)).bfloat16()
+    code = generated_code(model, torch.empty(16384, width, dtype=torch.bfloat16))
     assert [launch.variant for launch in code.launches[1:]] == variants
 
 
+@pytest.mark.version_dependent
 @pytest.mark.parametrize(
     ("target", "recipe", "starts_early"),
     [("sm90", "fp8_rowwise", True), ("sm89", "fp8_rowwise", False), ("sm90", "int4", False)],

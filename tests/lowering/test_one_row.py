@@ -1,14 +1,26 @@
 """The GEMM schedule for a single row."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from torch import nn
 
 import fx_quant
 from fx_quant import Spec
 from fx_quant._base.gpus import GPUS
 from fx_quant.testing import generated_code
 from tests.lowering.test_recipe_kernels import product
-from tests.support import allowing_bare_ops, error, everywhere, in_runs_of_fp16, mlp, one_linear, rewrite
+from tests.support import (
+    Module,
+    allowing_bare_ops,
+    binaries_of,
+    error,
+    everywhere,
+    in_runs_of_fp16,
+    one_linear,
+    rewrite,
+)
 
 ops = torch.ops.fx_quant
 E4M3, INT8, INT4 = Spec("e4m3"), Spec("int8"), Spec("int4", (1, 128))
@@ -63,13 +75,14 @@ def test_a_nan_in_one_row_survives_an_activation(kernels, dtype):
 
 
 @pytest.mark.parametrize(
-    ("left", "right"),
-    [(E4M3, E4M3), (Spec("e5m2"), E4M3), (Spec("e4m3", (None, None)), Spec("e4m3", (3, None))), (INT8, INT8)],
-    ids=str,
-)
-@pytest.mark.parametrize(
-    ("n", "k", "dtype"),
-    [(64, 4096, torch.bfloat16), (71, 2064, torch.float32), (70, 48, torch.bfloat16)],
+    ("left", "right", "n", "k", "dtype"),
+    [
+        (E4M3, E4M3, 64, 4096, torch.bfloat16),
+        (E4M3, E4M3, 70, 48, torch.bfloat16),
+        (Spec("e5m2"), E4M3, 71, 2064, torch.float32),
+        (Spec("e4m3", (None, None)), Spec("e4m3", (3, None)), 70, 48, torch.bfloat16),
+        (INT8, INT8, 71, 2064, torch.float32),
+    ],
     ids=str,
 )
 def test_one_row_in_8_bits(kernels, left, right, n, k, dtype):
@@ -79,15 +92,15 @@ def test_one_row_in_8_bits(kernels, left, right, n, k, dtype):
 
 
 @pytest.mark.parametrize(("fast_accum", "tolerance"), [(True, 1e-3), (False, 1e-6)])
-@pytest.mark.parametrize("is_extreme", [False, True])
-def test_fp8_sums_neither_overflow_nor_drift(kernels, fast_accum, tolerance, is_extreme):
+def test_fp8_sums_neither_overflow_nor_drift(kernels, fast_accum, tolerance):
     def function(x, x_scale, weight, weight_scale):
         return ops.scaled_mm(x, x_scale, weight, weight_scale, None, torch.float32, fast_accum)
 
-    values = torch.ones(9, 16384) if is_extreme else torch.rand(9, 16384)
-    x, weight = fx_quant.quantize(values[:1], E4M3), fx_quant.quantize(values[1:], E4M3)
-    expected = x.dequantize().double() @ weight.dequantize().double().T
-    assert error(kernels(function, *x, *weight)(*x, *weight), expected) < tolerance
+    run = None
+    for values in (torch.rand(9, 16384), torch.ones(9, 16384)):
+        x, weight = fx_quant.quantize(values[:1], E4M3), fx_quant.quantize(values[1:], E4M3)
+        run = run or kernels(function, *x, *weight)
+        assert error(run(*x, *weight), x.dequantize().double() @ weight.dequantize().double().T) < tolerance
 
 
 def test_fp8_is_summed_as_the_reference_for_gpus_says(kernels):
@@ -117,16 +130,24 @@ def test_special_rows_in_8_bits(kernels, recipe):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm80", "sm89", "sm90", "sm100"])
 @pytest.mark.parametrize(
-    ("recipe", "instruction"), [("int4", "dp2a"), ("int8", "dp4a"), ("fp8_rowwise", "f16x2")]
+    ("recipe", "instruction", "target"),
+    [
+        ("int4", "dp2a", "sm80"),
+        ("int4", "dp2a", "sm90"),
+        ("int8", "dp4a", "sm90"),
+        ("fp8_rowwise", "f16x2", "sm89"),
+        ("fp8_rowwise", "f16x2", "sm90"),
+        ("fp8_rowwise", "f16x2", "sm100"),
+    ],
 )
-def test_the_kernel_stays_in_registers(recipe, instruction, target):
-    if recipe == "fp8_rowwise" and not GPUS[target].has_fp8:
-        pytest.skip("it has no FP8")
-    x = torch.empty(1, 4096, dtype=torch.bfloat16)
-    code = generated_code(mlp(4096, 14336).bfloat16(), x, config=everywhere(recipe), target=target)
-    binaries = [each for each in code.compile() if each.kind == "scaled_mm"]
+def test_the_kernel_stays_in_registers(recipe, instruction, target, monkeypatch):
+    # The tiles of an MLP of 4096 by 14336, from a sixteenth of its outputs on a sixteenth of the GPU.
+    monkeypatch.setitem(GPUS, target, replace(GPUS[target], sms=GPUS[target].sms // 16))
+    model = Module(lambda m, x, y: (m.up(x), m.down(y)), up=nn.Linear(4096, 896), down=nn.Linear(14336, 256))
+    inputs = (torch.empty(1, width, dtype=torch.bfloat16) for width in (4096, 14336))
+    code = generated_code(model.bfloat16(), *inputs, config=everywhere(recipe), target=target)
+    binaries = binaries_of(code, "scaled_mm")
     assert len(binaries) == 2
     for binary in binaries:  # A weight that changed threads would need kilobytes of shared memory.
         assert instruction in binary.ptx and binary.spilled == 0 and binary.shared_memory <= 1024, binary

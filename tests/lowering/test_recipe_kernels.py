@@ -10,7 +10,6 @@ from fx_quant.testing import generated_code
 from tests.support import allowing_bare_ops, error
 
 ops = torch.ops.fx_quant
-TEMPLATES = Config(select="all", gemm="triton")
 MX8, MX4 = (Spec(format, (1, 32), "e8m0") for format in ("e4m3", "e2m1"))
 SPECS = [
     Spec("e4m3", (None, None)),
@@ -41,8 +40,12 @@ def assert_same(actual, expected, spec, width):
     assert error(*values) < 0.01
 
 
-@pytest.mark.parametrize("spec", SPECS, ids=str)
-@pytest.mark.parametrize("shape", [(2, 3, 333), (2, 33_001)])
+# Rows too wide for registers have their own template, which shares the encoding of a chunk.
+@pytest.mark.parametrize(
+    ("spec", "shape"),
+    [(spec, (2, 3, 333)) for spec in SPECS] + [(SPECS[index], (2, 33_001)) for index in (0, 3, 6, 9)],
+    ids=str,
+)
 def test_quantize(kernels, spec, shape):
     def function(x):
         return ops.quantize(x, *arguments(spec))
@@ -51,8 +54,9 @@ def test_quantize(kernels, spec, shape):
     assert_same(kernels(function, x)(x), function(x), spec, shape[-1])
 
 
-@pytest.mark.parametrize("spec", [SPECS[0], SPECS[1], SPECS[3], MX4], ids=str)
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("spec", "dynamic"), [(SPECS[0], True), (SPECS[1], False), (SPECS[3], False), (MX4, True)], ids=str
+)
 def test_fused_producers_emit_tiled_scales(kernels, spec, dynamic):
     def function(x, y, weight):
         normed = ops.layernorm_fp8(x, weight, weight, 1e-5, y, None, *arguments(spec))
@@ -91,6 +95,9 @@ PRODUCTS = [
     (None, Spec("fp4", (1, 1024))),
     (None, MX4),
 ]
+FEW_ROWS = 3, 72, 1056, torch.bfloat16
+MANY_ROWS = 70, 136, 288, torch.float16
+UNALIGNED = 18, 33, 301, torch.float32
 
 
 def product(left, right, m, n, k, dtype):
@@ -104,22 +111,30 @@ def product(left, right, m, n, k, dtype):
     return function, (torch.randn(n).to(dtype), *ops.quantize(weight, *arguments(right)), *stored)
 
 
-@pytest.mark.parametrize(("left", "right"), PRODUCTS, ids=str)
+# Each pair once, and each method of multiplying with each family of tiles.
 @pytest.mark.parametrize(
-    ("m", "n", "k", "dtype"),
-    [(3, 72, 1056, torch.bfloat16), (70, 136, 288, torch.float16), (18, 33, 301, torch.float32)],
+    ("left", "right", "sizes"),
+    [(*PRODUCTS[index], FEW_ROWS) for index in (1, 3, 4, 5, 8, 10, 12)]
+    + [(*PRODUCTS[index], MANY_ROWS) for index in (0, 1, 2, 6, 9, 10)]
+    + [(*PRODUCTS[index], UNALIGNED) for index in (1, 7, 11)],
+    ids=str,
 )
-def test_product(kernels, left, right, m, n, k, dtype):
-    function, inputs = product(left, right, m, n, k, dtype)
+def test_product(kernels, left, right, sizes):
+    function, inputs = product(left, right, *sizes)
     assert error(kernels(function, *inputs)(*inputs), function(*inputs), dim=-1) < 6e-3
 
 
-@pytest.mark.parametrize(("left", "right"), [PRODUCTS[0], PRODUCTS[1], PRODUCTS[6], PRODUCTS[10]], ids=str)
-@pytest.mark.parametrize("config", [TEMPLATES, Config(select="all")], ids=["template", "library"])
 @pytest.mark.slow
-def test_large_product(kernels, left, right, config):
+@pytest.mark.parametrize(
+    ("left", "right", "gemm"),
+    [(*PRODUCTS[index], "auto") for index in (0, 1, 6, 10)]
+    + [(*PRODUCTS[index], "triton") for index in (1, 10)],
+    ids=str,
+)
+def test_large_product(kernels, left, right, gemm):
     function, inputs = product(left, right, 1028, 2048, 512, torch.bfloat16)
-    if config is TEMPLATES:  # The interpreter is slow.
+    config = Config(select="all", gemm=gemm)
+    if gemm == "triton":  # The interpreter is slow.
         function, inputs = product(left, right, 530, 3600 if left is SPECS[1] else 40, 160, torch.bfloat16)
     assert error(kernels(function, *inputs, config=config)(*inputs), function(*inputs), dim=-1) < 6e-3
 
@@ -137,7 +152,7 @@ def test_product_on_other_cards(left, right, target):
 
 
 def test_the_scales_of_short_tiles_fit_in_shared_memory():
-    function, inputs = product(*PRODUCTS[4], 3, 72, 1056, torch.bfloat16)
+    function, inputs = product(*PRODUCTS[4], *FEW_ROWS)
     with allowing_bare_ops(function):
         (binary,) = generated_code(function, *inputs, target="sm89").compile()
     assert binary.shared_memory <= 99 * 1024
@@ -154,6 +169,7 @@ def test_a_card_without_fp8_encodes_it_by_hand(format):
     )
 
 
+@pytest.mark.version_dependent
 @pytest.mark.parametrize("spec", [SPECS[0], SPECS[2], MX4, Spec("nf4", (1, 64))], ids=str)
 def test_dequantize(kernels, spec):
     def function(data, scale):

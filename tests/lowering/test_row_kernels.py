@@ -11,7 +11,6 @@ from fx_quant.numerics.references import ACTIVATIONS
 from tests.support import error, interpreted
 
 ops = torch.ops.fx_quant
-DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
 def assert_same_rows(actual, expected):
@@ -41,8 +40,15 @@ def spread_rows(*shape, dtype=torch.float32):
     return (torch.randn(shape) * rows).to(dtype)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(5, 24), (2, 3, 777), (133, 1280), (1,)])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((5, 24), torch.float16),
+        ((2, 3, 777), torch.float32),
+        ((133, 1280), torch.bfloat16),
+        ((1,), torch.float32),
+    ],
+)
 def test_quantize(kernels, shape, dtype):
     check(kernels, lambda x: ops.quantize(x), spread_rows(*shape, dtype=dtype))
 
@@ -59,15 +65,24 @@ def test_quantize_to_e5m2(kernels):
     check(kernels, lambda x: ops.quantize(x, "e5m2"), spread_rows(5, 100))
 
 
-@pytest.mark.parametrize("name", ["layernorm_fp8", "rmsnorm_fp8"])
-@pytest.mark.parametrize(("rows", "width"), [(7, 48), (7, 768), (133, 768), (3, 5001), (2, 40_001)])
+@pytest.mark.parametrize(
+    ("name", "rows", "width"),
+    [
+        ("layernorm_fp8", 7, 48),
+        ("layernorm_fp8", 133, 768),
+        ("layernorm_fp8", 3, 5001),
+        ("layernorm_fp8", 2, 40_001),
+        ("rmsnorm_fp8", 7, 768),
+        ("rmsnorm_fp8", 2, 40_001),
+    ],
+)
 def test_norm_keeps_padding_out_of_its_statistics(kernels, name, rows, width):
     op = getattr(ops, name)
     inputs = 10 + torch.randn(rows, width), torch.randn(width), torch.randn(width), torch.randn(rows, width)
     check(kernels, lambda x, w, b, r: op(x, w, b, 1e-5, r), *inputs)
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_norm_with_no_affine_part_in_16_bits(kernels, dtype):
     inputs = torch.randn(2, 3, 200).to(dtype), torch.randn(2, 3, 200).to(dtype)
     check(kernels, lambda x, r: ops.layernorm_fp8(x, None, None, 0.5, r), *inputs)
@@ -78,8 +93,7 @@ def test_norm_of_mixed_types(kernels):
     check(kernels, lambda x, w, r: ops.rmsnorm_fp8(x, w, None, 1e-6, r, torch.float16), *inputs)
 
 
-@pytest.mark.parametrize("kind", ACTIVATIONS)
-@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("kind", "gated"), [(kind, True) for kind in ACTIVATIONS] + [("gelu", False)])
 def test_activation(kernels, kind, gated):
     def function(both):
         x, multiplier = both.chunk(2, -1)

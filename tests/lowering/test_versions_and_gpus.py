@@ -19,7 +19,18 @@ from fx_quant._base import gpus
 from fx_quant._base.torch_api import inductor
 from fx_quant.testing import generated_code
 from tests.lowering.test_attention_8bit import ALONE, attention
-from tests.support import ALL, EagerBackend, Module, assert_is_fp8, error, mlp, one_linear, reasons, rewritten
+from tests.support import (
+    ALL,
+    EagerBackend,
+    Module,
+    assert_is_fp8,
+    binaries_of,
+    error,
+    mlp,
+    one_linear,
+    reasons,
+    rewritten,
+)
 
 TEMPLATES = Config(select="all", gemm="triton")
 
@@ -52,6 +63,7 @@ def test_a_warm_model_in_a_new_thread():
         assert torch.equal(pool.submit(step).result(), expected)
 
 
+@pytest.mark.version_dependent
 def test_the_cpp_wrapper_allocates_scratch_for_every_program():
     wrapper = SimpleNamespace(device_codegen=CUDADeviceOpOverrides())
     with inductor.V.set_graph_handler(SimpleNamespace(cpp_wrapper=True, wrapper_code=wrapper)):
@@ -67,21 +79,22 @@ def quantized_both_ways(x):
     return *fx_quant.ops.quantize(x, "e5m2"), *transposed
 
 
+@pytest.mark.version_dependent
 @pytest.mark.filterwarnings("ignore:fx_quant. nothing was rewritten")
 @pytest.mark.parametrize(
-    ("model", "shapes", "config"),
+    ("model", "shapes", "config", "casting"),
     [
-        (mlp(), [(4, 32)], ALL),
-        (quantized_both_ways, [(40, 64)], ALL),
-        (attention(), [(1, 2, 40, 32)] * 3, ALONE),
+        (mlp(), [(4, 32)], ALL, ["layernorm_fp8", "activation_fp8"]),
+        (quantized_both_ways, [(40, 64)], ALL, ["quantize", "quantize_transposed"]),
+        (attention(), [(1, 2, 40, 32)] * 3, ALONE, ["quantize", "8bit"]),
     ],
     ids=["linears", "gradients", "attention"],
 )
-def test_casts_to_fp8_round_once_on_sm89(model, shapes, config):
+def test_casts_to_fp8_round_once_on_sm89(model, shapes, config, casting):
     inputs = [torch.randn(shape) for shape in shapes]
     code, later = (generated_code(model, *inputs, config=config, target=each) for each in ("sm89", "sm90"))
-    sources = [set(re.findall(r"cvt\S*\.e[45]m[32]x2\.(\w+)", each.ptx)) for each in code.compile()]
-    assert [each for each in sources if each] == [{"f32"}] * 2
+    binaries = binaries_of(code, *casting)
+    assert [set(re.findall(r"cvt\S*\.e[45]m[32]x2\.(\w+)", each.ptx)) for each in binaries] == [{"f32"}] * 2
     torch.testing.assert_close(code.run(), later.run(), rtol=0, atol=0)
 
 

@@ -20,7 +20,7 @@ TEMPLATES = Config(select="all", gemm="triton")
 
 def block_launches(family):
     """From the first block's norm to the second's, without the model's rotary embedding and attention."""
-    workload = Workload(family, width=1024, mlp=4096, heads=16, batch=16, tokens=512, layers=2)
+    workload = Workload(family, width=256, mlp=512, heads=4, batch=64, tokens=512, layers=2)
     code = generated_code(workload.model("cpu"), workload.input("cpu"), config=TEMPLATES)
     launches = code.snapshot(bodies=False).splitlines()
     first, _, second, _ = (index for index, launch in enumerate(launches) if "norm_fp8" in launch)
@@ -30,6 +30,7 @@ def block_launches(family):
     return "\n".join(launches[first : second + 1])
 
 
+@pytest.mark.version_dependent
 def test_llama_block():
     assert_expected_inline(
         block_launches("llama"),
@@ -87,6 +88,7 @@ def mlp_snapshot(rows):
     return generated_code(mlp(256, 512).bfloat16(), x, config=TEMPLATES).snapshot()
 
 
+@pytest.mark.version_dependent
 def test_kernel_bodies():
     path, snapshot = Path(__file__).parent / "mlp.snapshot", mlp_snapshot(8192)
     if expecttest.ACCEPT:
@@ -104,6 +106,7 @@ def test_a_snapshot_is_the_same_in_another_process(tmp_path, request):
     assert elsewhere == mlp_snapshot(8)
 
 
+@pytest.mark.version_dependent
 def test_every_graph_of_a_model_with_breaks_and_literals():
     def forward(m, x):
         x = m.first(x) * torch.tensor([1.0, 2.0] * 16)

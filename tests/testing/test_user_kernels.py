@@ -12,7 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fx_quant.testing import generated_code
 from fx_quant.testing.launches import find_launches
-from tests.support import Module, allowing_bare_ops, assert_is_fp8, one_linear
+from tests.support import Module, allowing_bare_ops, assert_is_fp8, binaries_of, one_linear
 
 GAIN = tl.constexpr(3.0)
 
@@ -79,6 +79,7 @@ def run_bare(function, *inputs):
         return generated_code(function, *inputs).run()
 
 
+@pytest.mark.version_dependent
 @pytest.mark.parametrize(
     ("function", "dynamic", "warps"),
     [(bare, False, 2), (bare_and_tuned, True, 1), (in_an_op, True, 4), (tuned_in_an_op, False, 1)],
@@ -103,8 +104,8 @@ def amplified(x):
 GAIN = tl.constexpr(3.0)
 """,
     )
-    binary = code.compile()[-1]
-    assert binary.kind == "user" and f".reqntid {32 * warps}" in binary.ptx
+    (binary,) = binaries_of(code, "user")
+    assert f".reqntid {32 * warps}" in binary.ptx
     for each in (x, torch.randn(7, 32))[: 1 + dynamic]:
         assert_is_fp8(code.run(each), followed_by(in_torch, linear), each)
 
@@ -162,6 +163,7 @@ def double_tiles(source, destination):
     destination.store(corner, 2 * source.load(corner))
 
 
+@pytest.mark.version_dependent
 def test_a_kernel_with_tensor_descriptors():
     def forward(x):
         y = torch.empty_like(x)
