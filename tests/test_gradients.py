@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fx_quant
 from fx_quant.testing import generated_code
-from tests.support import Module, error, fp8_linear, mlp, rewrite, rewritten
+from tests.support import Module, TracingBackend, error, fp8_linear, mlp, rewrite, rewritten
 
 exact_linear = F.linear
 
@@ -50,15 +50,17 @@ def assert_right_gradients(run, model, *inputs, size=1.0):
 
 
 @pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])
-@pytest.mark.parametrize("size", [1.0, 1e-5])
-def test_through_fused_ops(device, norm, size):
+def test_through_fused_ops(device, norm):
     model = block(norm(32)).to(device)
     inputs = [torch.randn(2, 9, 32, device=device, requires_grad=True) for _ in range(2)]
-    backend = fx_quant.backend(forward_only(fast_accum=False))
-    assert_right_gradients(torch.compile(model, backend=backend), model, *inputs, size=size)
+    backend = (fx_quant.backend if device == "cuda" else TracingBackend)(forward_only(fast_accum=False))
+    compiled = torch.compile(model, backend=backend)
+    for size in (1.0, 1e-5):
+        assert_right_gradients(compiled, model, *inputs, size=size)
     assert rewritten(backend.report()) == ["gate", "up", "down"]
 
 
+@pytest.mark.version_dependent
 def test_the_generated_forward_stays_fused():
     model, inputs = block(nn.LayerNorm(32)), [torch.randn(17, 32, requires_grad=True) for _ in range(2)]
     code = generated_code(model, *inputs, config=ALL, grad=True)
@@ -88,7 +90,7 @@ def test_one_trainable_tensor_among_frozen_ones(trainable, rows):
 def test_checkpointed_region(frozen):
     model = Module(lambda m, x: checkpoint(m.inner, x, use_reentrant=False) * 2, inner=mlp())
     model.requires_grad_(not frozen)
-    backend = fx_quant.backend(ALL)
+    backend = TracingBackend(ALL)
     plain = Module(lambda m, x: m.inner(x) * 2, inner=model.inner)
     assert_right_gradients(
         torch.compile(model, backend=backend), plain, torch.randn(8, 32, requires_grad=True)
@@ -99,7 +101,7 @@ def test_checkpointed_region(frozen):
 def test_under_autocast():
     model, x = mlp(), torch.randn(8, 32)
     gradients = []
-    for run in (torch.compile(model, backend=fx_quant.backend(ALL)), model):
+    for run in (torch.compile(model, backend=TracingBackend(ALL)), model):
         with torch.autocast("cpu", torch.bfloat16):
             loss = run(x).float().square().sum()
         gradients.append(torch.autograd.grad(loss, list(model.parameters())))

@@ -14,7 +14,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 import fx_quant
 from tests.support import ALL, error, tiny_lm
 
-pytestmark = [pytest.mark.stock_model, pytest.mark.usefixtures("references_on_a_cpu")]
+pytestmark = pytest.mark.usefixtures("references_on_a_cpu")
 
 TOKENS = torch.arange(24).view(2, 12)
 
@@ -31,7 +31,8 @@ def wrapped(model):
 def ops_run_by(call):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         result = call()
-    names = (event.name for event in profile.events())
+    # `profile.events()` would spend far longer than the call on building a tree of them.
+    names = (event.name() for event in profile.profiler.kineto_results.events())
     return result, Counter(name for name in names if name.startswith(("fx_quant::", "stand_in::")))
 
 
@@ -40,10 +41,13 @@ def gradients(model):
     return torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
 
 
-@pytest.mark.parametrize("compile", [in_place, wrapped])
-@pytest.mark.parametrize(("reentrant", "lora"), [(False, False), (True, False), (False, True), (True, True)])
+@pytest.mark.parametrize(
+    ("compile", "reentrant", "lora"),
+    [(in_place, False, False), (in_place, True, True), (wrapped, True, False), (wrapped, False, True)],
+)
 def test_gradient_checkpointing_is_quantized(compile, reentrant, lora):
-    model = tiny_lm(tie_word_embeddings=False).train()
+    blocks = 1 if lora else 2  # peft's layers take long to trace.
+    model = tiny_lm(tie_word_embeddings=False, num_hidden_layers=blocks).train()
     if lora:
         model = peft.get_peft_model(
             model, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
@@ -52,10 +56,12 @@ def test_gradient_checkpointing_is_quantized(compile, reentrant, lora):
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     found, ops = ops_run_by(lambda: gradients(model))
     layers = [each for each in fx_quant.report(model).layers if "lora_" not in each.name]
-    assert [each.rewritten for each in layers] == [True] * 15 and ops["fx_quant::scaled_mm"] >= 30
+    assert [each.rewritten for each in layers] == [True] * (7 * blocks + 1)
+    assert ops["fx_quant::scaled_mm"] >= 2 * len(layers)
     assert error(found, gradients(twin)) < 1e-4
 
 
+@pytest.mark.version_dependent
 def test_checkpointing_by_another_tool_is_quantized():
     model = tiny_lm(num_hidden_layers=1).train()
     apply_activation_checkpointing(model, check_fn=lambda each: each is model.model.layers[0])

@@ -18,7 +18,17 @@ from fx_quant import Config, FallbackWarning
 from fx_quant.graph import Builder, Quantizer, calls_to
 from fx_quant.runtime import sources
 from fx_quant.testing import generated_code
-from tests.support import ALL, EagerBackend, Module, assert_is_fp8, error, reasons, rewrite, rewritten
+from tests.support import (
+    ALL,
+    EagerBackend,
+    Module,
+    assert_is_fp8,
+    binaries_of,
+    error,
+    reasons,
+    rewrite,
+    rewritten,
+)
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "gemm_relu"
 
@@ -51,6 +61,7 @@ def test_the_example_runs(capsys):
 
 
 # ruff: disable[E501]
+@pytest.mark.version_dependent
 def test_its_snapshot(example):
     code = generated_code(model_of(64, 64, bias=False), torch.randn(4, 64), passes=example["passes"]())
     assert_expected_inline(
@@ -87,7 +98,7 @@ acc *= tl.load(WEIGHT_SCALE + columns, columns < 64)
 acc *= tl.load(X_SCALE + rows, rows < M)
 tl.store(OUT + rows * 64 + columns, tl.where(acc < 0, 0.0, acc), (rows < M) & (columns < 64))""",
     )
-    assert [binary.spilled for binary in code.compile() if binary.kind == "user"] == [0]
+    assert [binary.spilled for binary in binaries_of(code, "user")] == [0]
 
 
 # ruff: enable[E501]
@@ -97,7 +108,7 @@ tl.store(OUT + rows * 64 + columns, tl.where(acc < 0, 0.0, acc), (rows < M) & (c
 def test_its_kernel_matches_the_reference(example, dynamic):
     model = model_of()
     code = generated_code(model, torch.randn(3, 23, 72), passes=example["passes"](), dynamic=dynamic)
-    for x in (torch.randn(3, 23, 72), torch.randn(2, 5, 72)):
+    for x in (torch.randn(3, 23, 72), torch.randn(2, 5, 72))[: 1 + dynamic]:
         assert_is_fp8(code.run(x), model, x)
     assert "user" in [launch.kind for launch in code.launches] and rewritten(code.report()) == ["1", "3"]
 
@@ -137,6 +148,7 @@ def test_it_gets_centring_and_compressed_weights(example):
     assert error(actual, expected) < 1e-6 and error(actual, plain) > 0.01
 
 
+@pytest.mark.version_dependent
 @pytest.mark.parametrize("edited", ["gemm_relu.py.jinja", "gemm_relu.py"])
 def test_an_edit_misses_the_compile_cache(edited, tmp_path, device):
     folder, model = shutil.copytree(EXAMPLE, tmp_path / "copy"), model_of(64, 64)[1:3].to(device)

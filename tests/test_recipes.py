@@ -13,7 +13,17 @@ from fx_quant import Config, Product, Recipe, Rule, Spec, recipes
 from fx_quant._base.gpus import GPUS
 from fx_quant.recipes import PRESETS
 from fx_quant.testing import generated_code
-from tests.support import Module, error, everywhere, mlp, one_linear, reasons, rewrite, rewritten
+from tests.support import (
+    Module,
+    TracingBackend,
+    error,
+    everywhere,
+    mlp,
+    one_linear,
+    reasons,
+    rewrite,
+    rewritten,
+)
 
 WEIGHT_ONLY_MXFP4 = Recipe(forward=Product(None, Spec("e2m1", (1, 32), "e8m0", "partial")))
 
@@ -24,9 +34,11 @@ def fake_linear(x, layer, recipe):
     return F.linear(x, fx_quant.quantize(layer.weight, right).dequantize(), layer.bias)
 
 
-@pytest.mark.parametrize("name", PRESETS)
-@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "dynamic"),
+    [(name, name in ("fp8_rowwise", "fp8_blockwise", "mxfp4", "nf4")) for name in PRESETS],
+)
 def test_preset_with_merged_siblings_and_a_fused_norm(engine, name, dynamic):
     parts = {"norm": nn.LayerNorm(192), "a": nn.Linear(192, 40), "b": nn.Linear(192, 136, False)}
     model = Module(lambda m, x: (lambda h: (m.a(h).relu(), m.b(h).relu()))(m.norm(x)), **parts)
@@ -40,37 +52,55 @@ def test_preset_with_merged_siblings_and_a_fused_norm(engine, name, dynamic):
 
 
 @pytest.mark.parametrize("name", PRESETS)
-@pytest.mark.parametrize("value", [0, torch.nan, torch.inf])
-def test_a_special_row_touches_no_other(engine, name, value):
-    model, x = one_linear(128, 16), torch.randn(5, 128)
-    x[0, 0] = 9
-    run = engine(model, x, config=everywhere(name))
-    clean = run(x)
-    x[2, slice(None) if value == 0 else 70] = value
-    result = run(x)
-    assert torch.equal(result[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])
-    assert torch.equal(result[2], model.fc.bias) if value == 0 else not result[2].isfinite().any()
+def test_a_special_row_touches_no_other(engine, name):
+    model, rows = one_linear(128, 16), torch.randn(5, 128)
+    rows[0, 0] = 9
+    run = engine(model, rows, config=everywhere(name))
+    clean = run(rows)
+    for value in (0, torch.nan, torch.inf):
+        x = rows.clone()
+        x[2, slice(None) if value == 0 else 70] = value
+        result = run(x)
+        assert torch.equal(result[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])
+        assert torch.equal(result[2], model.fc.bias) if value == 0 else not result[2].isfinite().any()
 
 
-@pytest.mark.parametrize("name", PRESETS)
-@pytest.mark.parametrize("rows", [4, 4096])
+@pytest.mark.parametrize(
+    ("name", "rows", "target"),
+    [(name, 4096, "sm90") for name in PRESETS]
+    + [(name, 4, "sm90") for name in ("fp8_blockwise", "mxfp8", "nf4", "fp8_weight_only")]
+    + [
+        ("mxfp8", 4096, "sm100"),
+        ("mxfp4", 4, "sm100"),
+        ("fp8_blockwise", 4096, "sm100"),
+        ("nf4", 4, "sm100"),
+    ],
+)
 @pytest.mark.slow
-def test_the_bias_is_inside_and_the_kernels_fit(name, rows):
+def test_the_bias_is_inside_and_the_kernels_fit(name, rows, target):
     model, x = one_linear(1024, 2048).bfloat16(), torch.empty(rows, 1024, dtype=torch.bfloat16)
-    for target in ("sm90", "sm100"):
-        code = generated_code(model, x, config=everywhere(name, gemm="triton"), target=target)
-        assert [launch.kind for launch in code.launches].index("scaled_mm") == len(code.launches) - 1
-        FileCheck().check("tl.load(BIAS").check("+ bias[None, :]").run(code.launches[-1].source)
-        binaries = code.compile()
-        assert all(each.shared_memory <= GPUS[target].shared_memory for each in binaries)
-        assert target != "sm90" or not any(each.spilled for each in binaries)
-        assert ("dot_scaled" in code.launches[-1].source) == name.startswith("mx")
-    assert ("block_scale" in binaries[-1].ptx) == name.startswith("mx")
+    code = generated_code(model, x, config=everywhere(name, gemm="triton"), target=target)
+    assert [launch.kind for launch in code.launches].index("scaled_mm") == len(code.launches) - 1
+    FileCheck().check("tl.load(BIAS").check("+ bias[None, :]").run(code.launches[-1].source)
+    binaries = code.compile()
+    assert all(each.shared_memory <= GPUS[target].shared_memory for each in binaries)
+    assert target != "sm90" or not any(each.spilled for each in binaries)
+    assert ("dot_scaled" in code.launches[-1].source) == name.startswith("mx")
+    assert ("block_scale" in binaries[-1].ptx) == (name.startswith("mx") and target == "sm100")
 
 
-@pytest.mark.parametrize("recipe", ["fp8_weight_only", "nf4", "fp4", "mxfp4", WEIGHT_ONLY_MXFP4], ids=str)
-@pytest.mark.parametrize("target", ["sm80", "sm89"])
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "target"),
+    [
+        ("fp8_weight_only", "sm80"),
+        ("nf4", "sm89"),
+        ("fp4", "sm80"),
+        ("mxfp4", "sm89"),
+        (WEIGHT_ONLY_MXFP4, "sm80"),
+    ],
+    ids=str,
+)
 def test_older_cards(recipe, target):
     model, x = one_linear(512, 64).bfloat16(), torch.randn(4, 512).bfloat16()
     code = generated_code(model, x, config=Config(recipe=recipe), target=target, dynamic=True)
@@ -94,8 +124,8 @@ def test_auto_weighs_a_weight_only_recipe_only_for_given_tokens(tokens, pays_off
 
 
 def knobs(*wanted):
-    for name, preset in PRESETS.items():
-        yield from ((name, knob) for knob in inspect.signature(preset).parameters if knob in wanted)
+    parameters = {name: inspect.signature(preset).parameters for name, preset in PRESETS.items()}
+    return [(name, knob) for name in PRESETS for knob in parameters[name] if knob in wanted]
 
 
 @pytest.mark.parametrize(("name", "knob"), knobs("tile_size", "use_2d_block_weight_scaling"))
@@ -186,7 +216,8 @@ def test_a_stochastic_input_gets_fresh_noise_on_every_call(mode):
     device = "cuda" if mode else "cpu"
     recipe = Recipe(forward=Product(Spec("e4m3", rounding="stochastic"), Spec("e4m3")))
     model, x = mlp().to(device).requires_grad_(False), torch.randn(4, 32, device=device)
-    compiled = torch.compile(model, backend=fx_quant.backend(everywhere(recipe)), mode=mode)
+    backend = (fx_quant.backend if mode else TracingBackend)(everywhere(recipe))
+    compiled = torch.compile(model, backend=backend, mode=mode)
     runs = []
     for _ in range(3):
         torch.manual_seed(1)

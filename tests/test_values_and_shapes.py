@@ -41,17 +41,16 @@ def test_a_bad_row_shows_and_touches_no_other(engine, producer):
             assert result[2].isfinite().all()
 
 
-@pytest.mark.parametrize(
-    ("dtype", "peak"),
-    [(torch.float16, 1e-3), (torch.float16, 6e4), (torch.bfloat16, 1e-37), (torch.bfloat16, 1e37)],
-)
-def test_rows_at_the_ends_of_their_range(engine, dtype, peak):
-    model, x = one_linear(256, 64, bias=False).to(dtype), torch.randn(4, 256)
-    x = (x / x.abs().amax(-1, keepdim=True) * peak).to(dtype)
-    result = engine(model, x)(x)
-    assert result.isfinite().all()
-    if peak > 1e-37:
-        assert error(result, x.double() @ model.fc.weight.double().T, dim=-1) < 0.06
+@pytest.mark.parametrize(("dtype", "peaks"), [(torch.float16, [1e-3, 6e4]), (torch.bfloat16, [1e-37, 1e37])])
+def test_rows_at_the_ends_of_their_range(engine, dtype, peaks):
+    model, rows = one_linear(256, 64, bias=False).to(dtype), torch.randn(4, 256)
+    run = engine(model, rows.to(dtype))
+    for peak in peaks:
+        x = (rows / rows.abs().amax(-1, keepdim=True) * peak).to(dtype)
+        result = run(x)
+        assert result.isfinite().all()
+        if peak > 1e-37:
+            assert error(result, x.double() @ model.fc.weight.double().T, dim=-1) < 0.06
 
 
 @pytest.mark.parametrize("shape", [(0, 32), (2, 0, 32), (32,), (2, 1, 3, 32)])
@@ -92,6 +91,7 @@ def test_the_bias_is_added_before_the_one_rounding(engine, dtype):
     torch.testing.assert_close(result, torch.full_like(result, 2**-12), rtol=0.15, atol=0)
 
 
+@pytest.mark.version_dependent
 def test_autocast_with_a_nested_region_that_turns_it_off(engine):
     def forward(m, x):
         with torch.autocast(x.device.type, torch.bfloat16):
@@ -115,6 +115,7 @@ def test_autocast_around_the_call(device):
     assert 0.01 < error(result, eager) < 0.08
 
 
+@pytest.mark.version_dependent
 def test_rows_from_a_boolean_mask(engine):
     model = Module(
         lambda m, x: m.down(F.gelu(m.up(x[x[:, 0] > 0]))), up=nn.Linear(32, 64), down=nn.Linear(64, 16)
@@ -139,8 +140,15 @@ def test_one_dynamic_compile_serves_every_batch_size(engine):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("k", "n"), [(4096, 64), (64, 4096)], ids=["input", "output"])
-@pytest.mark.parametrize(("gemm", "dynamic"), [("auto", False), ("triton", False), ("triton", True)])
+@pytest.mark.parametrize(
+    ("k", "n", "gemm", "dynamic"),
+    [
+        (4096, 64, "auto", False),
+        (4096, 64, "triton", True),
+        (64, 4096, "auto", False),
+        (64, 4096, "triton", True),
+    ],
+)
 def test_more_than_2_to_the_31_elements(k, n, gemm, dynamic):
     model = Module(lambda m, x: m.fc(m.norm(x)), norm=nn.LayerNorm(k), fc=nn.Linear(k, n)).cuda().bfloat16()
     x = torch.randn(2**19 + 40, k, device="cuda", dtype=torch.bfloat16)

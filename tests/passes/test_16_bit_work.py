@@ -13,18 +13,17 @@ from fx_quant.testing import generated_code
 from tests.support import EagerBackend, Module, error, rewrite, rewritten
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.slow
-def test_sines_are_computed_once_for_all_heads(dynamic):
+def test_sines_are_computed_once_for_all_heads():
     workload = Workload("llama", width=64, mlp=64, heads=4, batch=2, tokens=5, layers=2)
     model, x = workload.model("cpu"), workload.input("cpu")
     passes = fx_quant.default_passes()
     passes.remove(fx_quant.passes.store_rotary_tables)
-    with_pass, without = (
+    static, dynamic, without = (
         sum("math.sin" in launch.source for launch in generated_code(model, x, **options).launches)
-        for options in ({"dynamic": dynamic}, {"passes": passes})
+        for options in ({"dynamic": False}, {"dynamic": True}, {"passes": passes})
     )
-    assert with_pass == 1 < without
+    assert static == dynamic == 1 < without
 
 
 def test_stored_tables_leave_the_result_as_it_was():

@@ -88,6 +88,7 @@ def test_a_write_to_the_weight(write, device):
     assert_keeps_eagers_meaning(forward, 1, device, calls=2)
 
 
+@pytest.mark.version_dependent
 def test_a_weight_whose_data_is_assigned_in_forward():
     def forward(m, x):
         m.first.weight.data = torch.renorm(m.first.weight.data, 2, 0, 0.1)
@@ -193,6 +194,7 @@ def test_an_unmerged_lora_is_rewritten_and_followed(autocast):
     assert [layer.parameter for layer in backend.report().layers] == ["weight"]
 
 
+@pytest.mark.version_dependent
 @pytest.mark.parametrize("saves", [False, True])
 def test_selective_checkpointing_saves_our_products_as_it_would_mm(saves):
     def policy(ctx, op, *args, **kwargs):
@@ -208,7 +210,7 @@ def test_selective_checkpointing_saves_our_products_as_it_would_mm(saves):
             lambda x: m.second(m.first(x).sin()).sin(), x, use_reentrant=False, context_fn=context_fn
         )
 
-    backend, x = fx_quant.backend(ALL), torch.randn(64, 32, requires_grad=True)
+    backend, x = TracingBackend(), torch.randn(64, 32, requires_grad=True)
     compiled = torch.compile(parts(forward), backend=backend)
     compiled(x).sum().backward()
     result = compiled(x)

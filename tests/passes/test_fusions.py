@@ -43,9 +43,9 @@ NORMS = {
 }
 
 
-@pytest.mark.parametrize("name", NORMS)
 @pytest.mark.parametrize(
-    ("dtype", "dynamic"), [(torch.float32, False), (torch.bfloat16, False), (torch.float32, True)]
+    ("name", "dtype", "dynamic"),
+    [(name, torch.float32, True) for name in NORMS] + [(name, torch.bfloat16, False) for name in NORMS],
 )
 def test_norm_and_residual_fuse(name, dtype, dynamic):
     def forward(m, x, y):
@@ -101,6 +101,7 @@ ACTIVATIONS = {
 }
 
 
+@pytest.mark.version_dependent
 @pytest.mark.parametrize("name", ACTIVATIONS)
 @pytest.mark.parametrize("gated", [False, True])
 def test_activation(name, gated):

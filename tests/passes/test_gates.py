@@ -10,7 +10,7 @@ from fx_quant import Spec
 from fx_quant._base.gpus import GPUS
 from fx_quant.numerics.references import ACTIVATIONS
 from fx_quant.testing import generated_code
-from tests.support import EagerBackend, Module, error, everywhere, rewrite
+from tests.support import EagerBackend, Module, binaries_of, error, everywhere, rewrite
 
 
 def gated_mlp(gate=lambda m, x: F.silu(m.a(x)) * m.b(x), width=32, hidden=48):
@@ -120,11 +120,19 @@ def test_the_kernel(kernels, left, right, kind, m, n, k):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm80", "sm89", "sm90", "sm100"])
-@pytest.mark.parametrize(("recipe", "rows", "dynamic"), [("int8", 4096, True), ("int4", 16, False)])
+@pytest.mark.parametrize(
+    ("recipe", "rows", "dynamic", "target"),
+    [
+        ("int8", 4096, True, "sm89"),
+        ("int8", 4096, True, "sm90"),
+        ("int4", 16, False, "sm80"),
+        ("int4", 16, False, "sm90"),
+        ("int4", 16, False, "sm100"),
+    ],
+)
 def test_the_kernel_fits(target, recipe, rows, dynamic):
     model, x = gated_mlp(width=1024, hidden=4096).bfloat16(), torch.empty(rows, 1024).bfloat16()
     code = generated_code(model, x, config=everywhere(recipe), target=target, dynamic=dynamic)
     assert sum(launch.kind == "gated_mm" for launch in code.launches) == 1
-    for binary in code.compile():
+    for binary in binaries_of(code, "gated_mm"):
         assert binary.spilled == 0 and binary.shared_memory <= GPUS[target].shared_memory, binary

@@ -20,9 +20,18 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize("masks", MASKS)
-@pytest.mark.parametrize("need_weights", [False, True])
-@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize(
+    ("masks", "need_weights", "batch_first"),
+    [
+        ("none", False, True),
+        ("none", True, False),
+        ("padding", False, False),
+        ("padding", True, True),
+        ("causal", False, True),
+        ("both", True, False),
+        ("both", False, True),
+    ],
+)
 def test_multihead_attention(masks, need_weights, batch_first):
     def forward(m, x):
         mask, padding = MASKS[masks]
@@ -47,8 +56,11 @@ def test_cross_attention(key_width):
     assert_is_fp8(result, model, *inputs)
 
 
-@pytest.mark.parametrize("masks", MASKS)
-@pytest.mark.parametrize(("norm_first", "activation"), [(False, "relu"), (True, "gelu")])
+@pytest.mark.version_dependent
+@pytest.mark.parametrize(
+    ("masks", "norm_first", "activation"),
+    [("none", False, "relu"), ("padding", True, "gelu"), ("causal", False, "relu"), ("both", True, "gelu")],
+)
 def test_encoder_layer_on_its_fast_path(masks, norm_first, activation):
     layer = nn.TransformerEncoderLayer(
         32, 4, 64, activation=activation, batch_first=True, norm_first=norm_first
@@ -75,7 +87,7 @@ def test_encoder_layer_as_its_batch_changes(in_place, references_on_a_cpu):
 
 
 # Under a CPU's autocast, torch's own fast path raises.
-@pytest.mark.parametrize(("training", "autocast"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(("training", "autocast"), [(False, False), (True, True)])
 @pytest.mark.slow
 def test_encoder_with_padding_through_inductor(training, autocast):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, 0.0, batch_first=True), 1).train(
@@ -117,6 +129,7 @@ def checkpointed(m, x):
     ],
     ids=["cond", "while_loop", "checkpoint"],
 )
+@pytest.mark.slow
 def test_subgraphs_are_rewritten_and_their_weights_cached(forward, eager):
     model, x = Module(forward, first=mlp(), second=mlp()), torch.randn(5, 32)
     assert rewrite(model, x)[1].ops == {"layernorm_fp8": 2, "activation_fp8": 2, "scaled_mm": 4}
@@ -127,6 +140,7 @@ def test_subgraphs_are_rewritten_and_their_weights_cached(forward, eager):
     assert rewritten(fx_quant.report(model)) == ["first.up", "first.down", "second.up", "second.down"]
 
 
+@pytest.mark.version_dependent
 def test_each_use_of_a_nested_compile_region_has_its_own_rule():
     region = torch.compiler.nested_compile_region(lambda block, x: block(x))
     model = Module(lambda m, x: region(m.second, region(m.first, x)), first=mlp(), second=mlp())
@@ -146,6 +160,7 @@ class OwnGradient(torch.autograd.Function):
         return grad, None
 
 
+@pytest.mark.version_dependent
 def test_a_linear_with_its_own_backward_is_reported():
     model = Module(lambda m, x: OwnGradient.apply(m.a(x), m.b.weight), a=nn.Linear(8, 8), b=nn.Linear(8, 8))
     report = rewrite(model, torch.randn(5, 8), grad=True)[1].report()

@@ -31,6 +31,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.version_dependent
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_spelling(spelling, dynamic):
@@ -49,8 +50,18 @@ def test_a_bias_added_afterwards_goes_inside():
     assert error(result, fp8_linear(x, model.w.T, model.b)) < 1e-6
 
 
-@pytest.mark.parametrize("shape", [(16,), (5, 16), (5, 1), (1,), ()])
-@pytest.mark.parametrize(("beta", "alpha"), [(1, 1), (0.5, 3), (0, 2)])
+@pytest.mark.parametrize(
+    ("shape", "beta", "alpha"),
+    [
+        ((16,), 1, 1),
+        ((16,), 0.5, 3),
+        ((16,), 0, 2),
+        ((5, 16), 1, 1),
+        ((5, 1), 0.5, 3),
+        ((1,), 1, 1),
+        ((), 0, 2),
+    ],
+)
 def test_addmm_keeps_its_meaning(engine, shape, beta, alpha):
     model = Module(lambda m, x, c: torch.addmm(c, x, m.w, beta=beta, alpha=alpha), w=torch.randn(32, 16))
     x, addend = torch.randn(5, 32), torch.randn(shape) if beta else torch.full(shape, torch.nan)

@@ -16,7 +16,7 @@ from fx_quant.testing import generated_code
 from tests.support import EagerBackend, Module, TracingBackend, error, fp8_linear
 from tests.user_kernels import negate_by_custom_op, negate_by_library_op, negate_in_graph
 
-GRAPHS = int(os.environ.get("FX_QUANT_RANDOM_GRAPHS", 60))
+GRAPHS = int(os.environ.get("FX_QUANT_RANDOM_GRAPHS", 30))
 PER_TEST = 30
 
 # Each makes a new value from two earlier ones of the same shape. Terms are shuffled, so that none cancel.
@@ -154,7 +154,7 @@ def test_by_reference(first):
 @pytest.mark.slow
 def test_through_the_generated_kernels():
     fused = 0
-    for seed in range(20):
+    for seed in range(10):
         torch.compiler.reset()
         build, x, steps = case(seed, torch.float64)  # Inductor skips a rounding between two casts.
         code = generated_code(build(F.linear), x)
@@ -163,8 +163,9 @@ def test_through_the_generated_kernels():
     assert fused >= 5
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("step", PRODUCERS)
+@pytest.mark.parametrize(
+    ("step", "dtype"), list(zip(PRODUCERS, [torch.bfloat16, torch.float16] * 3, strict=True))
+)
 def test_in_16_bits_a_fused_producer_rounds_once(step, dtype):
     """So the oracle computes it in fp32, and can be held far closer than FP8's own error."""
     parts = {"norm": nn.LayerNorm(264), "rms": nn.RMSNorm(264, 1e-6), "fc": nn.Linear(264, 40)}

@@ -97,6 +97,7 @@ def test_the_kernel(kernels, turn, prepare, lengths, heads, width):
     assert error(kernels(model, *inputs)(*inputs)[0], model(*inputs)[0], dim=-1) < 0.01
 
 
+@pytest.mark.version_dependent
 def test_constant_parts_weights_and_tables(kernels):
     def padded(m, x):
         return torch.cat(
