@@ -125,7 +125,9 @@ def test_stochastic_rounding(engine, format):
         return ops.dequantize(*stored, x.shape[-1], torch.float32, *stored_as(Spec(format)).values())
 
     seed = torch.randint(2**62, (1,))
-    fixed, rounded = engine(function, x, seed)(x, seed).split([len(levels), len(shares)], 1)
+    joined = x.view(20, -1)  # The interpreter's time goes by the row.
+    result = engine(function, joined, seed)(joined, seed).view_as(x)
+    fixed, rounded = result.split([len(levels), len(shares)], 1)
     assert torch.equal(fixed, x[:, : len(levels)])
     went_up = rounded == levels[1:]
     assert (went_up | (rounded == levels[:-1])).all()
