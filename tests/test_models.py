@@ -1,5 +1,6 @@
 """Small instances of stock models, against an independent fake-quantized eager run."""
 
+import contextlib
 import copy
 
 import pytest
@@ -9,9 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import fx_quant
-from tests.support import ALL, error, fake_quantized, reasons, rewritten
-
-pytestmark = pytest.mark.stock_model
+from tests.support import ALL, SAME_BUT_FOR_ROUNDING, error, fake_quantized, reasons, rewritten
 
 ENCODER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 DECODER = {**ENCODER, "vocab_size": 96, "num_key_value_heads": 1, "head_dim": 16}
@@ -36,8 +35,9 @@ MODELS = {
 }
 
 
-def build(family, device="cpu"):
+def build(family, device="cpu", layers=1):
     name, sizes = MODELS[family]
+    sizes = sizes | {key: layers for key in ("n_layer", "num_layers", "num_hidden_layers") if key in sizes}
     config = transformers.AutoConfig.for_model(family, **sizes, **TOKEN_IDS)
     return getattr(transformers, name)(config).eval().to(device)
 
@@ -58,13 +58,16 @@ def linear_names(model):
 
 def assert_matches(result, exact, fake, device):
     # A GPU sums in another order, and a code that rounds the other way spreads through later layers.
-    assert error(result, fake) < (0.1 if device == "cpu" else 0.7) * error(exact, fake)
+    # So there, only a comparison layer by layer can be tight.
+    assert error(result, fake) < (1e-3 if device == "cpu" else 0.7) * error(exact, fake)
 
 
-@pytest.mark.parametrize("family", MODELS)
 @pytest.mark.slow
-def test_every_linear_is_rewritten_under_its_own_name(family, device):
-    model, inputs, backend = build(family, device), inputs_for(family, device), fx_quant.backend(ALL)
+@pytest.mark.usefixtures("references_on_a_cpu")
+@pytest.mark.parametrize("family", MODELS)
+def test_every_linear_is_rewritten_under_its_own_name(family):
+    model = build(family, layers=2 if family in ("gpt2", "llama") else 1)
+    inputs, backend = inputs_for(family, "cpu"), fx_quant.backend(ALL)
     with torch.no_grad():
         result, exact = torch.compile(model, backend=backend)(**inputs)[0], model(**inputs)[0]
     with fake_quantized():
@@ -72,12 +75,51 @@ def test_every_linear_is_rewritten_under_its_own_name(family, device):
     for report in (backend.report(), fx_quant.report(model)):
         assert set(rewritten(report)) == linear_names(model)
         assert not reasons(report)
-    assert_matches(result, exact, fake, device)
+    assert_matches(result, exact, fake, "cpu")
 
 
-@pytest.mark.parametrize("batch_first", [False, True])
+@contextlib.contextmanager
+def after_each_linear(model, hook):
+    """Calls `hook(name, output)`. A result other than None replaces the output."""
+    with contextlib.ExitStack() as hooks:
+        for name in linear_names(model):
+            layer = model.get_submodule(name)
+            hooks.enter_context(layer.register_forward_hook(lambda _, __, y, name=name: hook(name, y)))
+        yield
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("references_on_a_cpu")
+@pytest.mark.parametrize("family", ["gpt2", "vit", "t5", "gemma2"])
+def test_each_linear_gives_fp8s_result(family, device):
+    """The eager run goes on from each compiled output, so that a flipped code cannot spread."""
+    model, inputs, backend = build(family, device), inputs_for(family, device), fx_quant.backend(ALL)
+    outputs, errors = {}, {}
+
+    def record(name, output):
+        outputs[name] = output.clone()
+
+    def compare(name, expected):
+        errors[name] = ((outputs[name] - expected).norm(dim=-1) / expected.norm(dim=-1)).median().item()
+        return outputs[name]
+
+    with torch.no_grad(), after_each_linear(model, record):
+        result = torch.compile(model, backend=backend)(**inputs)[0]
+    with fake_quantized(), after_each_linear(model, compare):
+        expected = model(**inputs)[0]
+    assert errors.keys() == set(rewritten(backend.report())) == linear_names(model)
+    assert all(each < SAME_BUT_FOR_ROUNDING for each in errors.values()), errors
+    assert error(result, expected) < SAME_BUT_FOR_ROUNDING
+
+
+@pytest.mark.usefixtures("references_on_a_cpu")
+@pytest.mark.parametrize(
+    ("batch_first", "device"),
+    [(False, "cpu"), (True, "cpu"), pytest.param(True, "cuda", marks=pytest.mark.gpu)],
+)
+@pytest.mark.version_dependent
 def test_nn_transformer(batch_first, device):
-    model = nn.Transformer(32, 2, 2, 1, 64, batch_first=batch_first).eval().to(device)
+    model = nn.Transformer(32, 2, 1, 1, 64, batch_first=batch_first).eval().to(device)
     inputs = torch.randn(3, 3, 32, device=device), torch.randn(3, 3, 32, device=device)
     with torch.no_grad():
         exact = model(*inputs)
@@ -89,17 +131,7 @@ def test_nn_transformer(batch_first, device):
     assert set(rewritten(backend.report())) == linear_names(model) and backend.report().coverage == 1
 
 
-@pytest.mark.parametrize(
-    ("family", "cache"),
-    [
-        ("llama", None),
-        ("llama", "static"),
-        ("t5", None),
-        ("t5", "static"),
-    ],
-)
-@pytest.mark.slow
-def test_generate(family, cache, device):
+def assert_generates_in_fp8(family, cache, device):
     model, tokens = build(family, device), torch.randint(2, 96, (2, 7), device=device)
 
     def logits():
@@ -119,6 +151,27 @@ def test_generate(family, cache, device):
     assert set(rewritten(fx_quant.report(model))) == linear_names(model)
 
 
+@pytest.mark.slow
+@pytest.mark.version_dependent
+def test_generate_through_inductor(device):
+    assert_generates_in_fp8("llama", None, device)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("references_on_a_cpu")
+@pytest.mark.parametrize(
+    ("family", "cache", "device"),
+    [
+        ("llama", "static", "cpu"),
+        ("t5", "static", "cpu"),
+        pytest.param("llama", "static", "cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_generate(family, cache, device):
+    assert_generates_in_fp8(family, cache, device)
+
+
+@pytest.mark.usefixtures("references_on_a_cpu")
 def test_compile_in_place_on_a_bare_sequential_and_its_copy():
     model, x = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 8)), torch.randn(4, 32)
     keys, twin = list(model.state_dict()), copy.deepcopy(model)
