@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import fx_quant
 from fx_quant import Config, Rule
 from fx_quant.runtime.cache import entries as weight_cache
-from tests.support import ALL, EagerBackend, TracingBackend, compressed, error, reasons, rewritten
+from tests.support import EagerBackend, TracingBackend, compressed, error, reasons, rewritten
 
 pytestmark = pytest.mark.slow
 
@@ -63,7 +63,7 @@ def assert_trains_alike(compiled, model, single, x, mine):
 
 
 def ddp(model, single, x, rank):
-    backend = fx_quant.backend(Config(select="all", rules=[Rule("blocks.1.down", None)]))
+    backend = TracingBackend(Config(select="all", rules=[Rule("blocks.1.down", None)]))
     dist._DEFAULT_FIRST_BUCKET_BYTES = 1024
     wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.03)  # Dynamo splits at each bucket.
     assert_trains_alike(torch.compile(wrapped, backend=backend), model, single, x, rank)
@@ -71,7 +71,7 @@ def ddp(model, single, x, rank):
 
 
 def fsdp(model, single, x, rank):
-    backend, mesh = fx_quant.backend(ALL), init_device_mesh("cpu", (2,))
+    backend, mesh = TracingBackend(), init_device_mesh("cpu", (2,))
     for block in model.blocks:
         block.compile(backend=backend)
         fully_shard(block, mesh=mesh)
@@ -82,7 +82,7 @@ def fsdp(model, single, x, rank):
 
 
 def tensor_parallel(model, single, x, rank):
-    backend, mesh = fx_quant.backend(ALL), init_device_mesh("cpu", (2,))
+    backend, mesh = TracingBackend(), init_device_mesh("cpu", (2,))
     plan = {"up": ColwiseParallel(use_local_output=False), "down": RowwiseParallel()}
     for block in model.blocks:
         parallelize_module(block, mesh, plan)
@@ -155,17 +155,19 @@ def fsdp_with_lora(model, _, x, rank):
         assert type(ours) is torch.Tensor and torch.equal(ours.float(), theirs.float())
 
 
-def run(rank, scenario, store):
+def run(rank, store):
     warnings.simplefilter("error", fx_quant.FallbackWarning)
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    torch.manual_seed(0)
-    model = Stack()
-    scenario(model, copy.deepcopy(model), torch.randn(2, 48, 64), rank)
+    for scenario in (ddp, fsdp, tensor_parallel, ddp_with_lora, fsdp_with_lora):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model = Stack()
+        scenario(model, copy.deepcopy(model), torch.randn(2, 48, 64), rank)
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("scenario", [ddp, fsdp, tensor_parallel, ddp_with_lora, fsdp_with_lora])
-def test_two_ranks_match_one_process(scenario, tmp_path, monkeypatch):
+def test_two_ranks_match_one_process(tmp_path, monkeypatch):
+    """The scenarios share their processes, which take longer to start than a scenario does to run."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(run, (scenario, tmp_path / "store"), nprocs=2)
+    torch.multiprocessing.spawn(run, (tmp_path / "store",), nprocs=2)

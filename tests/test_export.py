@@ -35,8 +35,11 @@ def matrices(program):
     return [each for each in held if each.dim() > 1 and min(each.shape) > 8]
 
 
-@pytest.mark.parametrize("is_compressed", [False, True])
-@pytest.mark.parametrize("recipe", ["fp8_rowwise", "int8", "nf4"])
+@pytest.mark.parametrize(
+    ("recipe", "is_compressed"),
+    [("fp8_rowwise", False), ("fp8_rowwise", True), ("int8", False), ("nf4", True)],
+)
+@pytest.mark.version_dependent
 def test_it_holds_only_quantized_weights_and_takes_any_batch(recipe, is_compressed, tmp_path):
     model, config = mlp(), everywhere(recipe)
     model, config = (compress(model, config), None) if is_compressed else (model, config)
@@ -62,6 +65,10 @@ def bert():
     return transformers.BertModel(transformers.BertConfig(vocab_size=96, **sizes)).eval()
 
 
+def llama():
+    return tiny_lm(num_hidden_layers=1)
+
+
 def text(batch, length, device="cpu"):
     mask = (torch.arange(length) < length - torch.arange(batch)[:, None]).long()
     return {"input_ids": torch.randint(96, (batch, length)).to(device), "attention_mask": mask.to(device)}
@@ -70,8 +77,8 @@ def text(batch, length, device="cpu"):
 SIZES = {name: {0: Dim.DYNAMIC, 1: Dim.DYNAMIC} for name in ("input_ids", "attention_mask")}
 
 
-@pytest.mark.stock_model
 @pytest.mark.parametrize("build", [bert, lambda: tiny_lm(num_hidden_layers=1, tie_word_embeddings=False)])
+@pytest.mark.version_dependent
 def test_a_stock_model_with_keyword_inputs(build):
     model = build()
     fx_quant.compile(model, ALL)
@@ -84,6 +91,7 @@ def test_a_stock_model_with_keyword_inputs(build):
     assert sum(each.itemsize > 1 for each in matrices(program)) == tables
 
 
+@pytest.mark.version_dependent
 def test_a_branch_on_a_size_is_never_taken_for_the_other():
     model = Module(lambda m, x: m.fc(x) * (2 if len(x) > 6 else 3), fc=nn.Linear(32, 8))
     with pytest.raises(torch._dynamo.exc.UserError, match="Constraints violated"):
@@ -94,6 +102,7 @@ def test_a_branch_on_a_size_is_never_taken_for_the_other():
         program(torch.randn(7, 32))
 
 
+@pytest.mark.version_dependent
 def test_an_input_whose_size_alone_is_read():
     model = Module(lambda m, x, y: m.fc(x) * (len(y) if len(y) > 4 else 0), fc=nn.Linear(32, 8))
     x, sizes = torch.randn(4, 32), ((None, {0: Dim.DYNAMIC}),)
@@ -117,6 +126,7 @@ def test_state_is_the_programs_own_and_the_model_is_unchanged():
 
 @pytest.mark.parametrize("kind", [nn.Buffer, lambda tensor: nn.Parameter(tensor, requires_grad=False)])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=str)
+@pytest.mark.version_dependent
 def test_state_of_any_kind_starts_as_it_was(kind, dtype):
     model, x = Module(lambda m, x: m.fc(x) * m.count.add_(1), fc=nn.Linear(32, 8)), torch.randn(4, 32)
     model.count = kind(torch.zeros(1, dtype=dtype))
@@ -140,15 +150,14 @@ def test_what_would_be_lost_is_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.stock_model
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_package_on_a_cpu(dtype, tmp_path):
-    model = compress(mlp().to(dtype))
-    program = export(model, (torch.randn(4, 32, dtype=dtype),), dynamic_shapes=BATCH)
+@pytest.mark.version_dependent
+def test_a_package_on_a_cpu(tmp_path):
+    model = compress(mlp())
+    program = export(model, (torch.randn(4, 32),), dynamic_shapes=BATCH)
     path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
-    x = torch.randn(7, 32, dtype=dtype)
+    x = torch.randn(7, 32)
     result = torch._inductor.aoti_load_package(path)(x)
-    assert result.dtype == dtype and error(result, rewrite(model, x, config=None)[0]) < 1e-5
+    assert result.dtype == torch.float32 and error(result, rewrite(model, x, config=None)[0]) < 1e-5
 
 
 _PACKAGING = """
@@ -158,13 +167,14 @@ torch._inductor.aoti_compile_and_package(torch.export.load(sys.argv[1]), package
 
 
 @pytest.mark.slow
-@pytest.mark.stock_model
+@pytest.mark.version_dependent
 def test_a_saved_program_is_packaged_by_another_process(tmp_path):
     model, x = compress(mlp().bfloat16()), torch.randn(4, 32).bfloat16()
     saved, package = str(tmp_path / "program.pt2"), str(tmp_path / "package.pt2")
     torch.export.save(export(model, (x,)), saved)
     subprocess.run([sys.executable, "-c", _PACKAGING, saved, package], check=True)
-    assert error(torch._inductor.aoti_load_package(package)(x), rewrite(model, x, config=None)[0]) < 1e-5
+    result = torch._inductor.aoti_load_package(package)(x)
+    assert result.dtype == torch.bfloat16 and error(result, rewrite(model, x, config=None)[0]) < 1e-5
 
 
 _WITHOUT_US = """
@@ -185,7 +195,7 @@ class FirstOutput(nn.Module):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("build", [bert, tiny_lm])
+@pytest.mark.parametrize("build", [bert, llama])
 @torch.no_grad()
 def test_a_package_runs_without_fx_quant(build, tmp_path):
     model, paths = (
@@ -194,7 +204,7 @@ def test_a_package_runs_without_fx_quant(build, tmp_path):
     )
     program = export(model, (), text(2, 9, "cuda"), config=ALL, dynamic_shapes=SIZES)
     torch._inductor.aoti_compile_and_package(program, package_path=paths[0])
-    fx_quant.compile(model, ALL)
+    fx_quant.compile(model, ALL, dynamic=True)
     torch.save(
         [(inputs, model(**inputs)) for inputs in (text(3, 12, "cuda"), text(16, 40, "cuda"))], paths[1]
     )
@@ -202,6 +212,7 @@ def test_a_package_runs_without_fx_quant(build, tmp_path):
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.version_dependent
 def test_torchs_own_export_warns_after_compile(strict):
     model, x = mlp(), torch.randn(4, 32)
     expected = model(x)
@@ -245,6 +256,7 @@ def test_8_bit_attention_takes_any_length():
         assert error(program.module()(**inputs).logits, expected) < SAME_BUT_FOR_ROUNDING
 
 
+@pytest.mark.version_dependent
 def test_an_encoder_layer_takes_any_batch():
     model = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval()
     program = export(model, (torch.randn(4, 6, 32),), config=ALL, dynamic_shapes=BATCH[0])

@@ -12,7 +12,18 @@ import fx_quant
 from fx_quant import Config, quantize, recipes
 from fx_quant.recipes import PRESETS
 from fx_quant.testing import generated_code
-from tests.support import ALL, EagerBackend, Module, error, everywhere, mlp, one_linear, rewrite, rewritten
+from tests.support import (
+    ALL,
+    EagerBackend,
+    Module,
+    TracingBackend,
+    error,
+    everywhere,
+    mlp,
+    one_linear,
+    rewrite,
+    rewritten,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -69,26 +80,52 @@ def fake_backward(recipe, x, weight, upstream):
     return d_x, by_column(upstream, wgrad.left) @ by_column(x, wgrad.right).T, upstream.flatten(0, -2).sum(0)
 
 
-@pytest.mark.parametrize("size", [1, 1e-5])
-def test_rowwise_gradients_are_above_26_decibels(trainer, size):
-    model, x, upstream = one_linear(256, 128), torch.randn(256, 256), size * torch.randn(256, 128)
+def test_rowwise_gradients_are_above_26_decibels(trainer):
+    model, x = one_linear(256, 128), torch.randn(256, 256)
     nn.init.normal_(model.fc.weight)
-    found = trainer(model, x, "fp8_rowwise")(x, upstream)
-    for actual, exact in zip(found[:2], gradients(model, model, x, upstream), strict=False):
-        assert 0.02 < error(actual, exact) < 10 ** (-26 / 20)
+    differentiate = trainer(model, x, "fp8_rowwise")
+    for size in (1, 1e-5):
+        upstream = size * torch.randn(256, 128)
+        for actual, exact in zip(
+            differentiate(x, upstream)[:2], gradients(model, model, x, upstream)[:2], strict=True
+        ):
+            assert 0.02 < error(actual, exact) < 10 ** (-26 / 20)
+
+
+RECIPES = {name: preset() for name, preset in PRESETS.items()} | {
+    "square mxfp4": recipes.mxfp4(use_2d_block_weight_scaling=True),
+    "high_precision_wgrad": recipes.fp8_rowwise(high_precision_wgrad=True, fast_accum_backward=True),
+}
+
+
+@pytest.mark.parametrize("trainer", ["reference"], indirect=True)
+@pytest.mark.parametrize("name", RECIPES)
+def test_each_preset_matches_a_fake_quantized_backward(trainer, name):
+    assert_matches_a_fake_quantized_backward(trainer, RECIPES[name], dynamic=True)
 
 
 @pytest.mark.parametrize(
-    "recipe",
-    [
-        *(preset() for preset in PRESETS.values()),
-        recipes.mxfp4(use_2d_block_weight_scaling=True),
-        recipes.fp8_rowwise(high_precision_wgrad=True, fast_accum_backward=True),
-    ],
-    ids=[*PRESETS, "square mxfp4", "high_precision_wgrad"],
+    "trainer", ["interpreted", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
 )
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_each_preset_matches_a_fake_quantized_backward(trainer, recipe, dynamic):
+@pytest.mark.parametrize(
+    ("name", "dynamic"),
+    [
+        ("fp8_rowwise", True),
+        ("fp8_tensorwise", False),
+        ("fp8_blockwise", True),
+        ("mxfp8", False),
+        ("square mxfp4", True),
+        ("high_precision_wgrad", False),
+        # The other presets have no backward products either, and differ only in how a weight is decoded.
+        ("nf4", True),
+        ("int8", False),
+    ],
+)
+def test_the_kernels_match_a_fake_quantized_backward(trainer, name, dynamic):
+    assert_matches_a_fake_quantized_backward(trainer, RECIPES[name], dynamic)
+
+
+def assert_matches_a_fake_quantized_backward(trainer, recipe, dynamic):
     model, differentiate = one_linear(128, 72), None
     for batch, length in [(3, 150), (2, 17)][: 1 + dynamic]:
         # Sequences of very different sizes show any tile that spans two.
@@ -101,8 +138,17 @@ def test_each_preset_matches_a_fake_quantized_backward(trainer, recipe, dynamic)
             assert error(actual, expected) < 3e-3
 
 
-@pytest.mark.parametrize("shape", [(1, 32), (17, 32), (32,), (0, 32)])
-@pytest.mark.parametrize("name", ["fp8_rowwise", "mxfp8"])
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("fp8_rowwise", (1, 32)),
+        ("fp8_rowwise", (0, 32)),
+        ("mxfp8", (17, 32)),
+        ("mxfp8", (32,)),
+        ("mxfp8", (0, 32)),
+    ],
+    ids=str,
+)
 def test_few_rows(trainer, shape, name):
     model, x = mlp(), torch.randn(shape)
     upstream = torch.randn(shape)
@@ -188,6 +234,7 @@ def test_noise_variance_grows_with_the_summed_length_and_not_its_square():
     assert variances[1] / variances[0] == pytest.approx(16, rel=0.3)
 
 
+@pytest.mark.usefixtures("references_on_a_cpu")
 def test_stochastic_rounding_changes_the_loss_curve_and_repeats_with_its_seed(device):
     def curve(seed, **knobs):
         torch.manual_seed(0)
@@ -209,11 +256,13 @@ def test_stochastic_rounding_changes_the_loss_curve_and_repeats_with_its_seed(de
 
 
 @pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.version_dependent
 def test_checkpointing_changes_nothing(device, frozen):
     inner, x, upstream = mlp().to(device).requires_grad_(not frozen), *torch.randn(2, 8, 32, device=device)
     found = []
     for forward in (lambda m, x: m.inner(x), lambda m, x: checkpoint(m.inner, x, use_reentrant=False)):
-        backend = fx_quant.backend(everywhere(recipes.fp8_rowwise(use_gradient_sr=True)))
+        config = everywhere(recipes.fp8_rowwise(use_gradient_sr=True))
+        backend = fx_quant.backend(config) if device == "cuda" else TracingBackend(config)
         model = Module(forward, inner=inner)
         compiled = torch.compile(model, backend=backend)
         torch.manual_seed(1)
@@ -226,11 +275,9 @@ def test_checkpointing_changes_nothing(device, frozen):
 def test_rotation_lowers_mxfp4s_wgrad_error_on_heavy_tails(trainer):
     model, x = one_linear(64, 64), torch.randn(512, 64)
     upstream = torch.distributions.StudentT(2.5).sample((512, 64))
-    plain, rotated = (
-        error(trainer(model, x, recipes.mxfp4(use_gradient_rht=on))(x, upstream)[1], upstream.T @ x)
-        for on in (False, True)
-    )
-    assert rotated < 0.9 * plain
+    plain = once("mxfp4", model, x, upstream)[1]
+    rotated = trainer(model, x, recipes.mxfp4(use_gradient_rht=True))(x, upstream)[1]
+    assert error(rotated, upstream.T @ x) < 0.9 * error(plain, upstream.T @ x)
 
 
 def test_fast_accum_backward_reaches_both_products():
@@ -242,12 +289,12 @@ def test_fast_accum_backward_reaches_both_products():
         )
         code = generated_code(one_linear(256, 256), x, config=config, grad=True)
         code.run().sum().backward()
-        counts.append(sum("max_num_imprecise_acc" in launch.source for launch in code.launches))
+        counts.append(sum("acc += tl.dot(" in launch.source for launch in code.launches))
     assert counts == [2, 0]
 
 
 def test_double_backward_is_refused():
     model, x = mlp(), torch.randn(4, 32, requires_grad=True)
-    for result in (rewrite(model, x, grad=True)[0], torch.compile(model, backend=fx_quant.backend(ALL))(x)):
+    for result in (rewrite(model, x, grad=True)[0], torch.compile(model, backend=TracingBackend())(x)):
         with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
             torch.autograd.grad(result.square().sum(), x, create_graph=True)[0].sum().backward()

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections import Counter
 
 import accelerate
 import pytest
@@ -37,11 +38,8 @@ class Counting(EagerBackend):
 
 def census():
     gc.collect()
-    ours = sum(
-        type(each).__module__.startswith("fx_quant")
-        for each in gc.get_objects()
-        if isinstance(type(each).__module__, str)
-    )
+    kinds = Counter(map(type, gc.get_objects()))
+    ours = sum(count for kind, count in kinds.items() if str(kind.__module__).startswith("fx_quant"))
     return ours, len(weakref.finalize._registry)
 
 

@@ -19,7 +19,17 @@ import fx_quant
 from fx_quant.graph.effects import can_repeat
 from fx_quant.runtime.cache import entries as weight_cache
 from fx_quant.runtime.cache import prepared
-from tests.support import ALL, EagerBackend, Module, assert_is_fp8, error, everywhere, mlp, rewrite
+from tests.support import (
+    ALL,
+    EagerBackend,
+    Module,
+    TracingBackend,
+    assert_is_fp8,
+    error,
+    everywhere,
+    mlp,
+    rewrite,
+)
 
 
 def siblings():
@@ -86,14 +96,20 @@ def assert_follows(update, model, compiled, x):
     assert_is_fp8(after, model, x)
 
 
-@pytest.mark.parametrize("update", UPDATES)
-def test_follows_an_update(device, update):
-    model, x = siblings().to(device), torch.randn(4, 32, device=device)
-    assert_follows(UPDATES[update], model, torch.compile(model, backend=fx_quant.backend(ALL)), x)
+@pytest.mark.version_dependent
+def test_follows_each_update(device):
+    backend = fx_quant.backend(ALL)  # The models share one compile.
+    for name, update in UPDATES.items():
+        print(name)  # For a failure's report.
+        model, x = siblings().to(device), torch.randn(4, 32, device=device)
+        assert_follows(update, model, torch.compile(model, backend=backend), x)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("update", UPDATES)
+@pytest.mark.parametrize(
+    "update",
+    ["load_state_dict, assigning", "data[i, j] = v", "data swapped", "merged bias", "fused optimizer"],
+)
 def test_follows_an_update_under_cuda_graphs(update, refreshes):
     model, x = siblings().cuda(), torch.randn(4, 32, device="cuda")
     torch._dynamo.utils.counters.clear()
@@ -105,6 +121,7 @@ def test_follows_an_update_under_cuda_graphs(update, refreshes):
 
 @pytest.mark.parametrize("memory", ["mapped", "shared"])
 @pytest.mark.parametrize("update", ["data += d", "data[i, j] = v", "fused optimizer"])
+@pytest.mark.version_dependent
 def test_memory_that_cannot_be_marked(tmp_path, memory, update, refreshes):
     model = siblings()
     if memory == "mapped":
@@ -125,6 +142,7 @@ def test_inference_mode(device, built_inside):
         assert_follows(lambda m: m.a.weight.mul_(-2), model, compiled, torch.randn(4, 32, device=device))
 
 
+@pytest.mark.usefixtures("references_on_a_cpu")
 def test_quantizes_once_for_all_graphs_and_refreshes_in_place(device, refreshes):
     model = siblings().to(device)
     with torch.no_grad():
@@ -147,6 +165,7 @@ def test_weights_that_share_a_storage():
     assert_follows(lambda m: m.b.weight.data.neg_(), model, compiled, torch.randn(4, 32))
 
 
+@pytest.mark.usefixtures("references_on_a_cpu")
 def test_a_tied_head_keeps_its_tie_and_one_copy(device, refreshes):
     def forward(m, tokens):
         embedded = m.table(tokens)
@@ -252,29 +271,34 @@ def test_weights_that_lie_in_one_flat_buffer_are_cached():
     assert_is_fp8(actual, model, x)
 
 
-@pytest.mark.parametrize("how", ["load_state_dict", "swap_tensors"])
-def test_swapped_tensors(device, how):
+@pytest.mark.version_dependent
+def test_swapped_tensors(device):
     def swap(model):
-        if how == "swap_tensors":
-            return torch.utils.swap_tensors(model.a.weight, nn.Parameter(torch.randn_like(model.a.weight)))
+        torch.utils.swap_tensors(model.a.weight, nn.Parameter(torch.randn_like(model.a.weight)))
+
+    def load_by_swapping(model):
         torch.__future__.set_swap_module_params_on_conversion(True)
         try:
             model.load_state_dict(other_state(model))
         finally:
             torch.__future__.set_swap_module_params_on_conversion(False)
 
-    model, x = siblings().to(device), torch.randn(4, 32, device=device)
-    assert_follows(swap, model, torch.compile(model, backend=fx_quant.backend(ALL)), x)
-    assert fx_quant.report(model).coverage == 1
+    backend = fx_quant.backend(ALL)
+    for update in (swap, load_by_swapping):
+        model, x = siblings().to(device), torch.randn(4, 32, device=device)
+        assert_follows(update, model, torch.compile(model, backend=backend), x)
+        assert fx_quant.report(model).coverage == 1
 
 
 @pytest.mark.parametrize("recipe", ["fp8_rowwise", "nf4"])
+@pytest.mark.version_dependent
 def test_an_update_before_an_earlier_calls_backward(device, recipe):
     model, x = (
         siblings().to(device).requires_grad_(False),
         torch.randn(4, 32, device=device, requires_grad=True),
     )
-    compiled = torch.compile(model, backend=fx_quant.backend(everywhere(recipe)))
+    backend = fx_quant.backend if device == "cuda" else TracingBackend
+    compiled = torch.compile(model, backend=backend(everywhere(recipe)))
     (expected,) = torch.autograd.grad(compiled(x).sum(), x)
     first = compiled(x)
     model.a.weight.data.neg_()

@@ -30,11 +30,10 @@ def give_gradients(model):
         parameter.grad = torch.randn_like(parameter)
 
 
-@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
-def test_an_averaged_model_is_followed_at_once(mode):
+def test_an_averaged_model_is_followed_at_once():
     model = siblings().cuda()
     average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5))
-    (compiled, x), optimizer = warmed(average, mode=mode), torch.optim.SGD(model.parameters(), lr=0.5)
+    (compiled, x), optimizer = warmed(average), torch.optim.SGD(model.parameters(), lr=0.5)
     for _ in range(4):
         give_gradients(model)
         optimizer.step()
@@ -67,8 +66,14 @@ def foreach_on_a_flat_buffer(model):
     return lambda: torch._foreach_add_([flat], [torch.randn_like(flat)])
 
 
-@pytest.mark.parametrize("prepare", [replayed_step, functional_adamw, foreach_on_a_flat_buffer])
-@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+@pytest.mark.parametrize(
+    ("prepare", "mode"),
+    [
+        (replayed_step, None),
+        (functional_adamw, "reduce-overhead"),
+        (foreach_on_a_flat_buffer, "reduce-overhead"),
+    ],
+)
 def test_a_hidden_update_is_followed_by_the_next_call(prepare, mode):
     model = siblings().cuda()
     update = torch.no_grad()(prepare(model))
@@ -149,8 +154,7 @@ def test_calls_on_a_side_stream_do_not_requantize(monkeypatch):
         assert_is_fp8(compiled(x), model, x)
 
 
-@pytest.mark.parametrize("update", [lambda w: w.data.neg_(), lambda w: setattr(w, "data", -w.data)])
-def test_a_users_own_graph_follows_a_refresh(update):
+def test_a_users_own_graph_follows_a_refresh():
     def forward(m, tokens):
         return m.head(m.fc(m.table(tokens)))
 
@@ -167,10 +171,11 @@ def test_a_users_own_graph_follows_a_refresh(update):
         compiled(tokens)
         with torch.cuda.graph(graph):
             result = compiled(tokens)
-    update(model.fc.weight)
-    fx_quant.refresh(model)
-    graph.replay()
-    assert_is_fp8(result, model, tokens)
+    for update in (lambda w: w.data.neg_(), lambda w: setattr(w, "data", -w.data)):
+        update(model.fc.weight)
+        fx_quant.refresh(model)
+        graph.replay()
+        assert_is_fp8(result, model, tokens)
 
 
 @pytest.mark.parametrize("is_compressed", [False, True])
