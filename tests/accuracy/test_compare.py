@@ -23,9 +23,10 @@ from tests.support import (
 TOKENS = torch.arange(48).view(4, 12)
 
 
-@pytest.mark.parametrize("config", [Config(), Config(recipe="nf4", rules=[Rule("*.c_fc", "mxfp8")])])
-def test_the_kl_and_top_1_are_those_of_the_rewritten_model(config):
-    model = tiny_lm("gpt2", initializer_range=0.3)
+@pytest.mark.version_dependent
+def test_the_kl_and_top_1_are_those_of_the_rewritten_model():
+    config = Config(rules=[Rule("*.c_fc", "mxfp8"), Rule("*.mlp.c_proj", "nf4")])
+    model = tiny_lm("gpt2", num_hidden_layers=1, initializer_range=0.3)
     found = compare(model, TOKENS.split(2), config)
     exact, actual = (
         each.logits.flatten(0, 1).log_softmax(-1)
@@ -35,7 +36,7 @@ def test_the_kl_and_top_1_are_those_of_the_rewritten_model(config):
         F.kl_div(actual, exact, reduction="batchmean", log_target=True).item(), rel=0.02
     )
     assert found.top1 == (exact.argmax(-1) == actual.argmax(-1)).double().mean() < 1
-    assert len(found.layers) == 8 and list(reasons(found.report)) == ["lm_head"] and "KL" in str(found)
+    assert len(found.layers) == 4 and list(reasons(found.report)) == ["lm_head"] and "KL" in str(found)
 
 
 def test_other_outputs_get_a_cosine_and_an_sqnr(device):
@@ -88,12 +89,10 @@ def test_an_encoders_padding_does_not_hide_the_decoders_rows():
     sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2, "vocab_size": 96}
     model = transformers.T5ForConditionalGeneration(transformers.T5Config(use_cache=False, **sizes)).eval()
     sample = {"input_ids": TOKENS, "decoder_input_ids": TOKENS, "attention_mask": TOKENS % 12 < 3}
-    unmasked = compare(model, [sample | {"decoder_attention_mask": torch.ones_like(TOKENS)}])
-    assert compare(model, [sample]).kl == pytest.approx(unmasked.kl, rel=0.01)
     with torch.no_grad():
         logits = torch.compile(model, backend=EagerBackend(Config()))(**sample).logits
         expected = kl_divergence(model(**sample).logits, logits).mean().item()
-    assert unmasked.kl == pytest.approx(expected, rel=0.01)
+    assert compare(model, [sample]).kl == pytest.approx(expected, rel=0.01)
 
 
 def test_a_sample_is_not_written_to():

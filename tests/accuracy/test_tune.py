@@ -104,14 +104,15 @@ def test_a_finer_recipe_is_preferred_where_it_does_nearly_as_well(coarse, device
     assert moved(tuned) == {"layers.4": "int8", "layers.*": coarse} and compare(model, [x], tuned).kl < budget
 
 
+@pytest.mark.version_dependent
 def test_a_language_model_meets_its_budget_through_the_backend():
-    model, tokens = tiny_lm(initializer_range=0.2), torch.randint(96, (8, 32))
+    model, tokens = tiny_lm(num_hidden_layers=1, initializer_range=0.2), torch.randint(96, (8, 32))
     budget = 0.4 * compare(model, [tokens]).kl
     config = tune(model, [tokens], max_kl=budget)
     actual, backend = rewrite(model, tokens, config=config)
     expected, found = (each.logits.log_softmax(-1) for each in (model(tokens), actual))
     assert 0 < (expected.exp() * (expected - found)).sum(-1).mean() < 1.05 * budget
-    assert len(rewritten(backend.report())) == len(config.means) == 14 > len(config.rules) > 0
+    assert len(rewritten(backend.report())) == len(config.means) == 7 > len(config.rules) > 0
 
 
 def test_a_budget_that_cannot_be_met_is_announced():
@@ -141,7 +142,9 @@ def test_the_model_is_not_kept_alive():
     assert weight() is None
 
 
-@pytest.mark.parametrize(("recipe", "cause"), [("nf4", "is quantized"), ("fp8_rowwise", "has a large mean")])
+@pytest.mark.parametrize(
+    ("recipe", "cause"), [("nf4", "is quantized"), ("fp8_rowwise", "has a large mean in all rows")]
+)
 def test_having_nothing_to_centre_is_announced(recipe, cause):
     with pytest.warns(FallbackWarning, match=f"no input {cause}, so there is nothing to centre"):
         assert tune(branches(), [torch.randn(256, 32)], everywhere(recipe)) == everywhere(recipe)

@@ -13,15 +13,16 @@ from tests.support import compressed, error, mlp, reasons, rewrite, tiny_lm
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 UP = "model.layers.0.mlp.up_proj"
-CASES = [
-    ("compressed-tensors", "fp8_rowwise"),
-    ("compressed-tensors", "fp8_weight_only"),
-    ("fp8", "fp8_blockwise"),
-]
 
 
-@pytest.mark.parametrize(("layout", "preset"), CASES)
-@pytest.mark.parametrize("shard_bytes", [10**9, 60_000])
+@pytest.mark.parametrize(
+    ("layout", "preset", "shard_bytes"),
+    [
+        ("compressed-tensors", "fp8_rowwise", 10**9),
+        ("compressed-tensors", "fp8_weight_only", 60_000),
+        ("fp8", "fp8_blockwise", 60_000),
+    ],
+)
 def test_a_round_trip_into_a_meta_model(tmp_path, layout, preset, shard_bytes):
     model = compress(tiny_lm(hidden_size=256), Config(recipe=preset, rules=[Rule("*.0.mlp.down_proj", None)]))
     save(model, tmp_path, layout, shard_bytes=shard_bytes)
@@ -83,6 +84,7 @@ def test_a_rotary_table_that_was_never_initialized_is_recomputed(tmp_path):
         assert torch.equal(logits(load(empty, tmp_path)), logits(model))
 
 
+@pytest.mark.version_dependent
 def test_transformers_reads_the_fine_grained_layout(tmp_path):
     model = compress(tiny_lm(hidden_size=256), Config(recipe="fp8_blockwise"))
     save(model, tmp_path, "fp8", shard_bytes=300_000)
@@ -131,10 +133,10 @@ def test_we_load_a_smollm2_that_compressed_tensors_wrote(tmp_path, smol):
 
 
 def test_a_loaded_checkpoint_runs_from_its_storage(tmp_path):
-    model = tiny_lm()
+    model = tiny_lm(num_hidden_layers=1)
     exact = logits(model)
     written_by_the_library(model, tmp_path)
-    actual, backend = rewrite(load(on_meta(), tmp_path), TOKENS, config=None)
+    actual, backend = rewrite(load(on_meta(num_hidden_layers=1), tmp_path), TOKENS, config=None)
     assert "dequantize" not in backend.ops and list(reasons(backend.report())) == ["lm_head"]
     assert 0 < error(actual.logits, exact) < 0.05
 

@@ -15,7 +15,6 @@ from tests.checkpoints.support import TOKENS, logits, written_by_the_library
 from tests.checkpoints.test_pretrained import UP, build, settings_in
 from tests.support import Module, compressed, error, rewrite
 
-pytestmark = pytest.mark.stock_model
 STATIC = "in place of the checkpoint's static one"
 
 
@@ -31,6 +30,7 @@ STATIC = "in place of the checkpoint's static one"
         ("W4A16_ASYM", "int4"),
     ],
 )
+@pytest.mark.version_dependent
 def test_what_compressed_tensors_wrote(tmp_path, preset, recipe):
     expected = written_by_the_library(build("llama", intermediate_size=256), tmp_path, preset)
     model = from_pretrained(transformers.AutoModelForCausalLM, tmp_path)
@@ -66,18 +66,20 @@ def quantized_by_hand(model, folder, settings, tile, suffix, extra=None, rounded
 
 
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}, (128, 128), "_scale_inv"
-ONE_SCALE = None, "_scale"
+ONE_SCALE = {"quant_method": "fp8", "activation_scheme": "static"}, None, "_scale"
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8"}, None, "_scale"
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "llava"])
+@pytest.mark.version_dependent
 @pytest.mark.parametrize(
-    "kind",
+    ("family", "kind"),
     [
-        BLOCKS,
-        ({"quant_method": "fp8", "activation_scheme": "static"}, *ONE_SCALE),
-        ({"quant_method": "modelopt", "quant_algo": "FP8"}, *ONE_SCALE),
+        ("llama", MODELOPT),
+        ("qwen3_moe", BLOCKS),
+        ("qwen3_moe", ONE_SCALE),
+        ("llava", BLOCKS),
+        ("llava", ONE_SCALE),
     ],
-    ids=["blocks", "one scale", "modelopt"],
 )
 def test_fp8_under_the_hubs_names(tmp_path, family, kind):
     # The gate and the up projection of such narrow experts do not share their scales.

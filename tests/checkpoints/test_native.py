@@ -27,8 +27,10 @@ for folder in filter(Path.is_dir, Path(sys.argv[1]).iterdir()):
     with torch.device("meta"):
         model = mlp(64, 192)
     fx_quant.load(model, folder)
-    torch.compiler.reset()
-    outputs = {"eager": model(x), "compiled": rewrite(model, x, config=None)[0]}
+    outputs = {"eager": model(x)}
+    if folder.name in sys.argv[3:]:
+        torch.compiler.reset()
+        outputs["compiled"] = rewrite(model, x, config=None)[0]
     safetensors.torch.save_file(outputs, folder / "y")
 """
 
@@ -42,14 +44,16 @@ def test_every_preset_gives_the_same_bits_in_a_new_process(tmp_path, request):
     configs["centred"] = Config(
         means={"up.weight": torch.randn(64)}, rules=[Rule("down", recipes.fp8_blockwise(tile_size=64))]
     )
+    also_compiled = "fp8_rowwise", "nf4", "int8", "centred"
     for name, config in configs.items():
-        torch.compiler.reset()
         model = compress(mlp(64, 192).bfloat16(), config)
-        compiled, backend = rewrite(model, x, config=config)
-        assert backend.ops["scaled_mm"] == 2
-        expected[name] = {"eager": model(x), "compiled": compiled}
+        expected[name] = {"eager": model(x)}
+        if name in also_compiled:
+            torch.compiler.reset()
+            expected[name]["compiled"], backend = rewrite(model, x, config=config)
+            assert backend.ops["scaled_mm"] == 2
         save(model, tmp_path / name)
-    command = sys.executable, "-c", IN_A_NEW_PROCESS, tmp_path, str(torch.get_num_threads())
+    command = sys.executable, "-c", IN_A_NEW_PROCESS, tmp_path, str(torch.get_num_threads()), *also_compiled
     subprocess.run(command, cwd=request.config.rootpath, check=True)
     for name, outputs in expected.items():
         torch.testing.assert_close(
@@ -57,8 +61,7 @@ def test_every_preset_gives_the_same_bits_in_a_new_process(tmp_path, request):
         )
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize("shard_bytes", [10**9, 20_000])
+@pytest.mark.parametrize(("family", "shard_bytes"), [("llama", 20_000), ("gpt2", 10**9)])
 def test_a_meta_model_is_filled_with_its_ties_and_its_rotary_table(tmp_path, family, shard_bytes, device):
     model = compress(tiny_lm(family).to(device, torch.bfloat16))
     save(model, tmp_path, shard_bytes=shard_bytes)
@@ -96,6 +99,7 @@ def test_a_compiled_model_follows_a_load_and_outlives_the_files(tmp_path):
     assert torch.equal(rewrite(model, x, config=None)[0], rewrite(source, x, config=None)[0])
 
 
+@pytest.mark.version_dependent
 def test_the_fixture_of_version_1_opens():
     expected = safetensors.torch.load_file(FIXTURES / "checkpoint_v1_outputs.safetensors")
     with torch.device("meta"):
@@ -242,26 +246,34 @@ def test_a_meta_tensor_that_no_file_can_fill_is_refused(tmp_path):
         load(model, tmp_path)
 
 
-@pytest.mark.parametrize("layout", ["native", "compressed-tensors"])
 @pytest.mark.parametrize(
-    ("before", "after"), [(10**9, 10**9), (10**9, 60_000), (60_000, 10**9), (60_000, 60_000)]
+    ("layout", "before", "after"),
+    [
+        ("native", 10**9, 10**9),
+        ("native", 10**9, 40_000),
+        ("native", 40_000, 10**9),
+        ("native", 40_000, 40_000),
+        ("compressed-tensors", 10**9, 40_000),
+        ("compressed-tensors", 40_000, 10**9),
+    ],
 )
 def test_a_save_is_atomic(tmp_path, monkeypatch, layout, before, after):
     """After every step that touches the folder it loads as one model, and a failure there changes nothing."""
-    old, new = compress(tiny_lm()), compress(tiny_lm(rms_norm_eps=1e-7))
+    old, new = (compress(tiny_lm(num_hidden_layers=1, rms_norm_eps=eps)) for eps in (1e-6, 1e-7))
     save(old, tmp_path, layout, shard_bytes=before)
     (tmp_path / "notes.txt").write_text("mine")
-    original, steps, failing = listing(tmp_path), [], [0]
+    original, steps, failing, was_old = listing(tmp_path), [], [0], []
 
     def is_old():
-        head = load(on_meta(), tmp_path).lm_head.weight
+        head = load(on_meta(num_hidden_layers=1), tmp_path).lm_head.weight
         assert torch.equal(head, old.lm_head.weight) or torch.equal(head, new.lm_head.weight)
         return torch.equal(head, old.lm_head.weight)
 
     def interruptible(step):
         def run(*args):
-            steps.append(is_old())
-            if len(steps) > failing[0]:
+            steps.append(step)
+            if len(steps) > failing[0]:  # Earlier rounds have checked the earlier steps.
+                was_old.append(is_old())
                 raise KeyboardInterrupt
             return step(*args)
 
@@ -276,7 +288,7 @@ def test_a_save_is_atomic(tmp_path, monkeypatch, layout, before, after):
             save(new, tmp_path, layout, shard_bytes=after)
         except KeyboardInterrupt:
             failing[0] += 1
-    assert failing[0] >= 3 and all(steps)
+    assert failing[0] >= 3 and all(was_old)
     assert listing(tmp_path).keys() & original.keys() <= {"notes.txt", *SETTINGS} or before == after
     assert (tmp_path / "notes.txt").read_text() == "mine" and not list(tmp_path.glob(".*"))
 

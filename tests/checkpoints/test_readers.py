@@ -11,7 +11,6 @@ from tests.checkpoints.support import NATIVE, TOKENS, assert_identical
 from tests.checkpoints.test_pretrained import SIZES, TEXT, UP, build, settings_in
 from tests.support import compressed, reasons, rewritten, tiny_lm
 
-pytestmark = pytest.mark.stock_model
 BLOCKWISE = Config(recipe="fp8_blockwise")
 
 
@@ -47,6 +46,7 @@ def vision_language(family):
         (lambda: tiny_lm("falcon", hidden_size=128), Config(recipe="int4"), "initializer"),
     ],
 )
+@pytest.mark.version_dependent
 def test_what_a_reader_would_get_wrong_is_saved_natively_with_a_warning(tmp_path, make, config, why):
     model = compress(make(), config)
     with pytest.warns(FallbackWarning, match=f"{NATIVE}.*{why}"):
@@ -59,6 +59,7 @@ def test_what_a_reader_would_get_wrong_is_saved_natively_with_a_warning(tmp_path
 
 
 @pytest.mark.parametrize("family", ["t5", "llama", "qwen3_moe", "llava"])
+@pytest.mark.version_dependent
 def test_on_a_gpu_transformers_gives_every_code_its_scales(tmp_path, monkeypatch, family):
     model = t5() if family == "t5" else build(family)
     compress(model, Config(recipe="fp8_blockwise", rules=[Rule("*.wo", None)] * (family == "t5")))
@@ -81,6 +82,7 @@ def test_one_scale_a_tensor_is_written_for_each_row_so_that_vllm_rounds_nothing_
 
 
 @pytest.mark.parametrize("family", ["llava", "gemma3", "qwen3_vl", "idefics3"])
+@pytest.mark.version_dependent
 def test_towers_and_projectors_are_left_alone_by_default(tmp_path, family):
     model = vision_language(family)
     model.save_pretrained(tmp_path / "original")

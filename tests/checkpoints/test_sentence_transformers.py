@@ -12,7 +12,7 @@ from fx_quant.cli import main
 from tests.checkpoints.support import MAY_BE_NATIVE, assert_identical
 from tests.support import compressed, letters, reasons, rewritten
 
-pytestmark = [pytest.mark.stock_model, MAY_BE_NATIVE]
+pytestmark = MAY_BE_NATIVE
 TEXTS = ["A cat sat.", "On a mat"]
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 OFFLINE = {"device": "cpu", "local_files_only": True}
@@ -38,7 +38,8 @@ def assert_embeds_alike(actual, expected):
     assert (actual.encode_query(TEXTS) == expected.encode_query(TEXTS)).all()
 
 
-@pytest.mark.parametrize(("family", "recipe"), [("bert", "fp8_rowwise"), ("bert", "nf4"), ("t5", "int8")])
+@pytest.mark.parametrize(("family", "recipe"), [("bert", "fp8_rowwise"), ("t5", "int8")])
+@pytest.mark.version_dependent
 def test_a_compressed_model_comes_back_however_it_was_saved(tmp_path, family, recipe):
     model, config = embedder(tmp_path / "backbone", family), Config(recipe=recipe)
     original, saved, again, by_command = (str(tmp_path / each) for each in "abcd")

@@ -12,7 +12,7 @@ from tests.compatibility import saved_data
 from tests.compatibility.saved_data import FIXTURES, MODELS, RECIPES, RELEASES
 from tests.support import rewritten
 
-pytestmark = pytest.mark.usefixtures("references_on_a_cpu")
+pytestmark = [pytest.mark.version_dependent, pytest.mark.usefixtures("references_on_a_cpu")]
 
 
 class Release:

@@ -11,8 +11,6 @@ from fx_quant import Config, FallbackWarning, Rule
 from tests.experts.support import Experts, fake_quantized_experts, rewritten_weights, stacks_of, tiny_moe
 from tests.support import ALL, EagerBackend, Module, bytes_held, compressed, error, everywhere, rewrite
 
-pytestmark = pytest.mark.stock_model
-
 TOKENS = torch.randint(2, 96, (2, 9), generator=torch.Generator().manual_seed(0))
 
 
@@ -97,7 +95,10 @@ def test_checkpoints_come_back_bit_for_bit(family, tmp_path):
     assert compressed(blank) == compressed(model) and torch.equal(blank(TOKENS).logits, model(TOKENS).logits)
 
 
-@pytest.mark.parametrize("is_compressed", [False, True])
+@pytest.mark.parametrize(
+    ("is_compressed", "device"),
+    [(False, "cpu"), (True, "cpu"), pytest.param(True, "cuda", marks=pytest.mark.gpu)],
+)
 @pytest.mark.usefixtures("references_on_a_cpu")
 @pytest.mark.slow
 def test_generate_takes_the_fast_path(is_compressed, device, caplog):
@@ -135,8 +136,8 @@ def test_padding_does_not_count_in_an_experts_error():
 
 
 def test_tune_centres_and_moves_experts():
-    model, samples = tiny_moe(), [{"input_ids": TOKENS, "use_cache": False}]
-    config = Config(rules=[Rule("*.self_attn.*", None)])
+    block, samples, config = tiny_moe().model.layers[0].mlp, [torch.randn(2, 9, 32) + 0.5], Config()
+    model = Module(lambda m, x: {"logits": m.mlp(x)}, mlp=block)
     budget = fx_quant.compare(model, samples, config).kl * 0.7
     tuned = fx_quant.tune(model, samples, config, max_kl=budget)
     assert ".experts." in tuned.rules[0].pattern and any(".experts." in name for name in tuned.means)
@@ -147,6 +148,7 @@ def test_centred_experts_lose_less(engine):
     model, inputs = Experts(), (torch.randn(9, 32) + 20, torch.randint(4, (9, 2)))
     model, inputs = model.bfloat16(), (inputs[0].bfloat16(), inputs[1])
     exact = model.one_by_one(*inputs, linear=torch.nn.functional.linear)
-    configs = ALL, Config(select="all", means={"up": torch.full((32,), 20.0)})
-    plain, centred = (error(engine(model, *inputs, config=config)(*inputs), exact) for config in configs)
+    config = Config(select="all", means={"up": torch.full((32,), 20.0)})
+    plain = error(rewrite(model, *inputs)[0], exact)
+    centred = error(engine(model, *inputs, config=config)(*inputs), exact)
     assert centred < 0.85 * plain

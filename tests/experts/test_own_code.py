@@ -93,7 +93,6 @@ def assert_close_to_exact(found, exact):
     assert found and all(error(found[name], exact[name]) < 0.12 for name in found)
 
 
-@pytest.mark.stock_model
 @pytest.mark.parametrize(
     ("family", "spelling", "recipe"),
     [

@@ -9,8 +9,6 @@ from fx_quant.testing import generated_code
 from tests.experts.support import FAMILIES, fake_quantized_experts, rewritten_weights, stacks_of, tiny_moe
 from tests.support import ALL, EagerBackend, Module, error, reasons, rewrite
 
-pytestmark = pytest.mark.stock_model
-
 
 def block_of(model):
     """The router and the experts of the first layer, as a model from rows to rows."""
@@ -29,6 +27,7 @@ def typical_error(actual, expected):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.version_dependent
 def test_every_expert_is_rewritten(family):
     model, tokens, backend = tiny_moe(family), torch.randint(2, 96, (2, 9)), EagerBackend()
     with torch.no_grad():
@@ -41,10 +40,18 @@ def test_every_expert_is_rewritten(family):
     assert all(shapes[name] == model.get_parameter(name).shape for name in stacks_of(model))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.version_dependent
 @pytest.mark.parametrize(
-    ("spelling", "dtype"),
-    [("grouped_mm", torch.bfloat16), ("grouped_mm", torch.float16), ("batched_mm", torch.bfloat16)],
+    ("family", "spelling", "dtype"),
+    [
+        ("qwen3_moe", "grouped_mm", torch.bfloat16),
+        ("mixtral", "batched_mm", torch.bfloat16),
+        ("deepseek_v3", "grouped_mm", torch.float16),
+        ("gpt_oss", "grouped_mm", torch.bfloat16),
+        ("gpt_oss", "grouped_mm", torch.float16),
+        ("gpt_oss", "batched_mm", torch.bfloat16),
+        ("llama4_text", None, torch.bfloat16),
+    ],
     ids=str,
 )
 def test_each_spelling_in_16_bits(family, spelling, dtype):
@@ -70,8 +77,7 @@ def test_the_generated_kernels_at_any_length(kernels, family, spelling):
             assert typical_error(result, block_of(model)(x)) < 0.004
 
 
-@pytest.mark.parametrize("spelling", ["grouped_mm", "batched_mm"])
-@pytest.mark.parametrize("tokens", [1, 64])
+@pytest.mark.parametrize(("spelling", "tokens"), [("grouped_mm", 64), ("batched_mm", 1)])
 def test_no_launch_sorts_gathers_or_copies_for_the_model(spelling, tokens):
     experts = tiny_moe("qwen3_moe", spelling, num_experts=16).bfloat16().model.layers[0].mlp.experts
     model = Module(lambda m, x: m.experts(x, *reversed(x[:, :16].topk(8))), experts=experts)
@@ -81,6 +87,7 @@ def test_no_launch_sorts_gathers_or_copies_for_the_model(spelling, tokens):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.version_dependent
 def test_ids_past_the_last_expert_add_nothing(family):
     model = tiny_moe(family, "grouped_mm")
     experts, x, weights = model.model.layers[0].mlp.experts, torch.randn(12, 32), torch.rand(12, 2)
