@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import fx_quant
-from fx_quant import Config
+from fx_quant import Config, Rule
 from fx_quant.cli import generation, main, options, text
 from tests.support import compressed, letters, save_tiny_lm, tiny_lm
 
@@ -18,6 +18,12 @@ SHORT = "--sequences", "2", "--length", "32", "--device", "cpu"
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return save_tiny_lm(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(autouse=True)
+def less_text(monkeypatch):
+    """Tokenizing all of it would take half a second for each command."""
+    monkeypatch.setattr(text, "topics", dict(sorted(text.topics.items())[:8]))
 
 
 @pytest.fixture
@@ -32,6 +38,7 @@ def run(capsys):
     return run
 
 
+@pytest.mark.version_dependent
 def test_report_prints_layers_and_the_kl_and_draws_a_plot(run, folder, tmp_path):
     status, out, _ = run("report", folder, *SHORT, "--plot", tmp_path / "errors.png")
     assert status == 0 and (tmp_path / "errors.png").exists()
@@ -42,10 +49,19 @@ def test_report_prints_layers_and_the_kl_and_draws_a_plot(run, folder, tmp_path)
     ("command", "tables"),
     [("report", 2), ("compress --out small", 1), ("tune --max-kl 1e-12 --out tuned.toml", 1)],
 )
-@pytest.mark.filterwarnings("ignore:.*cannot be met with any layer quantized")
 def test_blocks_share_a_line_unless_all_is_given(run, tmp_path, monkeypatch, command, tables):
+    model, comparisons, compare = tiny_lm(initializer_range=0.2), [], fx_quant.compare
+
+    def compare_once(*args, **kwargs):
+        comparisons[:] = comparisons or [compare(*args, **kwargs)]
+        return comparisons[0]
+
+    # Only the printing is under test here.
+    moves = [Rule(name, None) for name, _ in model.named_modules() if name.endswith("_proj")]
+    monkeypatch.setattr(fx_quant, "tune", lambda *args, **kwargs: Config(rules=moves))
+    monkeypatch.setattr(fx_quant, "compare", compare_once)
     monkeypatch.chdir(tmp_path)
-    tiny_lm(initializer_range=0.2).save_pretrained("model")
+    model.save_pretrained("model")
     letters().save_pretrained("model")
     name, *rest = command.split()
     argv = name, "model", *rest, *(() if name == "compress" else SHORT)
@@ -57,6 +73,7 @@ def test_blocks_share_a_line_unless_all_is_given(run, tmp_path, monkeypatch, com
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("references_on_a_cpu")
 def test_report_continues_a_prompt(run, folder):
     generated = json.loads(run("report", folder, *SHORT, "--prompt", "Once", "--json")[1])["generated"]
     assert [(each[:4], len(each)) for each in generated.values()] == [("Once", 28)] * 2
@@ -172,7 +189,8 @@ def test_tune_and_report_read_different_text():
 
 
 @pytest.mark.gpu
-def test_bench(run, folder, tmp_path):
+def test_bench(run, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(generation, "_seconds", lambda model, request: 1.0)  # The next test generates.
     Config(select="all").save(tmp_path / "all.toml")
     status, out, err = run("bench", folder, "--config", tmp_path / "all.toml", "--json")
     assert status == 0, err
@@ -185,10 +203,13 @@ def test_bench(run, folder, tmp_path):
 
 
 @pytest.mark.slow
-def test_bench_times_stock_and_quantized_generation_of_a_fixed_length(folder, monkeypatch):
-    model, timed = transformers.AutoModelForCausalLM.from_pretrained(folder), []
+@pytest.mark.usefixtures("references_on_a_cpu")
+def test_bench_times_stock_and_quantized_generation_of_a_fixed_length(folder, device, monkeypatch):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
+    timed, measure = [], generation._seconds
 
     def seconds(model, request):
+        assert measure(model, request) > 0
         timed.append((model, model.generate(**request).shape))
         return len(timed)
 

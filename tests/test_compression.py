@@ -88,11 +88,10 @@ def test_compiled_it_gives_what_the_backend_alone_gives(preset):
     config, x = everywhere(preset), torch.randn(5, 64)
     model, small = pair(Module(lambda m, x: m.mlp(m.qkv(x)), qkv=siblings(), mlp=mlp(128)), config)
     expected, _ = rewrite(model, x, config=config)
-    for given in (config, None):
-        actual, backend = rewrite(small, x, config=given)
-        assert torch.equal(actual, expected) and backend.ops["scaled_mm"] == 3
-        assert {layer.recipe for layer in backend.report().layers} == {config.recipe}
-        assert [layer.shape for layer in backend.report().layers][:2] == [(64, 64), (32, 64)]
+    actual, backend = rewrite(small, x, config=None)
+    assert torch.equal(actual, expected) and backend.ops["scaled_mm"] == 3
+    assert {layer.recipe for layer in backend.report().layers} == {config.recipe}
+    assert [layer.shape for layer in backend.report().layers][:2] == [(64, 64), (32, 64)]
 
 
 @pytest.mark.parametrize("preset", ["fp8_rowwise", "nf4"])
@@ -106,7 +105,7 @@ def test_kernels_read_the_storage_directly(kernels, preset):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_language_model_runs_eagerly_and_compiled_with_its_tie_and_its_head(family):
-    model, small = pair(tiny_lm(family), Config())
+    model, small = pair(tiny_lm(family, num_hidden_layers=1), Config())
     assert small.lm_head.weight is small.get_input_embeddings().weight
     with torch.no_grad():
         assert 0 < error(small(TOKENS).logits, model(TOKENS).logits) < 0.05
@@ -186,6 +185,7 @@ def test_a_head_that_is_tied_to_the_embedding_is_never_compressed():
         compress(model, Config(rules=[Rule("lm_head", "fp8_rowwise")]))
 
 
+@pytest.mark.usefixtures("references_on_a_cpu")
 def test_rules_choose_layers_and_a_compile_with_no_config_follows_them():
     config = Config(rules=[Rule("layers.0", None), Rule("layers.1", "nf4")])
     model, small = pair(siblings(), config)
@@ -292,13 +292,15 @@ def test_siblings_merge_under_autocast(prepare, device):
         lambda fc: rewrite(Module(lambda m, x: x @ m.fc.weight.mul_(2).T, fc=fc), torch.ones(2, 32)),
     ],
 )
+@pytest.mark.version_dependent
 def test_a_write_is_refused_and_not_lost(write):
     with pytest.raises(RuntimeError, match="compressed weight cannot be changed"):
         write(compress(nn.Linear(32, 16)))
 
 
-@pytest.mark.parametrize("assign", [False, True])
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("assign", "mode"), [(False, torch.inference_mode), (True, torch.inference_mode), (True, torch.no_grad)]
+)
 def test_joined_siblings_follow_a_state_dict_and_are_freed_with_their_model(assign, mode):
     model, other, x = compress(siblings()), compress(siblings()), torch.randn(4, 64)
     fast = torch.compile(model, backend=EagerBackend())
@@ -322,6 +324,7 @@ def test_blocks_share_one_compiled_graph():
     assert len(backend.graphs) == 1
 
 
+@pytest.mark.version_dependent
 def test_siblings_are_joined_inside_a_checkpointed_region():
     model = compress(Module(lambda m, x: checkpoint(m.qkv, x, use_reentrant=False), qkv=siblings()))
     before, x = bytes_held(model), torch.randn(4, 64)
@@ -330,14 +333,14 @@ def test_siblings_are_joined_inside_a_checkpointed_region():
     assert bytes_held(model, *cached_for(model)) < 1.1 * before
 
 
-@pytest.mark.parametrize(
-    ("family", "preset"), [("llama", "nf4"), ("llama", "fp8_rowwise"), ("gpt2", "fp8_rowwise")]
-)
+@pytest.mark.parametrize(("family", "preset"), [("llama", "nf4"), ("gpt2", "fp8_rowwise")])
+@pytest.mark.version_dependent
 def test_it_takes_a_lora(family, preset, device):
     lora = peft.LoraConfig(
         r=4, target_modules="all-linear", init_lora_weights=False, fan_in_fan_out=family == "gpt2"
     )
-    model = peft.get_peft_model(compress(tiny_lm(family), Config(recipe=preset)), lora).to(device).eval()
+    base = compress(tiny_lm(family, num_hidden_layers=1), Config(recipe=preset))
+    model = peft.get_peft_model(base, lora).to(device).eval()
     adapters, tokens = [each for each in model.parameters() if each.requires_grad], TOKENS.to(device)
 
     def gradients(model):

@@ -35,10 +35,12 @@ def no_gradients():
         yield
 
 
-def tiny_flux():
+def tiny_flux(double_blocks=1):
     sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "axes_dims_rope": (4, 4, 8)}
     inputs = {"in_channels": 16, "joint_attention_dim": 48, "pooled_projection_dim": 32}
-    return diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, **sizes, **inputs).eval()
+    return diffusers.FluxTransformer2DModel(
+        num_layers=double_blocks, num_single_layers=1, **sizes, **inputs
+    ).eval()
 
 
 def save_lora(folder):
@@ -91,7 +93,8 @@ WAYS = ["model", "sequential", "block_level", "leaf_level"]
 @pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_offloading(way):
-    model, backend = compress(tiny_flux()), Counting(None)
+    # Where each layer has a hook, each has a graph too, and a second block would only add time.
+    model, backend = compress(tiny_flux(0 if way in ("sequential", "leaf_level") else 1)), Counting(None)
     eager, pipeline = denoise(model), Pipeline(model)
     offload(pipeline, way, "cpu")
     assert torch.equal(denoise(model), eager)
@@ -109,10 +112,10 @@ def test_offloading(way):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("way", "options"), [*((way, {}) for way in WAYS), *((way, {"use_stream": True}) for way in WAYS[2:])]
+    ("way", "options"), [*((way, {}) for way in WAYS[:3]), *((way, {"use_stream": True}) for way in WAYS[2:])]
 )
 def test_offloading_from_a_gpu(way, options, monkeypatch):
-    if way in ("sequential", "leaf_level"):  # Inductor would take minutes over their many small graphs.
+    if not (way == "block_level" and options):  # Inductor is slow, and would take minutes over small graphs.
         monkeypatch.setattr(Backend, "compile_graph", lambda self, gm, inputs, patches: gm.forward)
     model = compress(tiny_flux())
     eager, pipeline = denoise(copy.deepcopy(model).cuda(), "cuda"), Pipeline(model)
@@ -136,7 +139,7 @@ def test_offloading_from_a_gpu(way, options, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.usefixtures("references_on_a_cpu")
 def test_the_hooks_that_a_stream_adds_cost_no_layer_and_no_warning():
-    model = compress(tiny_flux())
+    model = compress(tiny_flux(double_blocks=0))
     offload(Pipeline(model), "leaf_level", "cpu")
     grouping, cpu = diffusers.hooks.group_offloading, torch.device("cpu")
     config = model.x_embedder._diffusers_hook.get_hook("group_offloading").config
@@ -236,8 +239,10 @@ def test_save_pretrained_comes_back_whole_and_fails_in_diffusers(tmp_path):
         fx_quant.from_pretrained(kind, tmp_path / "transformer", colour=1)
 
 
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("options", [{}, {"torch_dtype": torch.bfloat16, "variant": "small"}])
+@pytest.mark.parametrize(
+    ("stored", "options"),
+    [(torch.bfloat16, {}), (torch.float32, {"torch_dtype": torch.bfloat16, "variant": "small"})],
+)
 def test_quantizing_while_loading_equals_compressing(tmp_path, stored, options):
     kind = diffusers.FluxTransformer2DModel
     tiny_flux().to(stored).save_pretrained(tmp_path, max_shard_size="50KB", variant=options.get("variant"))

@@ -14,7 +14,7 @@ diffusers = pytest.importorskip("diffusers")
 transformer_flux = pytest.importorskip("diffusers.models.transformers.transformer_flux")
 transformer_wan = pytest.importorskip("diffusers.models.transformers.transformer_wan")
 
-pytestmark = [pytest.mark.stock_model, pytest.mark.slow]
+pytestmark = pytest.mark.slow
 HEADS = {"attention_head_dim": 16, "num_attention_heads": 2}
 
 

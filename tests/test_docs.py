@@ -122,12 +122,12 @@ def test_the_commands_run(stand_ins, tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(not Path(sys.prefix, "bin", "fx-quant").exists(), reason="needs the installed command")
 def test_the_demo_runs(stand_ins, tmp_path):
-    tiny_lm("gpt2", num_hidden_layers=3, n_positions=64).save_pretrained(tmp_path / "openai-community/gpt2")
+    tiny_lm("gpt2", num_hidden_layers=2, n_positions=64).save_pretrained(tmp_path / "openai-community/gpt2")
     # In this environment, as it is, but on this checkout's code.
     make = ["make", "-f", ROOT / "Makefile", f"VENV={sys.prefix}", f"--old-file={sys.prefix}/.installed-demo"]
     output = subprocess.check_output([*make, "demo"], text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
-    assert "12 of 13 linears rewritten" in output and "KL " in output and "Quantized: 'The best way" in output
-    assert output.count("transformer.h.{0-2}.") == 8 and len(output.splitlines()) <= 30
+    assert "8 of 9 linears rewritten" in output and "KL " in output and "Quantized: 'The best way" in output
+    assert output.count("transformer.h.{0-1}.") == 8 and len(output.splitlines()) <= 30
 
 
 def test_the_demo_installs_only_its_own_extra_and_the_tests_theirs(tmp_path):

@@ -119,6 +119,7 @@ def test_a_language_model_that_is_partly_on_disk(tmp_path):
 
 
 @torch.no_grad()
+@pytest.mark.version_dependent
 def test_more_shapes_of_layer_than_the_recompile_limit():
     model = compress(nn.Sequential(*(nn.Linear(32 + 16 * i, 48 + 16 * i) for i in range(4))))
     with torch._dynamo.config.patch(recompile_limit=3):

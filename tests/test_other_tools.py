@@ -88,6 +88,7 @@ def test_a_forward_that_bypasses_the_compiled_one_is_announced_and_compiled():
 
 
 @pytest.mark.parametrize("outer", ["torch.compile", "Module.compile", "a function"])
+@pytest.mark.version_dependent
 def test_an_outer_compile(outer):
     model = Net()
     fx_quant.compile(model, ALL)
@@ -146,6 +147,7 @@ def test_a_pickle_keeps_the_config_and_compressed_weights():
 
 
 @pytest.mark.parametrize("backend", ["fx_quant", fx_quant.backend(ALL)])
+@pytest.mark.version_dependent
 def test_a_pickle_of_torch_compiles_wrapper(backend):
     compiled = torch.compile(Net(), backend=backend)
     compiled(X)
@@ -160,6 +162,7 @@ def test_a_method_that_never_reaches_the_backend():
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.version_dependent
 def test_a_call_past_the_recompile_limit(strict):
     model = Net()
     backend = fx_quant.compile(model, Config(select="all", strict=strict))
@@ -199,6 +202,7 @@ def test_a_hooks_own_graph_is_not_taken_for_the_model():
     assert_runs_quantized(model, torch.compile(model, backend=fx_quant.backend(ALL)))
 
 
+@pytest.mark.version_dependent
 def test_a_graph_break_that_leaves_the_layers_outside():
     class Partly(Net):
         def forward(self, x, scale=1):

@@ -14,7 +14,7 @@ from fx_quant.accuracy.metrics import kl_divergence
 from fx_quant.cli import text
 from tests.support import error, reasons, rewritten
 
-pytestmark = pytest.mark.pretrained
+pytestmark = [pytest.mark.pretrained, pytest.mark.usefixtures("references_on_a_cpu")]
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTENCES = [
@@ -29,34 +29,46 @@ SENTENCES = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("name", "linears", "largest_kl"), [("openai-community/gpt2", 48, 0.03), (SMOL, 210, 0.04)]
-)
-def test_language_model_on_a_cpu(name, linears, largest_kl):
+def with_text(name, length):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    rows = text.sequences(transformers.AutoTokenizer.from_pretrained(name))
-    tokens, backend = text.for_testing(rows), fx_quant.backend()
+    return model, text.sequences(transformers.AutoTokenizer.from_pretrained(name), length)
+
+
+def test_gpt2_stays_close_and_centring_brings_it_closer():
+    (model, rows), backend = with_text("openai-community/gpt2", 512), fx_quant.backend()
+    tokens = text.for_testing(rows)
     with torch.no_grad():
-        logits = torch.compile(model, backend=backend)(tokens, use_cache=False).logits
-        kl = kl_divergence(model(tokens, use_cache=False).logits, logits).mean()
-    print(f"{name}: KL {kl:.4f}")
-    assert len(rewritten(backend.report())) == linears and list(reasons(backend.report())) == ["lm_head"]
-    assert 0 < kl < largest_kl
-    seen, unseen = ([{"input_ids": each, "use_cache": False}] for each in (text.for_tuning(rows), tokens))
+        exact = model(tokens, use_cache=False).logits
+        kl = kl_divergence(
+            exact, torch.compile(model, backend=backend)(tokens, use_cache=False).logits
+        ).mean()
+    assert len(rewritten(backend.report())) == 48 and list(reasons(backend.report())) == ["lm_head"]
+    assert 0 < kl < 0.03
+    seen, unseen = ([{"input_ids": each, "use_cache": False}] for each in (text.for_tuning(rows, 1), tokens))
     tuned = fx_quant.tune(model, seen)
     assert not tuned.rules and fx_quant.compare(model, unseen, tuned).kl < 0.8 * kl
+
+
+@torch.no_grad()
+def test_smollm2_stays_close():
+    model, rows = with_text(SMOL, 256)
+    tokens, backend = text.for_testing(rows, 1), fx_quant.backend(model=model)
+    exact = model(tokens, use_cache=False).logits
+    for block in model.model.layers:  # All thirty share one trace.
+        block.compile(backend=backend)
+    assert 0 < kl_divergence(exact, model(tokens, use_cache=False).logits).mean() < 0.04
+    assert len(rewritten(backend.report())) == 210
 
 
 def test_a_lora_merged_and_unmerged_after_compiling():
     import peft
 
-    base = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    base = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32, num_hidden_layers=3)
     lora = peft.LoraConfig(
         r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False, lora_alpha=16
     )
     model, tokens = peft.get_peft_model(base, lora).eval(), torch.arange(100, 116)[None]
 
-    # Each block is compiled on its own, which keeps five compiles of thirty layers quick.
     def compile_blocks(model):
         backend = fx_quant.backend()
         for block in model.get_base_model().model.layers:
@@ -74,7 +86,7 @@ def test_a_lora_merged_and_unmerged_after_compiling():
         fresh = copy.deepcopy(model)
         compile_blocks(fresh)
         assert torch.equal(outputs[-1], run(fresh))
-        assert sum("lora" not in name for name in rewritten(fx_quant.report(fresh))) == 210
+        assert sum("lora" not in name for name in rewritten(fx_quant.report(fresh))) == 21
     with model.disable_adapter():
         # Stale weights would give the base model's output once merged.
         assert error(outputs[1], outputs[0]) < 0.5 * error(run(model), outputs[0])

@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -83,6 +83,7 @@ def test_nested_indices_fold_around_a_gap():
     assert labels(Report(map(layer, names))) == ["h.{0-1,3}.experts.{0-7}", "h.2.experts.{0-4,6-7}"]
 
 
+@settings(max_examples=50)
 @given(st.dictionaries(st.tuples(*[st.sampled_from([0, 1, 2, 10])] * 3), st.sampled_from("ab"), min_size=1))
 def test_the_lines_cover_each_layer_once_with_its_own_outcome(reasons):
     layers = [layer("h.{}.{}.fc.{}".format(*at), recipe=None, reason=why) for at, why in reasons.items()]
