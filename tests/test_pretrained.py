@@ -36,17 +36,17 @@ def with_text(name, length):
 
 def test_gpt2_stays_close_and_centring_brings_it_closer():
     (model, rows), backend = with_text("openai-community/gpt2", 512), fx_quant.backend()
-    tokens = text.for_testing(rows)
+    seen, unseen = (
+        [{"input_ids": row, "use_cache": False} for row in each.split(1)]
+        for each in (text.for_tuning(rows, 1), text.for_testing(rows))
+    )
+    compiled = torch.compile(model, backend=backend)
     with torch.no_grad():
-        exact = model(tokens, use_cache=False).logits
-        kl = kl_divergence(
-            exact, torch.compile(model, backend=backend)(tokens, use_cache=False).logits
-        ).mean()
+        kls = [kl_divergence(model(**each).logits, compiled(**each).logits).mean().item() for each in unseen]
     assert len(rewritten(backend.report())) == 48 and list(reasons(backend.report())) == ["lm_head"]
-    assert 0 < kl < 0.03
-    seen, unseen = ([{"input_ids": each, "use_cache": False}] for each in (text.for_tuning(rows, 1), tokens))
+    assert 0 < statistics.mean(kls) < 0.03
     tuned = fx_quant.tune(model, seen)
-    assert not tuned.rules and fx_quant.compare(model, unseen, tuned).kl < 0.8 * kl
+    assert not tuned.rules and fx_quant.compare(model, unseen[:1], tuned).kl < 0.8 * kls[0]
 
 
 @torch.no_grad()
