@@ -70,6 +70,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def fresh_start():
     torch.compiler.reset()
+    gc.collect()
+    gc.freeze()  # Or else each collection in this test walks all that the earlier ones left.
     torch.manual_seed(0)
 
 

@@ -276,6 +276,7 @@ def test_text_alone_takes_the_fast_path_of_a_multimodal_model(caplog):
 
 @pytest.mark.parametrize("kind", ["dynamic", "with no config", "static"])
 @pytest.mark.parametrize("family", ["llama", pytest.param("gemma2", marks=pytest.mark.slow)])
+@pytest.mark.version_dependent
 def test_a_conversation_in_the_callers_cache(llama, caplog, family, kind):
     model = llama if family == "llama" else compiled(family, llama.device)
     caches = {"dynamic": lambda: DynamicCache(config=model.config), "with no config": DynamicCache}
@@ -294,6 +295,7 @@ def test_a_conversation_in_the_callers_cache(llama, caplog, family, kind):
         assert_same(actual, partial(own_loop, model, **inputs, past_key_values=cache))
 
 
+@pytest.mark.version_dependent
 def test_a_callback_finds_the_callers_cache_up_to_date(llama):
     cache, seen = DynamicCache(), []
 
@@ -358,6 +360,7 @@ def test_the_cache_grows_and_is_reused(llama, caplog, monkeypatch):
     assert all(map(torch.equal, kept, (*first.logits, first[private.CACHE].layers[0].keys)))
 
 
+@pytest.mark.version_dependent
 def test_fifty_requests_compile_nothing(llama, caplog, monkeypatch):
     for batch in (1, 2):
         llama.generate(torch.ones(batch, 2, dtype=torch.long, device=llama.device), max_new_tokens=2)
@@ -552,6 +555,7 @@ def test_through_inductor(monkeypatch, caplog):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.version_dependent
 def test_the_launches_of_a_block(batch, monkeypatch):
     backend = generated._SimulatedBackend(GPUS["sm90"], ALL, None, None)
     monkeypatch.setattr(in_place, "backend", lambda *args, **kwargs: backend)

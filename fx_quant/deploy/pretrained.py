@@ -1,6 +1,7 @@
 """`from_pretrained`, and the `save_pretrained` of a compressed model, for Hugging Face's libraries."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,10 @@ def save_pretrained(
             raise TypeError(f"A compressed model's save_pretrained cannot take {option}={value!r}.")
     if state_dict is not None:
         _check_is_the_models(state_dict, model)
+    if isinstance(max_shard_size, str) and not re.fullmatch(r"[\d.]+ *[KMGT]B", max_shard_size.strip(), re.I):
+        raise ValueError(
+            f"max_shard_size must be a number of bytes, or such as '5GB'; got {max_shard_size!r}."
+        )
     if is_main_process:
         writing.save_exactly(model, Path(save_directory), max_shard_size or writing.SHARD_BYTES)
 
