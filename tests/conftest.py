@@ -26,6 +26,7 @@ def without_unread_diagnostics():
     with pytest.MonkeyPatch.context() as patch:
         # After each compile, Dynamo flushes the CPU's caches to time its guards for a log.
         patch.setattr(torch._dynamo.guards, "profile_guard_manager", lambda *args: 0.0)
+        patch.setattr(torch._dynamo.config, "run_gc_after_compile", False)
         # The interpreter redoes all integer arithmetic in 64 bits, for an assertion that is off.
         builder = interpreter.interpreter_builder
         if not builder.options.debug:
@@ -54,6 +55,7 @@ def pytest_configure():
 
 def pytest_collection_finish():
     gc.freeze()  # Or else each full collection walks all of torch and transformers.
+    gc.set_threshold(100_000, 50, 100)  # Tracing makes many objects, and each test starts with a collection.
 
 
 def pytest_unconfigure():

@@ -26,6 +26,9 @@ import fx_quant, fx_quant.testing
 assert settings() == before and not torch.cuda.is_initialized()
 model = torch.nn.Linear(16, 16)
 fx_quant.compile(model)
+# Code from Inductor's cache calls these, in a process that has lowered nothing.
+from torch._inductor.select_algorithm import extern_kernels
+assert extern_kernels.fx_quant_scaled_mm and extern_kernels.fx_quant_linear
 model(torch.ones(2, 16))
 assert settings() == before
 """
@@ -91,16 +94,6 @@ def test_the_compile_cache_tells_configs_and_releases_apart(device, monkeypatch)
     assert [hits for _, hits in (*cold, *warm, upgraded)] == [0, 0, 0, 2, 2, 2, 0]
     assert all(torch.equal(first, again) for (first, _), (again, _) in zip(cold, warm, strict=True))
     assert not torch.equal(cold[0][0], cold[1][0])
-
-
-def test_cached_code_finds_the_library_kernels_in_a_new_process():
-    script = """
-from torch._inductor.select_algorithm import extern_kernels
-import fx_quant
-fx_quant.backend()
-assert extern_kernels.fx_quant_scaled_mm and extern_kernels.fx_quant_linear
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.gpu

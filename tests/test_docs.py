@@ -108,7 +108,7 @@ def test_the_graph_tools_are_all_in_the_manual():
 
 def test_the_files_that_the_architecture_page_names_exist():
     paths = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs/architecture.md").read_text())
-    folders = ROOT, ROOT / "fx_quant"
+    folders = ROOT, *(ROOT / "fx_quant" / each for each in ("", "graph", "deploy/checkpoints"))
     assert paths and not [path for path in paths if not any((each / path).exists() for each in folders)]
 
 

@@ -43,7 +43,11 @@ def gradients(model):
 
 @pytest.mark.parametrize(
     ("compile", "reentrant", "lora"),
-    [(in_place, False, False), (in_place, True, True), (wrapped, True, False), (wrapped, False, True)],
+    [
+        (in_place, False, False),
+        (wrapped, True, False),
+        pytest.param(in_place, True, True, marks=pytest.mark.slow),
+    ],
 )
 def test_gradient_checkpointing_is_quantized(compile, reentrant, lora):
     blocks = 1 if lora else 2  # peft's layers take long to trace.

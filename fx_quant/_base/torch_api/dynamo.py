@@ -87,7 +87,7 @@ def guard_on_hooks() -> None:
     tables += ("_backward_hooks", "_backward_pre_hooks") if torch.is_grad_enabled() else ()
     for tracer in frames_being_traced():
         for guard in list(tracer.output.guards):
-            if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT and guard.name.endswith(tables):
+            if guard.name.endswith(tables):
                 install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
