@@ -3,12 +3,13 @@ import gc
 import logging
 import os
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from triton.runtime import interpreter
 
-from fx_quant._base.gpus import gpu_of
+from fx_quant._base.gpus import GPUS, gpu_of
 from fx_quant.runtime.backend import Backend
 from tests import support
 
@@ -25,10 +26,25 @@ def without_unread_diagnostics():
     with pytest.MonkeyPatch.context() as patch:
         # After each compile, Dynamo flushes the CPU's caches to time its guards for a log.
         patch.setattr(torch._dynamo.guards, "profile_guard_manager", lambda *args: 0.0)
+        patch.setattr(torch._dynamo.config, "run_gc_after_compile", False)
         # The interpreter redoes all integer arithmetic in 64 bits, for an assertion that is off.
         builder = interpreter.interpreter_builder
         if not builder.options.debug:
             patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def any_by_numpy():
+    """The interpreter would run Inductor's `any` in Python, one element at a time."""
+    by_element = interpreter.ReduceOps.generic_reduce
+
+    def reduce(self, inputs):
+        is_any = self.combine_fn.fn.__name__ == "_any_combine"
+        return self.min_max(inputs, np.any) if is_any else by_element(self, inputs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter.ReduceOps, "generic_reduce", reduce)
         yield
 
 
@@ -39,6 +55,7 @@ def pytest_configure():
 
 def pytest_collection_finish():
     gc.freeze()  # Or else each full collection walks all of torch and transformers.
+    gc.set_threshold(100_000, 50, 100)  # Tracing makes many objects, and each test starts with a collection.
 
 
 def pytest_unconfigure():
@@ -55,6 +72,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def fresh_start():
     torch.compiler.reset()
+    gc.collect()
+    gc.freeze()  # Or else each collection in this test walks all that the earlier ones left.
     torch.manual_seed(0)
 
 
@@ -68,6 +87,12 @@ def references_on_a_cpu(monkeypatch):
         return inductor(self, gm, inputs, patches) if is_on_gpu else gm.forward
 
     monkeypatch.setattr(Backend, "compile_graph", compile_graph)
+
+
+@pytest.fixture
+def few_processors(monkeypatch):
+    """Shrinks the simulated GPU, so that fewer programs fill it: the interpreter runs them one by one."""
+    monkeypatch.setitem(GPUS, "sm90", dataclasses.replace(GPUS["sm90"], sms=6))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
