@@ -14,6 +14,7 @@ from benchmarks import (
     as_called,
     deployment,
     generation,
+    jobs,
     kernels,
     models,
     output,
@@ -23,6 +24,7 @@ from benchmarks import (
     shipping,
     sweep,
     training,
+    waits,
 )
 from benchmarks.variants import VARIANTS
 from benchmarks.warm_calls import warm_calls
@@ -33,6 +35,8 @@ _MODES = {
     "models": "race compiled bf16, torchao and fx_quant on whole models (the default)",
     "as-called": "the same, and eager, on stock models with their own masks, experts and diffusion",
     "generate": "race generate() against transformers' static cache, on whole language models",
+    "jobs": "whole jobs beside stock: the wait, cold and on a restart, the rate and the peak memory",
+    "blocks": "race fx_quant.compile, which compiles by block, against one graph of the whole model",
     "kernels": "time single kernels beside their counterparts and the copy bandwidth",
     "profile": "list each workload's time by kernel",
     "recipes": "race the other presets against compiled bf16",
@@ -72,10 +76,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
     args = parser.parse_args()
     modes_of = {
-        "workloads": "models as-called generate profile overheads",
+        "workloads": "jobs blocks models as-called generate profile overheads",
         "variants": "generate",
         "variant": "profile",
-        "jobs": "models as-called kernels profile recipes compression centring packages sweep",
+        "jobs": "jobs blocks models as-called kernels profile recipes compression centring packages sweep",
     }
     for option, modes in modes_of.items():
         if getattr(args, option) is not None and args.mode not in modes.split():
@@ -87,7 +91,9 @@ def main() -> None:
     os.environ["PYTHONWARNINGS"] = "ignore:fx_quant"
     warnings.filterwarnings("ignore", "fx_quant: nothing was rewritten")
 
-    known = {"as-called": as_called.CALLS, "generate": generation.CASES}.get(args.mode, WORKLOADS)
+    known = {"as-called": as_called.CALLS, "generate": generation.CASES, "jobs": jobs.JOBS}.get(
+        args.mode, WORKLOADS
+    )
     names, allowed = (
         args.workloads or list(known),
         [*known, *(as_called.CALLS if args.mode == "profile" else ())],
@@ -109,6 +115,10 @@ def main() -> None:
         found = list(generation.race(names, args.variants))
         output.write("generate_profile", [row for _, rows in found for row in rows], args.out)
         output.write("generate", [row for rows, _ in found for row in rows], args.out)
+    elif args.mode == "jobs":
+        output.write("jobs", waits.race(names, args.jobs or 1), args.out)
+    elif args.mode == "blocks":
+        table("blocks", models.by_block, [(name,) for name in names])
     elif args.mode == "kernels":
         table("gemms", kernels.gemm, kernels.GEMMS)
         table("row_kernels", kernels.row_kernel, kernels.ROW_KERNELS)

@@ -52,7 +52,7 @@ class Case:
         return {"input_ids": torch.randint_like(mask, 1, 128000) * mask, "attention_mask": mask}
 
 
-def _llama(width: int, mlp: int, layers: int, *, is_tied: bool = False) -> Any:
+def llama(width: int, mlp: int, layers: int, *, is_tied: bool = False) -> Any:
     sizes = {
         "hidden_size": width,
         "intermediate_size": mlp,
@@ -65,12 +65,12 @@ def _llama(width: int, mlp: int, layers: int, *, is_tied: bool = False) -> Any:
     )
 
 
-_LLAMA_8B = _llama(4096, 14336, 32)
+LLAMA_8B, LLAMA_1B = llama(4096, 14336, 32), llama(2048, 8192, 16, is_tied=True)
 CASES = {
-    "llama-8b": Case(_LLAMA_8B, also_samples=True, variants=VARIANTS),
-    "llama-8b-batch-16": Case(_LLAMA_8B, batch=16),
-    "llama-8b-prompt-7500": Case(_LLAMA_8B, prompt=7500),
-    "llama-1b": Case(_llama(2048, 8192, 16, is_tied=True), variants=VARIANTS),
+    "llama-8b": Case(LLAMA_8B, also_samples=True, variants=VARIANTS),
+    "llama-8b-batch-16": Case(LLAMA_8B, batch=16),
+    "llama-8b-prompt-7500": Case(LLAMA_8B, prompt=7500),
+    "llama-1b": Case(LLAMA_1B, variants=VARIANTS),
     "qwen3-moe-12-layers": Case(transformers.Qwen3MoeConfig(**QWEN3_30B_A3B, num_hidden_layers=12)),
 }
 
@@ -132,7 +132,8 @@ def _time_by_kernel(name: str, call: Generate) -> Iterator[Row]:
 
 
 def _variant(name: str, model: Any, inputs: dict[str, Any]) -> Generate:
-    twin, options = copy.copy(model), {}  # They share their layers.
+    shared = {id(each): each for each in (*model.parameters(), *model.buffers())}
+    twin, options = copy.deepcopy(model, shared), {}
     if name == "stock":
         length = inputs["input_ids"].shape[1] + _LONG
         options = {"cache_implementation": "static", "max_cache_len": 1 << length.bit_length()}

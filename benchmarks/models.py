@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
+import fx_quant
 from benchmarks import timing
 from benchmarks.output import Row
 from benchmarks.variants import VARIANTS, Model
@@ -33,6 +34,14 @@ def race(name: str) -> Iterator[Row]:
         "peer's error": errors[peer_for_error],
         "ok": errors["fx_quant"] <= LARGEST_ERROR_RATIO * errors[peer_for_error],
     }
+
+
+def by_block(name: str) -> Iterator[Row]:
+    workload = WORKLOADS[name]
+    whole, cut, x = VARIANTS["fx_quant"](workload.model()), workload.model(), workload.input()
+    fx_quant.compile(cut, progress=False)
+    times = timing.race({"whole µs": [lambda: whole(x)], "by block µs": [lambda: cut(x)]})
+    yield {"workload": name, **times, "relative speed": times["whole µs"] / times["by block µs"]}
 
 
 def profile(name: str, variant: str) -> Iterator[Row]:

@@ -26,7 +26,7 @@ def race(model: Any, tokens: Tensor, config: Config) -> dict[str, Any]:
     request |= {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "num_beams": 1}
     cache = "static" if takes_a_static_cache(model) else "default"
     stock = {"cache_implementation": "static"} if cache == "static" else {}
-    ours = copy.copy(model)  # It shares the layers, and not what transformers compiles for the original.
+    ours = copy.copy(model)  # It lacks what transformers will compile for the original, which runs first.
     seconds = {"bf16": _seconds(model, request | stock)}
     fx_quant.compile(ours, config)
     seconds["fx_quant"] = _seconds(ours, request)

@@ -83,8 +83,17 @@ class Compiler:
         if not call.checked:
             call.checked |= check.run()
         mode = between.Between(functools.partial(self.run_function, call, between.multiply), call.trace)
-        with between.stepping_out(), mode:
-            result = inner(module, *args, **kwargs)
+        try:
+            with between.stepping_out(), mode:
+                result = inner(module, *args, **kwargs)
+        except Exception as error:
+            if (
+                call.trace is None
+                and torch.cuda.is_initialized()
+                and torch.cuda.is_current_stream_capturing()
+            ):
+                error.add_note("To capture this model in a CUDA graph, give fx_quant.compile fullgraph=True.")
+            raise
         check.add(call.entries)
         return result
 

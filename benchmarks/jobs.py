@@ -1,0 +1,202 @@
+"""Whole jobs: stock models with random weights, called as users call them, on requests of many sizes."""
+
+import copy
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+
+import fx_quant
+from benchmarks.generation import LLAMA_1B, LLAMA_8B, llama
+from benchmarks.workloads import QWEN3_30B_A3B
+
+_NEW_TOKENS = 48
+_LENGTHS = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS, "pad_token_id": 0}
+_STATIC = {"cache_implementation": "static", "max_cache_len": 1024}
+
+# Each item is one request. Calling it serves the request, and gives the number of tokens that count.
+Requests = Iterator[Callable[[], int]]
+
+
+@dataclass(frozen=True)
+class Job:
+    build: Callable[[], Any]
+    requests: Callable[[Any, dict[str, Any]], Requests]  # From the model, and the options of `generate()`.
+    first: int = 2  # The requests whose time is the wait.
+    options: dict[str, Any] = field(default_factory=dict)
+    # What stock's `generate()` is also given. With None, stock is the model under `torch.compile`.
+    stock_options: dict[str, Any] | None = None
+    base_recipe: str | None = None  # Ours compresses the base model to this.
+
+    def start(self, variant: str) -> Requests:
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            model = self.build()
+        if variant == "fx_quant":
+            if self.base_recipe:
+                fx_quant.compress(model, fx_quant.Config(recipe=self.base_recipe))
+            fx_quant.compile(model, progress=False)
+        elif self.stock_options is None:
+            model.compile()
+        return self.requests(model, self.options | ((self.stock_options or {}) if variant == "stock" else {}))
+
+
+def _model(config: Any, kind: Any = transformers.AutoModelForCausalLM) -> Callable[[], Any]:
+    return lambda: kind.from_config(copy.deepcopy(config), dtype=torch.bfloat16).eval()
+
+
+def _sizes(low: int, high: int) -> Iterator[int]:
+    draw = random.Random(0)
+    return (draw.randint(low, high) for _ in itertools.count())
+
+
+def _tokens(*shape: int) -> torch.Tensor:
+    return torch.randint(1, 1000, shape, device="cuda")
+
+
+def _padded(lengths: list[int]) -> dict[str, torch.Tensor]:
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long().cuda()
+    return {"input_ids": _tokens(*mask.shape) * mask, "attention_mask": mask}
+
+
+def _counted(count: int, function: Callable[..., Any], **arguments: Any) -> Callable[[], int]:
+    def serve() -> int:
+        function(**arguments)
+        return count
+
+    return serve
+
+
+def _chats(model: Any, options: dict[str, Any]) -> Requests:
+    for length in _sizes(100, 600):
+        yield _counted(_NEW_TOKENS, model.generate, **_padded([length]), **_LENGTHS, **options)
+
+
+def _chats_with_an_image(model: Any, options: dict[str, Any]) -> Requests:
+    config, vision, sides = model.config, model.config.vision_config, _sizes(14, 24)
+    for height, width in zip(sides, sides, strict=False):  # In tokens, of two by two patches.
+        text = [
+            config.vision_start_token_id,
+            *[config.image_token_id] * (height * width),
+            config.vision_end_token_id,
+        ]
+        tokens = torch.cat([torch.tensor([text], device="cuda"), _tokens(1, 20)], 1)
+        patch = 3 * vision.temporal_patch_size * vision.patch_size**2
+        image = {
+            "pixel_values": torch.randn(4 * height * width, patch, device="cuda", dtype=torch.bfloat16),
+            "image_grid_thw": torch.tensor([[1, 2 * height, 2 * width]], device="cuda"),
+            "mm_token_type_ids": (tokens == config.image_token_id).long(),
+        }
+        inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), **image}
+        yield _counted(_NEW_TOKENS, model.generate, **inputs, **_LENGTHS, **options)
+
+
+def _batches_of_prompts(model: Any, options: dict[str, Any]) -> Requests:
+    lengths, settings = (
+        _sizes(32, 512),
+        transformers.GenerationConfig(max_new_tokens=_NEW_TOKENS, eos_token_id=-1),
+    )
+    while True:
+        prompts = [_tokens(length).tolist() for length in itertools.islice(lengths, 128)]
+        yield _counted(128 * _NEW_TOKENS, model.generate_batch, inputs=prompts, generation_config=settings)
+
+
+def _steps(low: int, high: int) -> Callable[[Any, dict[str, Any]], Requests]:
+    def requests(model: Any, options: dict[str, Any]) -> Requests:
+        trained = [each for each in model.train().parameters() if each.requires_grad]
+        optimizer, lengths = torch.optim.AdamW(trained, lr=1e-5, fused=True), _sizes(low, high)
+
+        def step(**inputs: torch.Tensor) -> None:
+            labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+            with torch.autocast("cuda", torch.bfloat16, enabled=hasattr(model, "peft_config")):
+                loss = model(**inputs, labels=labels, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        while True:
+            rows = list(itertools.islice(lengths, 4))
+            yield _counted(sum(rows), step, **_padded(rows))
+
+    return requests
+
+
+def _documents(model: Any, options: dict[str, Any]) -> Requests:
+    lengths = sorted(itertools.islice(_sizes(16, 400), 300), reverse=True)
+    for rows in itertools.cycle([lengths[start : start + 32] for start in range(0, 300, 32)]):
+        yield _counted(sum(rows), torch.no_grad()(model), **_padded(rows))
+
+
+def _queries(model: Any, options: dict[str, Any]) -> Requests:
+    return (_counted(length, torch.no_grad()(model), **_padded([length])) for length in _sizes(16, 40))
+
+
+def _denoising_steps(model: Any, options: dict[str, Any]) -> Requests:
+    shapes = {"hidden_states": (1, 4096, 64), "encoder_hidden_states": (1, 512, 4096), "timestep": (1,)}
+    shapes |= {"pooled_projections": (1, 768), "img_ids": (4096, 3), "txt_ids": (512, 3)}
+    inputs = {name: torch.rand(shape, device="cuda", dtype=torch.bfloat16) for name, shape in shapes.items()}
+    return itertools.repeat(_counted(4096, torch.no_grad()(model), **inputs))
+
+
+def _flux() -> Any:
+    import diffusers
+
+    with torch.device("meta"):
+        model = diffusers.FluxTransformer2DModel().bfloat16()
+    for parameter in model.to_empty(device="cuda").parameters():
+        torch.nn.init.normal_(parameter, std=0.02)
+    return model.eval()
+
+
+def _with_a_lora() -> Any:
+    import peft
+
+    model = _model(llama(4096, 14336, 8))()
+    model.gradient_checkpointing_enable()
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    )
+
+
+def _chat(config: Any, **options: Any) -> Job:
+    return Job(_model(config), _chats, options=options, stock_options={} if options else _STATIC)
+
+
+_SIZES_2B = {"hidden_size": 2048, "intermediate_size": 6144}
+_VISION = transformers.Qwen3VLConfig(
+    text_config=_SIZES_2B | {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8},
+    vision_config={"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2048}
+    | {"deepstack_visual_indexes": [5, 11, 17]},
+)
+_HYBRID = transformers.Qwen3_5TextConfig(
+    **_SIZES_2B, num_hidden_layers=24, num_attention_heads=8, num_key_value_heads=2, linear_num_value_heads=16
+)
+_EXPERTS = transformers.Qwen3MoeConfig(**QWEN3_30B_A3B, num_hidden_layers=2, vocab_size=1024)
+_BERT_LARGE = transformers.BertConfig(
+    hidden_size=1024, intermediate_size=4096, num_hidden_layers=24, num_attention_heads=16
+)
+JOBS = {
+    "chat": _chat(LLAMA_1B),
+    "chat-8b": _chat(LLAMA_8B),
+    "chat-4-layers": _chat(llama(1024, 2048, 4)),
+    "chat-80-layers": _chat(llama(1024, 2048, 80)),
+    "vision-chat": Job(
+        _model(_VISION, transformers.AutoModelForImageTextToText), _chats_with_an_image, 4, {}, _STATIC
+    ),
+    "hybrid-chat": _chat(_HYBRID),
+    "gpt-oss-chat": _chat(transformers.GptOssConfig(num_hidden_layers=4, num_local_experts=32)),
+    "beams": _chat(LLAMA_1B, num_beams=4),
+    "lookup": _chat(LLAMA_1B, prompt_lookup_num_tokens=8),
+    "many-requests": Job(_model(LLAMA_1B), _batches_of_prompts, stock_options={}),
+    "full-tuning": Job(_model(LLAMA_1B), _steps(2048, 2048), 1),
+    "lora": Job(_with_a_lora, _steps(600, 1500), 4),
+    "qlora": Job(_with_a_lora, _steps(600, 1500), 4, base_recipe="nf4"),
+    "moe-tuning": Job(_model(_EXPERTS), _steps(2048, 2048), 1),
+    "documents": Job(_model(_BERT_LARGE, transformers.AutoModel), _documents, 10),
+    "queries": Job(_model(transformers.BertConfig(), transformers.AutoModel), _queries),
+    "flux": Job(_flux, _denoising_steps, 1),
+}
