@@ -541,12 +541,12 @@ def test_the_launches_of_a_block(batch, monkeypatch):
     model = build(num_hidden_layers=3).bfloat16()
     fx_quant.compile(model)
     model.generate(**prompt(model, batch), max_new_tokens=2)
-    prefill, decode = ([launch.kind for launch, _ in find_launches(backend.sources[i])] for i in (1, 5))
+    prefill, decode = ([launch.kind for launch, _ in find_launches(backend.sources[i])] for i in (1, 6))
     after = ["quantize", "scaled_mm", "rmsnorm_fp8", "scaled_mm", "activation_fp8", "scaled_mm"]
-    assert prefill == ["scaled_mm", *["pointwise"] * 3, "attention", *after]
+    assert prefill == ["rmsnorm_fp8", "scaled_mm", *["pointwise"] * 3, "attention", *after]
     if batch == 1:  # One row's gate is applied in its product.
         after[3:5] = "gated_mm", "quantize"
-    assert decode == ["scaled_mm", *["pointwise"] * 3, "attention", "attention", *after]
+    assert decode == ["rmsnorm_fp8", "scaled_mm", *["pointwise"] * 3, "attention", "attention", *after]
 
 
 @pytest.mark.slow

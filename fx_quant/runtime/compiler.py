@@ -34,7 +34,7 @@ _ADVICE = {
 # A kind of region has this many times Dynamo's recompile limit, since each block may need its own graphs.
 _MOST_COPIES = 64
 # Up to this many single tokens, kernels are compiled for few rows.
-_SMALL_BATCH = 128
+SMALL_BATCH = 128
 _NOT_COMPILED = object()
 
 
@@ -192,8 +192,8 @@ def _call_region(function: Callable[..., Any], first: Any, /, *args: Any, **kwar
         return _NOT_COMPILED
     _before_tracing()
     x = args[0] if args else None
-    if isinstance(x, Tensor) and x.dim() == 3 and x.shape[1] == 1 and x.shape[0] <= _SMALL_BATCH:
-        dynamo.assume(x.shape[0] <= _SMALL_BATCH)
+    if isinstance(x, Tensor) and x.dim() == 3 and x.shape[1] == 1 and x.shape[0] <= SMALL_BATCH:
+        dynamo.assume(x.shape[0] <= SMALL_BATCH)
     return function(first, *args, **kwargs)
 
 

@@ -42,12 +42,9 @@ def own_tensor(module: nn.Module, name: str) -> Any:
     return parameters[name] if name in parameters else module._buffers.get(name)
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
+def has_forward_hooks(modules: list[nn.Module]) -> bool:
     """Those that transformers adds to collect outputs do not count, as they are idle in most calls."""
-    everywhere = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
-    hooks = (
-        hook
-        for table in (module._forward_hooks, module._forward_pre_hooks, *everywhere)
-        for hook in table.values()
-    )
+    tables = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+    tables += [table for each in modules for table in (each._forward_hooks, each._forward_pre_hooks) if table]
+    hooks = (hook for table in tables for hook in table.values())
     return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)

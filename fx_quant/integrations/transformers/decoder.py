@@ -22,6 +22,7 @@ from fx_quant.integrations.transformers.kv_cache import Arena, LayerShape, Pair
 from fx_quant.integrations.transformers.request import NotCovered, Request
 from fx_quant.lowering.template import DEPENDENT_LAUNCH
 from fx_quant.runtime import calls, in_place
+from fx_quant.runtime.compiler import SMALL_BATCH
 from fx_quant.runtime.in_place import compiler_of
 from fx_quant.runtime.replay import Replays, Trace
 
@@ -30,8 +31,6 @@ log = logging.getLogger("fx_quant")
 _SHORTEST_CACHE = 256
 # A request's cache has room for this many new tokens at first, and grows if it needs more.
 _HEADROOM = 1024
-# Up to this batch size, kernels are compiled for few rows.
-_SMALL_BATCH = 128
 
 
 @dataclass
@@ -48,28 +47,32 @@ class State:
     encoder_mask: Tensor | None
 
 
-def _step(model: Any, state: State, sliding: tuple[bool, ...], options: Any, is_cross_filled: bool) -> Tensor:
-    """The logits of the last of `state.tokens`."""
+def _declare_sizes(state: State) -> None:
+    """For a model that is traced whole: sizes that are said to be equal share one symbol."""
     batch, length = state.mask.shape
-    # Saying that sizes are equal leaves one symbol for each, so that all blocks look alike.
-    dynamo.assume_equal(
-        batch,
-        state.tokens.shape[0],
-        *(part.shape[0] for pair in (*state.pairs, *state.cross) for part in pair),
-    )
-    dynamo.assume_equal(length, *(part.shape[2] for pair in state.pairs for part in pair))
-    if state.tokens.shape[1] == 1 and batch <= _SMALL_BATCH:
-        dynamo.assume(batch <= _SMALL_BATCH)
-    arguments = dict(options)
+    own, cross = ([part for pair in pairs for part in pair] for pairs in (state.pairs, state.cross))
+    dynamo.assume_equal(batch, state.tokens.shape[0], *(part.shape[0] for part in own + cross))
+    dynamo.assume_equal(length, *(part.shape[2] for part in own))
+    if state.tokens.shape[1] == 1 and batch <= SMALL_BATCH:
+        dynamo.assume(batch <= SMALL_BATCH)
     if state.positions is not None:
         dynamo.assume_equal(batch, state.positions.shape[0])
         dynamo.assume_equal(state.tokens.shape[1], state.positions.shape[1])
+    if state.encoded is not None:
+        dynamo.assume_equal(batch, state.encoded.shape[0])
+        dynamo.assume_equal(state.encoded.shape[1], *(part.shape[2] for part in cross))
+
+
+def _step(model: Any, state: State, sliding: tuple[bool, ...], options: Any, is_cross_filled: bool) -> Tensor:
+    """The logits of the last of `state.tokens`."""
+    if torch.compiler.is_compiling():
+        _declare_sizes(state)
+    arguments = dict(options)
+    if state.positions is not None:
         arguments["position_ids" if state.encoded is None else "decoder_position_ids"] = state.positions
     if state.encoded is None:
         arguments["attention_mask"] = state.mask
     else:
-        dynamo.assume_equal(batch, state.encoded.shape[0])
-        dynamo.assume_equal(state.encoded.shape[1], *(part.shape[2] for pair in state.cross for part in pair))
         arguments |= {"decoder_attention_mask": state.mask, "attention_mask": _cross_mask(model, state)}
         arguments["encoder_outputs"] = BaseModelOutput(last_hidden_state=state.encoded)
     arguments[private.CACHE] = kv_cache.as_cache(
@@ -186,8 +189,6 @@ class Decoder:
     def _run(self, state: State, trace: Trace | None = None) -> Tensor:
         model, compiler, (batch, count) = self._model, compiler_of(self._model), state.tokens.shape
         assert compiler is not None
-        for tensor, axes in _varying(state):
-            dynamo.mark_varying(tensor, axes)
         is_step = state is self._state
         is_cross_filled = bool(self._cross_shapes) if is_step else self._had_cross
         decodes_on_gpu = count == 1 and state.tokens.is_cuda
@@ -195,6 +196,8 @@ class Decoder:
         settings = {DEPENDENT_LAUNCH: decodes_on_gpu, "combo_kernels": decodes_on_gpu}
         kind, is_whole = (batch == 1, count == 1, is_cross_filled), self._is_whole and count == 1
         call = compiler.new_call(model, kind=kind, settings=settings, trace=trace, is_whole=is_whole)
+        for tensor, axes in _varying(state) if call.is_whole or not in_place.has_regions(model) else ():
+            dynamo.mark_varying(tensor, axes)
         call.checked, arguments = (
             self._checked,
             (state, self._sliding, self._request.options, is_cross_filled),

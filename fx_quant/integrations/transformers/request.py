@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from transformers import DynamicCache, GenerationMixin, StaticCache
 
-from fx_quant._base.torch_api.modules import has_forward_hooks
+from fx_quant._base.torch_api.modules import has_forward_hooks, own_buffers, own_parameters
 from fx_quant.integrations.transformers import kv_cache, private
 from fx_quant.model.libraries import offloaders_of
 from fx_quant.runtime.in_place import compiler_of
@@ -118,9 +118,10 @@ def _check_model(model: Any, plain: type) -> None:
         )
     _require("forward" not in vars(model), "a tool has wrapped the model's forward")
     # A CUDA graph would skip them, and they would see work that the caller did not ask for.
-    is_hooked = any(map(has_forward_hooks, model.modules())) or offloaders_of(*model.modules())
-    _require(not is_hooked, "the model has forward hooks")
-    devices = {each.device for each in (*model.parameters(), *model.buffers())}
+    modules = list(model.modules())
+    _require(not (has_forward_hooks(modules) or offloaders_of(*modules)), "the model has forward hooks")
+    tables = (table for module in modules for table in (own_parameters(module), own_buffers(module)) if table)
+    devices = {each.device for table in tables for each in table.values() if each is not None}
     _require(
         len(devices) == 1 and model.device.type in ("cpu", "cuda"), "the model is offloaded or spans devices"
     )
