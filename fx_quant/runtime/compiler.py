@@ -48,7 +48,9 @@ class Compiler:
         return self.backend, self.options, self._shows_progress
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.backend, self.options, self._shows_progress = (*state, True)[:3]  # Earlier pickles have two.
+        self.backend: Backend = state[0]
+        self.options: dict[str, Any] = state[1]
+        self._shows_progress = all(state[2:])  # Earlier pickles lack it.
         self._functions: dict[Hashable, Callable[..., Any]] = {}
         self._missed: dict[frozenset[Run], frozenset[str]] = {}
         self._checks: weakref.WeakKeyDictionary[nn.Module, ModelCheck] = weakref.WeakKeyDictionary()
@@ -71,7 +73,7 @@ class Compiler:
 
     def run_whole(self, call: Call, module: nn.Module, inner: Any, args: Any, kwargs: Any) -> Any:
         with between.stepping_out(), self._checked(call, module):
-            compiled = self._function(call_inner, (type(module), getattr(inner, "__name__", None)), call)
+            compiled = self._function(call_inner, f"{type(module)} {getattr(inner, '__name__', None)}", call)
             return compiled(module, inner, *args, **kwargs)
 
     def run_between(self, call: Call, module: nn.Module, inner: Any, args: Any, kwargs: Any) -> Any:
@@ -104,8 +106,9 @@ class Compiler:
             call.progress.subject = type(module).__name__
         with between.stepping_out(), contextlib.ExitStack() as stack:
             varying = []
-            for each in (*args, *kwargs.values()) if region.index is not None else ():
-                varying += library_of(type(each)).focus(each, region.index, stack)
+            if region.index is not None:
+                for each in (*args, *kwargs.values()):
+                    varying += library_of(type(each)).focus(each, region.index, stack)
             if region.linears:
                 stack.enter_context(self._checked(call, module))
             return self._run(call, region.kind, inner, (module, *args), kwargs, varying)
@@ -129,8 +132,8 @@ class Compiler:
         for number in range(_MOST_COPIES):
             compiled = self._function(_call_region, (kind, number), call)
             with contextlib.ExitStack() as marks:
-                marked = (args, kwargs, varying) if self.options.get("dynamic") is None else ((), {}, [])
-                call.before_tracing = functools.partial(_prepare_trace, *marked, marks)
+                marked: Any = (args, kwargs, varying) if self.options.get("dynamic") is None else ((), {}, [])
+                call.before_tracing = functools.partial(_prepare_trace, marks, *marked)
                 marks.callback(setattr, call, "before_tracing", None)
                 result = compiled(function, *args, **kwargs)
             if result is not _NOT_COMPILED:
@@ -204,7 +207,7 @@ def _before_tracing() -> None:
         call.before_tracing()
 
 
-def _prepare_trace(args: Any, kwargs: Any, state: list[Tensor], marks: contextlib.ExitStack) -> None:
+def _prepare_trace(marks: contextlib.ExitStack, args: Any, kwargs: Any, state: list[Tensor]) -> None:
     """Have the sizes that are likely to change traced as symbols. Dynamo learns of any others as they do."""
     marks.enter_context(dynamo.guarding_on_defaults())
     for tensors, is_state in ((tree_leaves((args, kwargs)), False), (state, True)):

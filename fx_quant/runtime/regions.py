@@ -44,7 +44,8 @@ def cut(model: nn.Module) -> tuple[dict[nn.Module, Region], list[nn.Module]]:
     candidates = [each for each in listed if _is_worth_compiling(each) and described[each].linears]
     counts = Counter(described[each].kind for each in candidates)
     blocks = {each for each in candidates if counts[described[each].kind] >= _FEWEST_BLOCKS}
-    regions, between = {}, [model]
+    regions: dict[nn.Module, Region] = {}
+    between = [model]
     for module in between:
         children = [each for each in module.children() if not isinstance(each, Storage)]
         found = [
@@ -54,7 +55,7 @@ def cut(model: nn.Module) -> tuple[dict[nn.Module, Region], list[nn.Module]]:
         ]
         between += [each for each in children if each not in found]
         regions |= {each: described[each] for each in found}
-    in_blocks = sum(described[each].linears for each in blocks & regions.keys())
+    in_blocks = sum(regions[each].linears for each in blocks.intersection(regions))
     # A parametrization is removed by going back to the base of its module's class, which compiling changes.
     if 2 * in_blocks <= described[model].linears or any(map(is_parametrized, [*regions, *between])):
         return {}, []
