@@ -133,9 +133,11 @@ class Transformers(Library):
     def restored(self, model: Any, read: Callable[[str], Table | None]) -> dict[str, Any]:
         # A model that was built from its config alone lacks these settings, such as its stop tokens.
         current = getattr(model, "generation_config", None)
-        if current is not None and (table := read(_GENERATION_CONFIG)) is not None:
+        if current is None:
+            return {}
+        if (table := read(_GENERATION_CONFIG)) is not None:
             return {"generation_config": current.from_dict(table)}
-        table = current and read(_CONFIG)  # Older folders have them among the model's own.
+        table = read(_CONFIG)  # Older folders have them among the model's own.
         return {"generation_config": current.from_model_config(table)} if table else {}
 
     def initializer(self, module: nn.Module) -> Callable[[nn.Module], object] | None:
