@@ -17,6 +17,7 @@ import fx_quant
 from fx_quant import Config, Rule
 from fx_quant.runtime import runner
 from tests.support import ALL, Module, error, fake_quantized, reasons, reference, rewritten, tiny_lm
+from tests.test_generate import WITH_OUTPUTS, along, fast, own_loop, prompt
 
 pytestmark = pytest.mark.usefixtures("references_on_a_cpu")
 # These compare fp32 with fp32, so only a rare code rounds the other way.
@@ -227,15 +228,30 @@ def test_a_block_may_read_the_cache_of_another():
     assert error(model(x).logits, expected.logits) < CLOSE and fx_quant.report(model).coverage == 1
 
 
-def test_gradients_match_the_whole_graph():
-    model, x = checkpointed(3), tokens(8)
+def test_gradients_match_the_whole_graph(device):
+    model, x = checkpointed(3).to(device), tokens(8).to(device)
     whole = copy.deepcopy(model)
     fx_quant.compile(model, ALL)
     fx_quant.compile(whole, ALL, fullgraph=True)
     for each in (model, whole):
         each(x, labels=x).loss.backward()
-    for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
-        assert error(ours.grad, theirs.grad) < CLOSE
+    ours, theirs = (torch.cat([each.grad.flatten() for each in m.parameters()]) for m in (model, whole))
+    assert error(ours, theirs) < (
+        CLOSE if device == "cpu" else 0.05
+    )  # A GPU's two compiles round differently.
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("build", [lambda: tiny_lm(num_hidden_layers=3), lambda: t5(3)], ids=["llama", "t5"])
+def test_steps_between_blocks_are_replayed_in_16_bits(build, caplog):
+    model = build().cuda().bfloat16()
+    fx_quant.compile(model, ALL)
+    for length in (70, 40):
+        inputs = prompt(model, length=length) | WITH_OUTPUTS | {"max_new_tokens": 6, "use_cache": True}
+        actual = fast(model, caplog, **inputs)
+        with torch.compiler.set_stance("force_eager"), fake_quantized():
+            expected = own_loop(model, **inputs, **along(actual))
+        assert error(torch.stack(actual.logits), torch.stack(expected.logits)) < 0.12
 
 
 @torch.no_grad()

@@ -88,7 +88,7 @@ def fast(model, caplog, **arguments):
     with caplog.at_level(logging.INFO, "fx_quant"):
         caplog.clear()
         result = model.generate(**arguments)
-    assert "own loop" not in caplog.text and "without a CUDA graph" not in caplog.text
+    assert not any(each in caplog.text for each in ("own loop", "without a CUDA graph", "cannot be captured"))
     assert not reasons(fx_quant.report(model))
     return result
 
@@ -271,13 +271,16 @@ def test_text_alone_takes_the_fast_path_of_a_multimodal_model(caplog):
     assert_same(actual, partial(own_loop, model, **inputs))
 
 
-@pytest.mark.parametrize("kind", ["dynamic", "with no config", "static"])
 @pytest.mark.parametrize("family", ["llama", pytest.param("gemma2", marks=pytest.mark.slow)])
 @pytest.mark.version_dependent
-def test_a_conversation_in_the_callers_cache(llama, caplog, family, kind):
+def test_a_conversation_in_the_callers_cache(llama, caplog, family):
     model = llama if family == "llama" else compiled(family, llama.device)
-    caches = {"dynamic": lambda: DynamicCache(config=model.config), "with no config": DynamicCache}
-    cache, inputs = caches.get(kind, lambda: StaticCache(model.config, 64))(), prompt(model)
+    for cache in (DynamicCache(config=model.config), DynamicCache(), StaticCache(model.config, 64)):
+        converse(model, cache, caplog)
+
+
+def converse(model, cache, caplog):
+    inputs = prompt(model)
     for _ in range(2):
         actual = fast(model, caplog, **inputs, **WITH_OUTPUTS, max_new_tokens=4, past_key_values=cache)
         assert_same(actual, partial(fast, model, caplog, **inputs, **WITH_OUTPUTS, max_new_tokens=4))
@@ -453,7 +456,16 @@ def test_what_is_not_covered_runs_quantized_and_is_logged(llama, caplog, options
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("earlier", [None, {}, {"disable_compile": True}], ids=["first", "fast", "own loop"])
+@pytest.mark.parametrize(
+    ("device", "earlier"),
+    [
+        ("cpu", None),
+        ("cpu", {}),
+        ("cpu", {"disable_compile": True}),
+        pytest.param("cuda", {}, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
 def test_a_hook_sees_the_callers_tokens_and_no_others(device, earlier):
     model, seen = compiled(device=device, num_hidden_layers=1), torch.zeros((), device=device)
 

@@ -180,7 +180,8 @@ class Decoder:
         if not (trace.has_graph_break or trace.reads_gpu) and (replay := self._replays.of(ordinary, trace)):
             return replay
         if not (self._is_whole or trace.has_graph_break) and in_place.has_regions(self._model):
-            self._is_whole = True  # Traced, transformers' code between the blocks waits for nothing.
+            log.info("The code between the blocks cannot be captured, so the step is compiled as one graph.")
+            self._is_whole = True  # Traced, transformers' code waits for nothing.
             return None
         why = "has a graph break" if trace.has_graph_break else "cannot be captured"
         log.info("The step %s, so it runs without a CUDA graph.", why)
