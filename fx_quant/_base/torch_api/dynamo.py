@@ -83,8 +83,10 @@ def trace_again() -> NoReturn:
 
 def guard_on_hooks() -> None:
     """From a backend: have Dynamo trace again when a module gains a hook, which it would otherwise ignore."""
-    tables: tuple[str, ...] = ("_forward_hooks", "_forward_pre_hooks")
-    tables += ("_backward_hooks", "_backward_pre_hooks") if torch.is_grad_enabled() else ()
+    kinds = ["forward", "backward"] if torch.is_grad_enabled() else ["forward"]
+    tables = tuple(
+        f"._{s}{kind}{pre}_hooks" for kind in kinds for s in ("", "global_") for pre in ("", "_pre")
+    )
     for tracer in frames_being_traced():
         for guard in list(tracer.output.guards):
             if guard.name.endswith(tables):
