@@ -13,6 +13,8 @@ from fx_quant._base.gpus import GPUS, gpu_of
 from fx_quant.runtime.backend import Backend
 from tests import support
 
+WHOLE_MODELS = {f"test_{each}.py" for each in ("blocks", "cli", "diffusers", "export", "generate", "models")}
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # The workers already fill the cores, and spinning threads would starve them.
 
@@ -51,6 +53,20 @@ def any_by_numpy():
 def pytest_configure():
     # pytest adds handlers to every logger that it finds, and with one here, torch prints each graph it makes.
     logging.root.manager.loggerDict.pop("torch.__trace", None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """For `--dist loadgroup` on a GPU: long tests start first, and a shared model is compiled once."""
+    for item in items:
+        if (
+            item.get_closest_marker("gpu")
+            and "llama" in item.fixturenames
+            and not item.get_closest_marker("slow")
+        ):
+            item.add_marker(pytest.mark.xdist_group("llama"))
+    if torch.cuda.is_available():
+        items.sort(key=lambda item: item.path.name not in WHOLE_MODELS)
 
 
 def pytest_collection_finish():

@@ -16,6 +16,7 @@ from torch._dynamo.utils import counters
 import fx_quant
 from fx_quant import Config, Rule
 from fx_quant.runtime import runner
+from fx_quant.runtime.backend import Backend
 from tests.support import ALL, Module, error, fake_quantized, reasons, reference, rewritten, tiny_lm
 from tests.test_generate import WITH_OUTPUTS, along, fast, own_loop, prompt
 
@@ -228,7 +229,11 @@ def test_a_block_may_read_the_cache_of_another():
     assert error(model(x).logits, expected.logits) < CLOSE and fx_quant.report(model).coverage == 1
 
 
-def test_gradients_match_the_whole_graph(device):
+@pytest.mark.version_dependent
+def test_gradients_match_the_whole_graph(device, monkeypatch):
+    if device == "cpu":  # AOTAutograd then traces the backward pass inside transformers' checkpoint.
+        tracing = torch._dynamo.lookup_backend("aot_eager")
+        monkeypatch.setattr(Backend, "compile_graph", lambda self, gm, inputs, patches: tracing(gm, inputs))
     model, x = checkpointed(3).to(device), tokens(8).to(device)
     whole = copy.deepcopy(model)
     fx_quant.compile(model, ALL)

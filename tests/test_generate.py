@@ -129,7 +129,13 @@ def assert_like_the_own_loop(model, caplog, **arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "llama"])
+@pytest.mark.parametrize(
+    ("family", "device"),
+    [
+        *((family, "cpu") for family in FAMILIES if family != "llama"),
+        *(pytest.param(family, "cuda", marks=pytest.mark.gpu) for family in ("whisper", "llama4_text")),
+    ],
+)
 def test_each_family(family, device, caplog):
     model = compiled(family, device)
     counters.clear()
@@ -199,11 +205,12 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.slow
-def test_options(llama, caplog, options):
-    actual = assert_like_the_own_loop(llama, caplog, **prompt(llama), **OPTIONS[options])
-    assert options != "end tokens" or (len(actual.logits) < 30 and (actual.sequences[:, -1] == 0).any())
+def test_options(llama, caplog):
+    for name, options in OPTIONS.items():
+        torch.manual_seed(0)
+        actual = assert_like_the_own_loop(llama, caplog, **prompt(llama), **options)
+        assert name != "end tokens" or (len(actual.logits) < 30 and (actual.sequences[:, -1] == 0).any())
 
 
 @pytest.mark.parametrize("vocabulary", [50257, 128256])

@@ -153,22 +153,15 @@ def assert_generates_in_fp8(family, cache, device):
 
 @pytest.mark.slow
 @pytest.mark.version_dependent
-def test_generate_through_inductor(device):
-    assert_generates_in_fp8("llama", None, device)
+def test_generate_through_inductor():
+    assert_generates_in_fp8("llama", None, "cpu")
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("references_on_a_cpu")
-@pytest.mark.parametrize(
-    ("family", "cache", "device"),
-    [
-        ("llama", "static", "cpu"),
-        ("t5", "static", "cpu"),
-        pytest.param("llama", "static", "cuda", marks=pytest.mark.gpu),
-    ],
-)
-def test_generate(family, cache, device):
-    assert_generates_in_fp8(family, cache, device)
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_generate(family):
+    assert_generates_in_fp8(family, "static", "cpu")
 
 
 @pytest.mark.usefixtures("references_on_a_cpu")

@@ -69,6 +69,8 @@ def pull_back(reference: Callable[..., Tensor], grad: Tensor | None, **inputs: T
     """The gradient of each input that is not None, by differentiating ``reference(**inputs)``."""
     if grad is None:
         return {}
-    present = {name: tensor for name, tensor in inputs.items() if tensor is not None}
-    (found,) = torch.func.vjp(lambda given: reference(**inputs | given), present)[1](grad.float())
-    return found
+    # Not `torch.func.vjp`, which refuses to run inside an eager checkpoint.
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items() if tensor is not None}
+    with torch.enable_grad():
+        result = reference(**inputs | leaves)
+    return dict(zip(leaves, torch.autograd.grad(result, list(leaves.values()), grad.float()), strict=True))
