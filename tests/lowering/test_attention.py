@@ -161,6 +161,18 @@ def test_the_kernels_fit(target, queries, width):
 
 
 @pytest.mark.usefixtures("few_processors")
+def test_heads_that_are_reordered_before_they_are_repeated_keep_that_order():
+    def forward(query, key, value, mask, order):
+        repeated = (each[:, order].expand(2, 2, 2, 64, 32).reshape(2, 4, 64, 32) for each in (key, value))
+        return F.scaled_dot_product_attention(query, *repeated, mask).transpose(1, 2).flatten(2)
+
+    (query, key, value), mask = operands(3, 64), causal(3, 64)
+    with allowing_bare_ops(forward):
+        code = generated_code(forward, query, key, value, mask, torch.tensor([[1], [0]]))
+        assert_is_sdpa(code.run(), query, key.flip(1), value.flip(1), mask)
+    assert "attention" in [launch.kind for launch in code.launches]
+
+
 def test_layers_share_the_extents_and_read_keys_that_are_not_repeated():
     def two_layers(query, key, value, mask):
         repeated = (
