@@ -4,6 +4,7 @@ import copy
 import pickle
 from unittest import mock
 
+import accelerate
 import diffusers
 import peft
 import pytest
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 import fx_quant
 from fx_quant import Config, Rule
@@ -140,6 +142,7 @@ def test_depth_and_length_cost_no_graph_and_no_pass(job):
         lambda block, x: x * (block.index + 1),
         lambda block, x: x / float(block.index + 1) ** 0.5,
         lambda block, x: -x if block.index % 3 == 2 else x,
+        lambda block, x: x * (-1) ** block.index * {"3": 5}.get("{}".format(block.index), 1),  # noqa: UP032
         lambda block, x: x * [1, 2, 3, 4, 5][block.index],
         lambda block, x: x * len(f"{block.index}{block.index // 2}") * {"0": 1}.get(str(block.index), 2),
     ],
@@ -186,16 +189,72 @@ def test_blocks_that_look_alike_but_differ_match_the_whole_graph():
 def test_linears_outside_the_blocks_are_quantized(is_compressed):
     def forward(m, x):
         x = side_by_side(m, m.first(x))
-        return torch.stack([F.linear(x, m.bare), x @ m.turned.weight.T, m.blocks[0].down(m.blocks[0].up(x))])
+        scaled = (2 * m.halved.data.to(x.dtype)).chunk(2)[1]
+        products = F.linear(x, m.bare), x @ m.turned.weight.T, torch.einsum("...k,nk->...n", x, scaled)
+        return torch.stack([*products, m.blocks[0].down(m.blocks[0].up(x))])
 
     parts = {"first": nn.Linear(32, 32), "turned": nn.Linear(32, 32), "bare": torch.randn(32, 32)}
-    model, x = stack(forward=forward, **parts), torch.randn(4, 32)
+    model, x = stack(forward=forward, halved=torch.randn(64, 32).half(), **parts), torch.randn(4, 32)
     model = fx_quant.compress(model, ALL) if is_compressed else model
     whole = fx_quant.backend(ALL)
     expected = torch.compile(copy.deepcopy(model), backend=whole)(x)
     by_block = fx_quant.compile(model, ALL)
     assert torch.equal(model(x), expected)
     assert sorted(rewritten(by_block.report())) == sorted(rewritten(whole.report()))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_repeats_a_linear_outside_the_blocks_in_fp8(reentrant):
+    def gradient(call):
+        torch.manual_seed(0)
+        model = stack(3, lambda m, x: side_by_side(m, call(m.first, x)), first=nn.Linear(32, 32))
+        fx_quant.compile(model, ALL)
+        model(torch.randn(4, 32, requires_grad=True)).square().sum().backward()
+        return model.first.weight.grad
+
+    checkpointed = gradient(lambda layer, x: checkpoint(layer, x, use_reentrant=reentrant))
+    assert torch.equal(checkpointed, gradient(lambda layer, x: layer(x)))
+
+
+@torch.no_grad()
+def test_rules_follow_the_names_after_a_block_is_deleted():
+    model, x = stack(), torch.randn(4, 32)
+    fx_quant.compile(model, Config(select="all", rules=[Rule("blocks.0.*", None)]))
+    model(x)
+    del model.blocks[0]
+    with torch.compiler.set_stance("force_eager"):
+        exact = model.blocks[0](x)
+    assert torch.equal(model(x)[0], exact) and len(rewritten(fx_quant.report(model))) == 6
+
+
+@torch.no_grad()
+def test_two_models_that_share_blocks_keep_their_own_configs():
+    first, x = stack(3), torch.randn(4, 32)
+    second, expected = Module(side_by_side, blocks=first.blocks), reference(first, x)
+    fx_quant.compile(first, ALL)
+    fx_quant.compile(second, Config(select="all", recipe="int4"))
+    for _ in range(2):
+        assert error(first(x), expected) < CLOSE < error(second(x), expected)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_offloading_after_compiling_keeps_the_names_right():
+    model, x = tiny_lm(num_hidden_layers=8), tokens(6)
+    expected = reference(model, x).logits
+    fx_quant.compile(model, ALL)
+    accelerate.cpu_offload(model, "cpu")
+    assert error(model(x).logits, expected) < CLOSE and fx_quant.report(model).coverage == 1
+
+
+@pytest.mark.slow
+def test_diffusers_still_knows_its_blocks():
+    model = flux(3)
+    fx_quant.compile(model, ALL)
+    model.enable_cache(diffusers.FirstBlockCacheConfig(threshold=10))
+    with model.cache_context("image"):
+        assert all(denoising(model, 9).sample.isfinite().all() for _ in range(2))
+    assert fx_quant.report(model).coverage == 1
 
 
 @torch.no_grad()
@@ -219,7 +278,10 @@ def test_a_block_may_read_the_cache_of_another():
 
     def add_the_first_layers_keys(module, args, kwargs, output):
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
-        return output[0] + cache.layers[module.layer_idx // 2].keys.transpose(1, 2).flatten(2), output[1]
+        gain = {"layer 3": 2}.get("layer {}".format(module.layer_idx), 1)  # noqa: UP032
+        return output[0] + gain * cache.layers[module.layer_idx // 2].keys.transpose(1, 2).flatten(2), output[
+            1
+        ]
 
     for layer in model.model.layers:
         layer.self_attn.register_forward_hook(add_the_first_layers_keys, with_kwargs=True)

@@ -28,6 +28,10 @@ class Library:
     packages: tuple[str, ...] = ()  # A model's class or one of its bases comes from these.
     marker = "config.json"  # A file that each of the library's folders has.
     has_standard_layouts = False  # Whether its own loader reads the hub's quantized layouts.
+    index_attribute = ""  # Where a block's modules keep its place in the model.
+
+    def after_compile(self, module: nn.Module) -> None:
+        """Called when `fx_quant.compile` has moved the module to a subclass."""
 
     def entry_points(self, module: nn.Module) -> list[nn.Module]:
         """The submodules that the module's own methods call without going through its `forward`."""

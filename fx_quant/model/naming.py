@@ -141,6 +141,10 @@ class Names:
     def owners(self, tensor: Tensor) -> tuple[Owner, ...]:
         return tuple(self._owners.get(id(tensor), ()))
 
+    def still_holds(self, tensor: Tensor) -> bool:
+        """Offloading frees tensors, and new ones get their ids."""
+        return id(tensor) in self.slots and self.slots[id(tensor)].tensor() is tensor
+
     def shape(self, owner: Owner, weight: Tensor) -> tuple[int, ...]:
         """The shape that a weight has, or had before it was compressed."""
         return self.storages[owner.parameter].packing.shape if owner.is_compressed else tuple(weight.shape)

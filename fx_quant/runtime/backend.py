@@ -18,7 +18,7 @@ from fx_quant.lowering.template import DEPENDENT_LAUNCH, TEMPLATES_ONLY
 from fx_quant.model import libraries, naming
 from fx_quant.model.reporting import Report, completed
 from fx_quant.passes import Pass, default_passes
-from fx_quant.runtime import calls, inductor
+from fx_quant.runtime import calls, inductor, regions
 from fx_quant.runtime.ledger import Ledger
 from fx_quant.runtime.replay import Deviation
 from fx_quant.runtime.rewrite import Settings
@@ -63,6 +63,8 @@ class Backend:
         if call := calls.current():
             if call.trace and call.trace.expected:
                 raise Deviation("it needs another graph each time")
+            if call.block is not None and regions.fix_index(call.block, dynamo.functions_being_compiled()):
+                dynamo.trace_again()
             if call.progress:
                 call.progress.start_graph()
         self._expose_work()

@@ -1,40 +1,54 @@
 """The eager code between a model's compiled regions."""
 
 import contextlib
+import operator
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.operators import pop_function_mode, top_function_mode
-from fx_quant._base.torch_api.tensors import base_of
+from fx_quant._base.torch_api.tensors import tree_map_only
+from fx_quant.graph.nodes import CASTS, VIEWS
 from fx_quant.model.read_only import ReadOnly
 from fx_quant.model.storage import Storage
-from fx_quant.runtime.replay import Trace
+from fx_quant.runtime.replay import Trace, flat
 
-_PRODUCTS = {F.linear, F.conv1d, F.conv2d, F.conv3d, torch.einsum, torch.mm, torch.addmm, torch.matmul}
-_PRODUCTS |= {Tensor.mm, Tensor.addmm, Tensor.matmul, Tensor.__matmul__}
+_PRODUCTS = {"linear", "conv1d", "conv2d", "conv3d", "einsum", "mm", "addmm", "matmul"}
+_PREPARING = CASTS | VIEWS | {"data", "clone", "cat", "add", "radd", "sub", "mul", "rmul", "div", "neg"}
+_IN_PLACE = re.compile(r".*[^_]_|__i\w+__|__setitem__")
 
 
 @dataclass(frozen=True)
 class Weight:
-    """An operand as the passes need to see it: from the parameter or the storage that it comes from."""
+    """How an operand was made from parameters. A graph makes it again, so that the passes can see that."""
 
-    held: Any
-    is_transposed: bool = False
+    function: Callable[..., Any] | str  # Or the name of a tensor's method.
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
 
-    def read(self) -> Tensor:
-        weight = self.held.weight() if isinstance(self.held, Storage) else self.held
-        return weight.T if self.is_transposed else weight
+    def made(self) -> Any:
+        if not isinstance(self.function, str):
+            return multiply(self.function, *self.args, **self.kwargs)
+        tensor, *others = _made(self.args)
+        return getattr(tensor, self.function)(
+            *others, **{name: _made(each) for name, each in self.kwargs.items()}
+        )
 
 
 def multiply(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return function(*[each.read() if isinstance(each, Weight) else each for each in args], **kwargs)
+    return function(*_made(args), **{name: _made(each) for name, each in kwargs.items()})
+
+
+def _made(operand: Any) -> Any:
+    if type(operand) in (list, tuple):
+        return type(operand)([_made(each) for each in operand])
+    return operand.made() if isinstance(operand, Weight) else operand
 
 
 class Between(TorchFunctionMode):
@@ -42,39 +56,51 @@ class Between(TorchFunctionMode):
 
     def __init__(self, compiled: Callable[..., Any], trace: Trace | None) -> None:
         self._compiled, self._trace = compiled, trace
+        self._weights: dict[int, tuple[Tensor, Weight]] = {}
+        self._has_gradients = torch.is_grad_enabled()
 
     @dynamo.never_compile_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _PRODUCTS and not torch.compiler.is_compiling():
-            operands = [_as_weight(each) or each for each in args]
-            shapes = tuple(
-                x.shape for x, each in zip(args, operands, strict=True) if isinstance(each, Weight)
-            )
-            if shapes or any(map(_as_weight, kwargs.values())):
-                return self._compiled((func, shapes), (func, *operands), kwargs)
-        if self._trace is None or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        return self._trace.run_op(func, args, kwargs)
+        if self._has_gradients != torch.is_grad_enabled():  # Made again now, a weight would differ in that.
+            self._has_gradients, self._weights = torch.is_grad_enabled(), {}
+        is_property = getattr(func, "__name__", "") == "__get__"
+        name = getattr(func.__self__ if is_property else func, "__name__", "")
+        tensors = [each for each in flat([*args, *kwargs.values()]) if isinstance(each, Tensor)]
+        weights = [each for each in tensors if self._is_weight(each) and each.dim() > 1]
+        if weights and name.strip("_") in _PRODUCTS:
+            operands = tree_map_only(Tensor, self._described, ((func, *args), kwargs))
+            return self._compiled((func, *(each.shape for each in weights)), *operands)
+        result = func(*args, **kwargs) if self._trace is None else self._trace.run_op(func, args, kwargs)
+        if weights and _IN_PLACE.fullmatch(name) and tensors[0] is weights[0]:
+            self._weights.clear()
+        # A cast takes only the type of its other operand.
+        sources = tensors[:1] if name in CASTS else tensors
+        if weights and name.strip("_") in _PREPARING and all(map(self._is_weight, sources)):
+            function = getattr if is_property else func if func is getattr(torch, name, None) else name
+            operands = ((*args, name) if is_property else args), kwargs
+            self._remember(result, Weight(function, *tree_map_only(Tensor, self._described, operands)))
+        return result
+
+    def _remember(self, result: Any, weight: Weight) -> None:
+        if isinstance(result, tuple):
+            for index, part in enumerate(result):
+                self._remember(part, Weight(operator.getitem, (weight, index)))
+        elif isinstance(result, Tensor) and not self._is_weight(result):
+            self._weights[id(result)] = result, weight
+
+    def _is_weight(self, tensor: Tensor) -> bool:
+        is_stored = isinstance(tensor, ReadOnly) and tensor.source is not None
+        return is_stored or isinstance(tensor, nn.Parameter) or id(tensor) in self._weights
+
+    def _described(self, tensor: Any) -> Any:
+        if isinstance(tensor, ReadOnly) and tensor.source is not None:
+            return Weight(Storage.weight, (tensor.source,))
+        return self._weights[id(tensor)][1] if id(tensor) in self._weights else tensor
 
 
 def stepping_out() -> contextlib.AbstractContextManager[Any]:
     """Around a compiled region, which would otherwise trace and guard the mode."""
     return pop_function_mode() if isinstance(top_function_mode(), Between) else contextlib.nullcontext()
-
-
-def _as_weight(operand: object) -> Weight | None:
-    if not isinstance(operand, Tensor) or operand.dim() < 2:
-        return None
-    if isinstance(operand, nn.Parameter):
-        return Weight(operand)
-    base = base_of(operand)
-    if isinstance(operand, ReadOnly):
-        base = operand if base is None else base
-        held = getattr(base, "source", None)
-    else:
-        held = base if isinstance(base, nn.Parameter) else None
-    if held is None or base is None or base is operand:
-        return None if held is None else Weight(held)
-    is_transposed = (operand.shape[::-1], operand.stride()[::-1]) == (base.shape, base.stride())
-    return Weight(held, is_transposed=True) if is_transposed and operand.dim() == 2 else None

@@ -24,6 +24,7 @@ class Call:
     is_plain: bool = False  # Nothing is compiled or quantized.
     is_whole: bool = False  # The model is compiled as one graph, even if it has blocks.
     progress: Progress | None = None
+    block: nn.Module | None = None  # The one that is running, if its index is symbolic.
     before_tracing: Callable[[], None] | None = None
     # The graphs that have run, each with whether it is a whole frame.
     runs: dict[Run, bool] = field(default_factory=dict)
@@ -59,6 +60,6 @@ def running(call: Call) -> Iterator[Call]:
 def names_in(model: nn.Module, weights: Any = ()) -> Names:
     """Found once in a call, and again if the model has been given other `weights` since."""
     known = {} if _thread.call is None else _thread.call.names
-    if model not in known or not all(map(known[model].owners, weights)):
+    if model not in known or not all(map(known[model].still_holds, weights)):
         known[model] = Names(model)
     return known[model]

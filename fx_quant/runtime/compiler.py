@@ -60,6 +60,9 @@ class Compiler:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Compiler":
         return self
 
+    def forget_graphs(self) -> None:
+        self._functions = {}
+
     def new_call(self, module: nn.Module, **fields: Any) -> Call:
         call = Call(
             self, **fields, progress=Progress(type(module).__name__) if self._shows_progress else None
@@ -105,10 +108,12 @@ class Compiler:
         if call.progress is not None:
             call.progress.subject = type(module).__name__
         with between.stepping_out(), contextlib.ExitStack() as stack:
-            varying = []
+            varying: list[Tensor] = []
             if region.index is not None:
                 for each in (*args, *kwargs.values()):
                     varying += library_of(type(each)).focus(each, region.index, stack)
+                stack.callback(setattr, call, "block", call.block)
+                call.block = module
             if region.linears:
                 stack.enter_context(self._checked(call, module))
             return self._run(call, region.kind, inner, (module, *args), kwargs, varying)

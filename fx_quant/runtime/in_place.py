@@ -14,7 +14,7 @@ from torch import nn
 from fx_quant._base import checks
 from fx_quant._base.fallbacks import Announcer
 from fx_quant._base.torch_api import dynamo
-from fx_quant._base.torch_api.modules import compiled_inner
+from fx_quant._base.torch_api.modules import call_with_hooks, compiled_inner, redirect_calls
 from fx_quant.config import Config
 from fx_quant.model import extensions
 from fx_quant.model.libraries import library_of
@@ -56,7 +56,7 @@ def compile(
     compiler = Compiler(backend(cfg, model=model), torch_compile_kwargs, progress)
     for module in model.modules():
         _outlines.pop(module, None)
-        if compiler_of(module) is not None:
+        if _REGION in vars(module):
             vars(module)[_COMPILER] = compiler
     for module in _entry_points(model):
         _adopt(module, compiler)
@@ -111,15 +111,21 @@ def compiled_beside(model: nn.Module, function: Callable[..., Any]) -> Callable[
 
 def _cut(model: nn.Module, compiler: Compiler) -> None:
     """Find the model's regions, unless that was done and it has not changed since."""
-    if model not in _outlines or ((outline := _outlines[model]) is not None and not outline.holds()):
+    outline = _outlines.get(model)
+    if model not in _outlines or (outline is not None and not outline.holds()):
         with dynamo.compile_lock:
+            if outline is not None:
+                compiler.forget_graphs()  # Its layers may have other names now.
             found, between = regions.cut(model)
             for module in between:
                 vars(module).pop(_REGION, None)
             for module, region in found.items():
-                _adopt(module, compiler)
+                _adopt(module, compiler, is_one_op=regions.is_one_op(module))
                 vars(module)[_REGION] = region
-            _outlines[model] = regions.Outline(between) if found else None
+            _outlines[model] = regions.Outline(found, between) if found else None
+    elif outline is not None:
+        for module in outline.regions:  # Another compiled model may share them.
+            vars(module)[_COMPILER] = compiler
 
 
 def compiled_members(plain: type[nn.Module]) -> dict[str, Any]:
@@ -131,7 +137,7 @@ def compiled_members(plain: type[nn.Module]) -> dict[str, Any]:
 
     @dynamo.never_compile_alone
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or "forward" not in vars(self):
+        if torch.compiler.is_compiling() or "forward" not in vars(self) or _REGION in vars(self):
             return plain.__call__(self, *args, **kwargs)
         before = _entries.count
         result = plain.__call__(self, *args, **kwargs)
@@ -163,11 +169,15 @@ def _entry_points(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(found))
 
 
-def _adopt(module: nn.Module, compiler: Compiler) -> None:
+def _adopt(module: nn.Module, compiler: Compiler, *, is_one_op: bool = False) -> None:
     is_new, vars(module)[_COMPILER] = compiler_of(module) is None, compiler
-    if not is_new:
+    if hasattr(type(module), _PLAIN_FORWARD) and not is_new:
+        return
+    if is_one_op:  # Many tools know torch's own layers by their exact class.
+        redirect_calls(module, functools.partial(_call_layer, weakref.ref(module)))
         return
     extensions.extend(module, compiled_members)
+    library_of(module).after_compile(module)
     plain = getattr(type(module), _PLAIN_FORWARD)
     # Hooks that are already there have kept the forward that they call.
     kept = [name for name, held in vars(module).items() if _is_method(held, module, plain)]
@@ -176,6 +186,11 @@ def _adopt(module: nn.Module, compiler: Compiler) -> None:
     calls_kept = kept and _is_method(inspect.unwrap(module.forward, stop=inspect.ismethod), module, plain)
     if "forward" in vars(module) and not calls_kept:
         _compile_assigned_forward(module)
+
+
+@dynamo.never_compile_alone
+def _call_layer(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _enter(layer(), call_with_hooks, *args, **kwargs)
 
 
 def _compile_assigned_forward(module: nn.Module) -> None:

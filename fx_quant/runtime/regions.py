@@ -5,14 +5,17 @@ The modules that hold the blocks run eagerly, so depth adds nothing to the time 
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import CodeType
 
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from fx_quant._base.torch_api.dynamo import SymbolicInt
 from fx_quant.model import extensions
+from fx_quant.model.libraries import library_of
 from fx_quant.model.naming import Names
 from fx_quant.model.storage import Storage
 
@@ -28,10 +31,11 @@ class Region:
 
 
 class Outline:
-    """The children of each module that runs eagerly, to notice when one is replaced. It keeps none alive."""
+    """A model's regions, and the children of each module between them. It keeps none alive."""
 
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self._children = [(weakref.ref(module), _children_of(module)) for module in modules]
+    def __init__(self, regions: Iterable[nn.Module], between: list[nn.Module]) -> None:
+        self.regions = weakref.WeakSet(regions)
+        self._children = [(weakref.ref(module), _children_of(module)) for module in between]
 
     def holds(self) -> bool:
         return all(_children_of(module()) == children for module, children in self._children)
@@ -41,7 +45,9 @@ def cut(model: nn.Module) -> tuple[dict[nn.Module, Region], list[nn.Module]]:
     """The regions, and the modules between them. There are none if the model is best compiled whole."""
     described = _described(model)
     listed = {child for each in model.modules() if isinstance(each, _LISTS) for child in each.children()}
-    candidates = [each for each in listed if _is_worth_compiling(each) and described[each].linears]
+    candidates = [
+        each for each in listed if _has_code(each) and not is_one_op(each) and described[each].linears
+    ]
     counts = Counter(described[each].kind for each in candidates)
     blocks = {each for each in candidates if counts[described[each].kind] >= _FEWEST_BLOCKS}
     regions: dict[nn.Module, Region] = {}
@@ -51,7 +57,8 @@ def cut(model: nn.Module) -> tuple[dict[nn.Module, Region], list[nn.Module]]:
         found = [
             each
             for each in children
-            if each in blocks or (_is_worth_compiling(each) and blocks.isdisjoint(each.modules()))
+            if (each in blocks or blocks.isdisjoint(each.modules())) and _has_code(each)
+            if described[each].linears or not is_one_op(each)
         ]
         between += [each for each in children if each not in found]
         regions |= {each: described[each] for each in found}
@@ -59,11 +66,34 @@ def cut(model: nn.Module) -> tuple[dict[nn.Module, Region], list[nn.Module]]:
     # A parametrization is removed by going back to the base of its module's class, which compiling changes.
     if 2 * in_blocks <= described[model].linears or any(map(is_parametrized, [*regions, *between])):
         return {}, []
-    for module in between:
-        siblings = [each for each in module.children() if each in regions]
-        for block, index in _indices(siblings):
-            regions[block] = Region(regions[block].kind, regions[block].linears, index)
-    return regions, between
+    return {each: replace(region, index=_symbolic_index(each)) for each, region in regions.items()}, between
+
+
+def is_one_op(module: nn.Module) -> bool:
+    """Whether it is one of torch's own layers."""
+    has_layers = any(not isinstance(each, Storage) for each in module.children())
+    return extensions.plain_class(module).forward.__module__.startswith("torch.") and not has_layers  # type: ignore[attr-defined]
+
+
+def fix_index(block: nn.Module, traced: Iterable[CodeType]) -> bool:
+    """Make the index an ordinary integer if code from outside the block's library has used it.
+
+    Dynamo gets some uses of a symbol wrong, such as `str.format`.
+    """
+    library = library_of(block)
+    holders = [
+        each for each in block.modules() if type(vars(each).get(library.index_attribute)) is SymbolicInt
+    ]
+    users = (
+        code
+        for code in traced
+        if library.index_attribute in (*code.co_names, *code.co_varnames, *code.co_consts)
+    )
+    if not holders or all(library.packages[0] in Path(code.co_filename).parts for code in users):
+        return False
+    for module in holders:
+        vars(module)[library.index_attribute] = int(vars(module)[library.index_attribute])
+    return True
 
 
 def _described(model: nn.Module) -> dict[nn.Module, Region]:
@@ -78,28 +108,21 @@ def _described(model: nn.Module) -> dict[nn.Module, Region]:
     return described
 
 
-def _is_worth_compiling(module: nn.Module) -> bool:
-    """torch's own layers are one kernel each, and lists and wrappers have no code of their own."""
-    kind = extensions.plain_class(module)
-    has_layers = any(not isinstance(each, Storage) for each in module.children())
-    is_one_op = kind.forward.__module__.startswith("torch.") and not has_layers  # type: ignore[attr-defined]
-    return kind.forward is not nn.Module.forward and not is_one_op  # type: ignore[attr-defined]
+def _has_code(module: nn.Module) -> bool:
+    """Lists and wrappers have none."""
+    return extensions.plain_class(module).forward is not nn.Module.forward  # type: ignore[attr-defined]
 
 
-def _indices(siblings: list[nn.Module]) -> Iterator[tuple[nn.Module, SymbolicInt]]:
-    """Make symbolic the integers that differ in every block, or else each would need a graph of its own."""
-    places = defaultdict(list)
-    for block in siblings:
-        for path, module in block.named_modules():
-            for name, number in vars(module).items():
-                if type(number) in (int, SymbolicInt) and not isinstance(module, Storage):
-                    places[extensions.plain_class(block), path, name].append((block, module, number))
-    symbols: dict[nn.Module, dict[int, SymbolicInt]] = defaultdict(dict)
-    for (_, _, name), found in places.items():
-        if len({number for _, _, number in found}) == len(found) >= _FEWEST_BLOCKS:
-            for block, module, number in found:
-                vars(module)[name] = symbols[block].setdefault(number, SymbolicInt(number))
-    return ((block, next(iter(numbers.values()))) for block, numbers in symbols.items())
+def _symbolic_index(block: nn.Module) -> SymbolicInt | None:
+    """A block finds its part of a KV cache by this. As a constant, it would give each block its own graph."""
+    name = library_of(block).index_attribute
+    holders = [each for each in block.modules() if type(vars(each).get(name)) in (int, SymbolicInt)]
+    if len({vars(each)[name] for each in holders}) != 1:
+        return None
+    index = SymbolicInt(vars(holders[0])[name])
+    for module in holders:
+        vars(module)[name] = index
+    return index
 
 
 def _children_of(module: nn.Module | None) -> list[object] | None:

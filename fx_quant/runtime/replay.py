@@ -55,12 +55,12 @@ class Trace:
     def run(
         self, name: object, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
-        event = name, *map(self._described, _flat([*args, *kwargs.values()]))
+        event = name, *map(self._described, flat([*args, *kwargs.values()]))
         if self.expected and self.expected.events[len(self.events) : len(self.events) + 1] != [event]:
             raise Deviation("it does something else each time")
         self.events.append(event)
         result = function(*args, **kwargs)
-        self._known.update(storage_address(each) for each in _flat([result]) if _has_memory(each))
+        self._known.update(storage_address(each) for each in flat([result]) if _has_memory(each))
         return result
 
     def _described(self, operand: Any) -> object:
@@ -72,14 +72,14 @@ class Trace:
         return address, operand.storage_offset(), operand.shape
 
 
-def _flat(values: Sequence[Any]) -> list[Any]:
+def flat(values: Sequence[Any]) -> list[Any]:
     """As `tree_leaves`, which is slow for the hundreds of plain tensors that a step takes."""
-    flat = []
+    found = []
     for each in values:
         is_slice = isinstance(each, slice)
         parts = (each.start, each.stop, each.step) if is_slice else each
-        flat += _flat(parts) if is_slice or isinstance(each, list | tuple) else [each]
-    return flat
+        found += flat(parts) if is_slice or isinstance(each, list | tuple) else [each]
+    return found
 
 
 def _has_memory(value: object) -> bool:

@@ -36,6 +36,14 @@ def compiled_inner(module: nn.Module) -> nn.Module | None:
     return module._modules.get("_orig_mod")
 
 
+call_with_hooks = nn.Module._call_impl
+
+
+def redirect_calls(module: nn.Module, function: Any) -> None:
+    """As `Module.compile` does it, with no change of class. A copy of the module is not redirected."""
+    module._compiled_call_impl = function
+
+
 def own_tensor(module: nn.Module, name: str) -> Any:
     """The parameter or buffer `name`, or None."""
     parameters = module._parameters

@@ -60,10 +60,6 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def base_of(view: Tensor) -> Tensor | None:
-    return view._base
-
-
 def version_of(tensor: Tensor) -> int | None:
     """The count of in-place ops on the tensor. Inference tensors keep none."""
     return None if tensor.is_inference() else tensor._version

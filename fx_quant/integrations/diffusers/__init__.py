@@ -1,5 +1,7 @@
 """Hugging Face's diffusers and its group offloading. Its other kinds of offloading are accelerate's."""
 
+import contextlib
+import copy
 import functools
 import inspect
 import json
@@ -25,6 +27,13 @@ class Diffusers(Library):
     def after_compress(self, module: nn.Module) -> None:
         if _is_model(type(module)) and pretrained.is_compressed(module):
             extensions.extend(module, model_members)
+
+    def after_compile(self, module: nn.Module) -> None:
+        """Its caches, and its skipping of layers, look a block up by its exact class."""
+        from diffusers.hooks._helpers import TransformerBlockRegistry as known
+
+        with contextlib.suppress(ValueError):
+            known.register(type(module), copy.copy(known.get(extensions.plain_class(module))))
 
     def is_whole_model(self, module: nn.Module) -> bool:
         return _is_model(type(module))

@@ -26,6 +26,7 @@ _LOOP = (
 class Transformers(Library):
     packages = "transformers", "peft"
     has_standard_layouts = True
+    index_attribute = "layer_idx"
 
     def entry_points(self, module: Any) -> list[nn.Module]:
         return (
