@@ -79,7 +79,7 @@ class Between(TorchFunctionMode):
         # A cast takes only the type of its other operand.
         sources = tensors[:1] if name in CASTS else tensors
         if weights and name.strip("_") in _PREPARING and all(map(self._is_weight, sources)):
-            function = getattr if is_property else func if func is getattr(torch, name, None) else name
+            function: Any = getattr if is_property else func if func is getattr(torch, name, None) else name
             operands = ((*args, name) if is_property else args), kwargs
             self._remember(result, Weight(function, *tree_map_only(Tensor, self._described, operands)))
         return result

@@ -49,7 +49,10 @@ def cut(model: nn.Module) -> tuple[dict[nn.Module, Region], list[nn.Module]]:
         each for each in listed if _has_code(each) and not is_one_op(each) and described[each].linears
     ]
     counts = Counter(described[each].kind for each in candidates)
-    blocks = {each for each in candidates if counts[described[each].kind] >= _FEWEST_BLOCKS}
+    classes = {
+        extensions.plain_class(each) for each in candidates if counts[described[each].kind] >= _FEWEST_BLOCKS
+    }
+    blocks = {each for each in candidates if extensions.plain_class(each) in classes}
     regions: dict[nn.Module, Region] = {}
     between = [model]
     for module in between:
