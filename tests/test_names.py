@@ -70,6 +70,19 @@ def test_forty_blocks_compiled_one_by_one(device, how):
     assert len(rewritten(backend.report())) == 78
 
 
+@torch.no_grad()
+def test_a_block_of_a_partly_compressed_model_shares_no_plan_with_another_models():
+    backend, x = EagerBackend(None), torch.randn(4, 32)
+    partly, plain = stack(2), stack(2)
+    fx_quant.compress(partly.blocks[0])
+    for model in (partly, plain):
+        for block in model.blocks:
+            block.compile(backend=backend)
+    exact = partly.blocks[1].forward(x)
+    assert torch.equal(partly(x)[1], exact)
+    assert_is_fp8(plain(x)[1], plain.blocks[1].forward, x)
+
+
 def test_a_late_variant_checks_its_own_guards():
     compiles = []
 

@@ -28,6 +28,7 @@ class Signature:
     """All that the passes can know about a call's weights, beyond what Dynamo guards."""
 
     weights: list[object]  # None for one that no module is known to hold.
+    is_compressed: bool  # Whether their model has compressed weights, which then say what is rewritten.
     prefix: str = field(compare=False)  # What all their names start with, such as "model.layers.3.".
 
 
@@ -64,7 +65,7 @@ def signature_of(
         stored = storage and (storage.packing, storage.packing.notes, held)
         return name, replace(owner, name=""), owner.is_adapter, choice, stored
 
-    return Signature([list(map(described, each)) or None for each in owners], prefix)
+    return Signature([list(map(described, each)) or None for each in owners], bool(names.storages), prefix)
 
 
 class Binding:

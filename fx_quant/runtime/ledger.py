@@ -47,7 +47,8 @@ class Outcome:
 
 
 def _moved(name: str, old: str, new: str) -> str:
-    return (new + f"{name}."[len(old) :]).removesuffix(".") if f"{name}.".startswith(old) else name
+    path = f"{name}.".lstrip(".")
+    return (new + path[len(old) :]).removesuffix(".") if path.startswith(old) else name
 
 
 def _slots(positions: dict[str, int], names: Names, args: Sequence[Any]) -> dict[str, Slot]:
