@@ -20,7 +20,7 @@ Measure = Callable[..., Iterable[Row]]
 
 # A file, so that several benchmark commands can run side by side too. A backward pass compiles on a thread
 # of its own, so the lock belongs to the process.
-_gpu = FileLock(Path(tempfile.gettempdir()) / "fx_quant_benchmarks.lock", thread_local=False)
+gpu_lock = FileLock(Path(tempfile.gettempdir()) / "fx_quant_benchmarks.lock", thread_local=False)
 
 
 def in_turn(measure: Measure, cases: Iterable[tuple[Any, ...]], jobs: int) -> Iterator[Row]:
@@ -59,14 +59,14 @@ def while_compiling() -> Iterator[None]:
 def _take_turn() -> None:
     # The GPU is held throughout, Inductor's tuning on a first call included, except while compiling.
     torch._dynamo.on_compile_start(lambda _: _hand_over())
-    torch._dynamo.on_compile_end(lambda _: _gpu.acquire())
-    _gpu.acquire()
+    torch._dynamo.on_compile_end(lambda _: gpu_lock.acquire())
+    gpu_lock.acquire()
 
 
 def _hand_over() -> None:
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
-    _gpu.release()
+    gpu_lock.release()
 
 
 def _keep_to_one_core() -> None:

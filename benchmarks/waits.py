@@ -7,14 +7,13 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 
 from benchmarks.jobs import JOBS
 from benchmarks.output import Row
+from benchmarks.processes import gpu_lock
 
 _TIMED_SECONDS, _MOST_SECONDS = 1.0, 300
 _WARMING_REQUESTS = 4
@@ -55,7 +54,7 @@ def _run(name: str, variant: str, cache: str, is_restart: bool, found: Any) -> N
     for request in itertools.islice(requests, _WARMING_REQUESTS):
         request()
     torch.cuda.reset_peak_memory_stats()
-    with FileLock(Path(tempfile.gettempdir()) / "fx_quant_benchmarks.lock"):
+    with gpu_lock:
         tokens, seconds = 0, 0.0
         while seconds < _TIMED_SECONDS:
             count, more = _timed(next(requests))

@@ -8,7 +8,6 @@ import copy
 import functools
 import inspect
 import operator
-import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -159,10 +158,8 @@ class _Tracer(Backend):
 
     def _trace(self, call: tuple[Any, Any], names: Names) -> Any:
         before = {slot: slot.tensor() for slot in names.slots.values()}
-        function = types.FunctionType(_call.__code__, _call.__globals__)
-        dynamo.isolate(function)
         tensors = [each for each in tree_leaves(call) if isinstance(each, Tensor)]
-        compiled = torch.compile(function, backend=self, fullgraph=True, dynamic=False)
+        compiled = torch.compile(dynamo.isolated_copy(_call), backend=self, fullgraph=True, dynamic=False)
         output, _ = compiled(self._model, *call, tensors)
         if not self._arguments:
             raise ValueError("The call computes nothing that could be exported.")

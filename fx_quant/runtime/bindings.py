@@ -49,23 +49,25 @@ def signature_of(
     positions: Sequence[int], args: Sequence[Any], names: Names, settings: Settings
 ) -> Signature:
     config, owners = settings.config, [names.owners(args[position]) for position in positions]
-    paths = zip(*(owner.parameter.split(".")[:-1] for each in owners for owner in each), strict=False)
-    prefix = "".join(f"{parts[0]}." for parts in itertools.takewhile(lambda each: len(set(each)) == 1, paths))
-    # A user's pass may read a name, and so does a rule for an attention.
-    reads_names = list(settings.passes) != default_passes() or (config.attention != "exact" and config.rules)
+    prefix = _prefix_of(positions, args, names)
+    # A user's pass may read a name, and so do calibration and a rule for an attention.
+    reads_names = list(settings.passes) != default_passes() or bool(config.means or config.balances)
+    reads_names |= config.attention != "exact" and bool(config.rules)
 
     def described(owner: Owner) -> object:
         storage, choice = names.storages.get(owner.parameter), choose(config, owner)
-        name = (
-            owner.parameter
-            if reads_names or config.means or config.balances
-            else owner.parameter[len(prefix) :]
-        )
+        name = owner.parameter if reads_names else owner.parameter[len(prefix) :]
         held = storage and storage.calibration and (weakref.ref(storage), storage.loads)  # The plan holds it.
         stored = storage and (storage.packing, storage.packing.notes, held)
         return name, replace(owner, name=""), owner.is_adapter, choice, stored
 
     return Signature([list(map(described, each)) or None for each in owners], bool(names.storages), prefix)
+
+
+def _prefix_of(positions: Sequence[int], args: Sequence[Any], names: Names) -> str:
+    owners = (owner for position in positions for owner in names.owners(args[position]))
+    paths = zip(*(owner.parameter.split(".")[:-1] for owner in owners), strict=False)
+    return "".join(f"{parts[0]}." for parts in itertools.takewhile(lambda each: len(set(each)) == 1, paths))
 
 
 class Binding:
@@ -74,12 +76,12 @@ class Binding:
         plan: Plan,
         args: Sequence[Any],
         names: Names,
-        prefix: str,
         ledger: Ledger,
         when_dead: Callable[["Binding"], None],
     ) -> None:
         """`when_dead` is called once no call can bring these weights again."""
         self.plan, self._ledger, self.key = plan, ledger, 0
+        prefix = _prefix_of(plan.weights, args, names)
         self.outcome, self._is_entered = plan.outcome.moved(plan.signature.prefix, prefix, names, args), False
         slots = {i: slot for i in plan.weights if (slot := names.slots.get(id(args[i])))}
         self._slots = [(position, slot.module, slot.name) for position, slot in slots.items()]

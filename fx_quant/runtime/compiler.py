@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
@@ -34,7 +33,7 @@ _ADVICE = {
 # A kind of region has this many times Dynamo's recompile limit, since each block may need its own graphs.
 _MOST_COPIES = 64
 # Up to this many single tokens, kernels are compiled for few rows.
-SMALL_BATCH = 128
+_SMALL_BATCH = 128
 _NOT_COMPILED = object()
 
 
@@ -81,10 +80,10 @@ class Compiler:
 
     def run_between(self, call: Call, module: nn.Module, inner: Any, args: Any, kwargs: Any) -> Any:
         """The module's own code runs eagerly, and calls the regions."""
-        if dynamo.is_forced_eager() or self.options.get("disable"):
+        if self._is_disabled():
             self.report_unquantized(module, RAN_EAGERLY)
             return inner(module, *args, **kwargs)
-        check = self._checks.setdefault(module, ModelCheck())
+        check = self._checks.get(module) or self._checks.setdefault(module, ModelCheck())
         if not call.checked:
             call.checked |= check.run()
         mode = between.Between(functools.partial(self.run_function, call, between.multiply), call.trace)
@@ -126,7 +125,7 @@ class Compiler:
 
     def report_unquantized(self, module: nn.Module, reason: str, only: frozenset[str] | None = None) -> None:
         self.backend.ledger.enter_unquantized(module, self._root_of(module), reason, only)
-        if reason != RAN_EAGERLY or not (dynamo.is_forced_eager() or self.options.get("disable")):
+        if reason != RAN_EAGERLY or not self._is_disabled():
             message = f"{type(module).__name__} ran in its own precision, because {reason}. {_ADVICE[reason]}"
             self.backend.ledger.announce(message)
 
@@ -161,8 +160,7 @@ class Compiler:
                 options["options"] = {**call.settings, **self._settings, **ours}
             if call.settings:
                 options.pop("dynamic", None)  # The caller marks what varies.
-            copy = types.FunctionType(plain.__code__, plain.__globals__)
-            dynamo.isolate(copy)
+            copy = dynamo.isolated_copy(plain)
             if is_region:
                 RENEWED.add(copy.__code__)
             self._functions.setdefault(key, torch.compile(copy, backend=self.backend, **options))
@@ -185,6 +183,9 @@ class Compiler:
             if self._missed[key]:
                 self.report_unquantized(module, LEFT_OUT, self._missed[key])
 
+    def _is_disabled(self) -> bool:
+        return dynamo.is_forced_eager() or bool(self.options.get("disable"))
+
     def _root_of(self, module: nn.Module) -> nn.Module:
         root = self.backend.model()
         return root if root is not None and module in root.modules() else module
@@ -195,13 +196,18 @@ def call_inner(self: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwar
     return inner(self, *args, **kwargs)
 
 
+def guard_on_few_rows(tokens: Tensor) -> None:
+    """While tracing: if this is a small batch of single tokens, let the passes rely on that."""
+    if tokens.shape[1] == 1 and tokens.shape[0] <= _SMALL_BATCH:
+        dynamo.assume(tokens.shape[0] <= _SMALL_BATCH)
+
+
 def _call_region(function: Callable[..., Any], first: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.compiler.is_dynamo_compiling():
         return _NOT_COMPILED
     _before_tracing()
-    x = args[0] if args else None
-    if isinstance(x, Tensor) and x.dim() == 3 and x.shape[1] == 1 and x.shape[0] <= SMALL_BATCH:
-        dynamo.assume(x.shape[0] <= SMALL_BATCH)
+    if args and isinstance(args[0], Tensor) and args[0].dim() == 3:
+        guard_on_few_rows(args[0])
     return function(first, *args, **kwargs)
 
 

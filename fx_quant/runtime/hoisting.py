@@ -197,8 +197,6 @@ def _under_autocast(device: str, dtype: torch.dtype, function: Any, /, *args: An
 
 
 def _placeholder_for(node: Node, graph: Graph) -> Node:
-    placeholder = graph.placeholder("prepared")
-    placeholder.target = placeholder.name
-    placeholder.meta["example_value"] = value(node)
+    placeholder = dynamo.add_input(graph, "prepared", value(node))
     dynamo.mark_static_input(placeholder)
     return placeholder

@@ -84,18 +84,13 @@ def fix_index(block: nn.Module, traced: Iterable[CodeType]) -> bool:
     Dynamo gets some uses of a symbol wrong, such as `str.format`.
     """
     library = library_of(block)
-    holders = [
-        each for each in block.modules() if type(vars(each).get(library.index_attribute)) is SymbolicInt
-    ]
-    users = (
-        code
-        for code in traced
-        if library.index_attribute in (*code.co_names, *code.co_varnames, *code.co_consts)
-    )
+    name = library.index_attribute
+    holders = _holders(block, name, SymbolicInt)
+    users = (code for code in traced if name in (*code.co_names, *code.co_varnames, *code.co_consts))
     if not holders or all(library.packages[0] in Path(code.co_filename).parts for code in users):
         return False
     for module in holders:
-        vars(module)[library.index_attribute] = int(vars(module)[library.index_attribute])
+        vars(module)[name] = int(vars(module)[name])
     return True
 
 
@@ -119,13 +114,17 @@ def _has_code(module: nn.Module) -> bool:
 def _symbolic_index(block: nn.Module) -> SymbolicInt | None:
     """A block finds its part of a KV cache by this. As a constant, it would give each block its own graph."""
     name = library_of(block).index_attribute
-    holders = [each for each in block.modules() if type(vars(each).get(name)) in (int, SymbolicInt)]
+    holders = _holders(block, name, int, SymbolicInt)
     if len({vars(each)[name] for each in holders}) != 1:
         return None
     index = SymbolicInt(vars(holders[0])[name])
     for module in holders:
         vars(module)[name] = index
     return index
+
+
+def _holders(block: nn.Module, attribute: str, *kinds: type) -> list[nn.Module]:
+    return [each for each in block.modules() if type(vars(each).get(attribute)) in kinds]
 
 
 def _children_of(module: nn.Module | None) -> list[object] | None:

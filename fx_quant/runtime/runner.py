@@ -139,8 +139,7 @@ class GraphRunner:
             self._loose_plan = plan
         if self._key_weight is None and plan.weights:
             self._key_weight = plan.weights[0]
-        prefix, when_dead = signature(plan.weights).prefix, functools.partial(_forget, weakref.ref(self))
-        binding = Binding(plan, args, names, prefix, self._ledger, when_dead)
+        binding = Binding(plan, args, names, self._ledger, functools.partial(_forget, weakref.ref(self)))
         self._bindings[binding] = None
         return binding
 
@@ -173,9 +172,8 @@ class GraphRunner:
         """`args` is None once Dynamo has finished tracing."""
         ops = [node for node in gm.graph.nodes if node.op.startswith("call")]
         if self._is_region and len(ops) <= 1 and not any(node.target in OPS for node in ops):
-            return (
-                gm.forward
-            )  # Such as a head that is left alone. Inductor would take a second to gain nothing.
+            # Such as a head that is left alone. Inductor would take a second to gain nothing.
+            return gm.forward
         count = len(gm.graph.find_nodes(op="placeholder"))
         apart = summaries.take_out(gm) if self._is_region else []
         if args is None:

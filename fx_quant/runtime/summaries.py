@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule
 
 from fx_quant import ops
+from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.tensors import version_of
 from fx_quant.graph.edits import erase_unused
 from fx_quant.graph.effects import Effects
@@ -23,14 +24,14 @@ def take_out(gm: GraphModule) -> list[tuple[int, GraphModule]]:
         mask, items = operand(node), sorted(node.users)
         if mask in inputs and not effects.is_written(mask) and [each.args[1] for each in items] == [0, 1, 2]:
             graph = Graph()
-            copies = {mask: graph.placeholder("mask")}
-            copies[mask].meta["example_value"] = value(mask)
+            copies = {mask: dynamo.add_input(graph, "mask", value(mask))}
             for step in (node, *items):
                 copies[step] = graph.node_copy(step, copies.__getitem__)
             graph.output(tuple(copies[item] for item in items))
             found.append((inputs.index(mask), GraphModule({}, graph)))
             for item in items:
-                item.replace_all_uses_with(_last_input(gm.graph, item))
+                with gm.graph.inserting_after(gm.graph.find_nodes(op="placeholder")[-1]):
+                    item.replace_all_uses_with(dynamo.add_input(gm.graph, "extent", value(item)))
             erase_unused([node, *items])
     gm.recompile()
     return found
@@ -53,11 +54,3 @@ def _extents(mask: Tensor, compute: Compiled) -> Sequence[Tensor]:
     if (id(mask), version) not in call.summaries:
         call.summaries[id(mask), version] = mask, compute(mask)
     return call.summaries[id(mask), version][1]
-
-
-def _last_input(graph: Graph, like: Node) -> Node:
-    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
-        placeholder = graph.placeholder("extent")
-    placeholder.target, placeholder.meta["example_value"] = placeholder.name, value(like)
-    placeholder._dynamo_source = None  # type: ignore[attr-defined]  # noqa: SLF001
-    return placeholder

@@ -5,7 +5,7 @@ import copy
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NoReturn
 
 import torch
@@ -14,7 +14,7 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext, detect_fake_mode, tracing
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.sym_node import DynamicInt
 
 # Dynamo lets the function that this calls change Python objects, even inside a checkpointed region.
@@ -53,10 +53,17 @@ def is_held_under_fsdp(placeholder: Node) -> bool:
     return source is not None and source.guard_source.is_fsdp_module()
 
 
+def add_input(graph: Graph, name: str, example: Any) -> Node:
+    """A placeholder that Dynamo never saw, at the graph's insertion point."""
+    placeholder = graph.placeholder(name)
+    placeholder.target, placeholder.meta["example_value"] = placeholder.name, example
+    placeholder._dynamo_source = None  # type: ignore[attr-defined]
+    return placeholder
+
+
 def mark_static_input(placeholder: Node) -> None:
     """Tell CUDA graphs to read this input in place, instead of copying it on every replay."""
     placeholder.meta["tensor_dict"] = {_STATIC_INPUT: "unguarded"}
-    placeholder._dynamo_source = None  # type: ignore[attr-defined]
 
 
 def copy_dynamo_metadata(original: GraphModule, copy: GraphModule) -> None:
@@ -73,6 +80,12 @@ def isolate(function: Callable[..., Any]) -> None:
     """Give `function` its own recompile limit, and its own memory of which sizes have changed."""
     code = function.__code__
     function.__code__ = code.replace(co_name=f"{code.co_name}_{next(_isolated)}")
+
+
+def isolated_copy(function: Any) -> Callable[..., Any]:
+    duplicate = FunctionType(function.__code__, function.__globals__)
+    isolate(duplicate)
+    return duplicate
 
 
 def frame_being_compiled() -> CodeType | None:

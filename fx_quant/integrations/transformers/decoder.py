@@ -22,7 +22,7 @@ from fx_quant.integrations.transformers.kv_cache import Arena, LayerShape, Pair
 from fx_quant.integrations.transformers.request import NotCovered, Request
 from fx_quant.lowering.template import DEPENDENT_LAUNCH
 from fx_quant.runtime import calls, in_place
-from fx_quant.runtime.compiler import SMALL_BATCH
+from fx_quant.runtime.compiler import guard_on_few_rows
 from fx_quant.runtime.in_place import compiler_of
 from fx_quant.runtime.replay import Replays, Trace
 
@@ -53,8 +53,7 @@ def _declare_sizes(state: State) -> None:
     own, cross = ([part for pair in pairs for part in pair] for pairs in (state.pairs, state.cross))
     dynamo.assume_equal(batch, state.tokens.shape[0], *(part.shape[0] for part in own + cross))
     dynamo.assume_equal(length, *(part.shape[2] for part in own))
-    if state.tokens.shape[1] == 1 and batch <= SMALL_BATCH:
-        dynamo.assume(batch <= SMALL_BATCH)
+    guard_on_few_rows(state.tokens)
     if state.positions is not None:
         dynamo.assume_equal(batch, state.positions.shape[0])
         dynamo.assume_equal(state.tokens.shape[1], state.positions.shape[1])
@@ -196,13 +195,12 @@ class Decoder:
         # Combined, the rotary embedding and the two writes to the cache take one launch instead of three.
         settings = {DEPENDENT_LAUNCH: decodes_on_gpu, "combo_kernels": decodes_on_gpu}
         kind, is_whole = (batch == 1, count == 1, is_cross_filled), self._is_whole and count == 1
-        call = compiler.new_call(model, kind=kind, settings=settings, trace=trace, is_whole=is_whole)
+        call = compiler.new_call(
+            model, kind=kind, settings=settings, trace=trace, is_whole=is_whole, checked=self._checked
+        )
         for tensor, axes in _varying(state) if call.is_whole or not in_place.has_regions(model) else ():
             dynamo.mark_varying(tensor, axes)
-        call.checked, arguments = (
-            self._checked,
-            (state, self._sliding, self._request.options, is_cross_filled),
-        )
+        arguments = state, self._sliding, self._request.options, is_cross_filled
         with torch.inference_mode(False), torch.no_grad():  # So that either mode finds the same graphs.
             logits = in_place.run_call(call, model, _step, arguments, {})
         self._checked |= call.entries

@@ -68,14 +68,14 @@ class Prepared:
     def inputs(self, args: Sequence[Any], *, is_current: bool) -> tuple[list[Tensor], Verdict | None]:
         """The cached inputs. If they come with a verdict, the call must ask it once its work is queued."""
         call = calls.current() if self._gpu else None
-        if call is not None and self._entries <= call.checked and is_current:
+        is_checked = call is not None and self._entries <= call.checked
+        if is_checked and is_current:
             return self._tensors(), None
         if self._gpu is not None and torch.cuda.is_current_stream_capturing():
             self._prepare_for_capture(args, self._gpu)
             return self._tensors(), None
         if not is_current:
             self._refresh(args)
-        is_checked = call is not None and self._entries <= call.checked
         if call is not None:
             call.entries |= self._entries
         verdict = self._gpu.start() if self._gpu and not is_checked else None
