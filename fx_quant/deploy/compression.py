@@ -18,12 +18,13 @@ from fx_quant._base.torch_api.modules import children_so_far, own_parameters
 from fx_quant.config import Config, or_default
 from fx_quant.config.calibration import Calibration, is_part_of
 from fx_quant.deploy.sampling import Inputs
+from fx_quant.lowering import quantizing
 from fx_quant.model import costs, libraries
 from fx_quant.model.choice import calibration_for, choose, unmatched
 from fx_quant.model.naming import Names, Owner
 from fx_quant.model.reporting import Layer, Report, add_layer, commonest_reasons
 from fx_quant.model.storage import Packing, Storage, set_weight
-from fx_quant.numerics import compensation, quantization, references
+from fx_quant.numerics import compensation, references
 from fx_quant.numerics.spec import fit
 from fx_quant.recipes import Recipe
 
@@ -61,7 +62,7 @@ class Job:
         """A loader gives the `weight`, which the model does not hold yet."""
         weight = self.weight if weight is None else weight
         quantize = (
-            quantization.quantize if gram is None else functools.partial(compensation.quantize, gram=gram)
+            quantizing.quantize if gram is None else functools.partial(compensation.quantize, gram=gram)
         )
         return Storage(self.packing, weight.dtype, **self.packing.pack(weight, self.calibration, quantize))
 

@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Interpreter, Node, map_arg
 
+from fx_quant import ops
 from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.modules import own_buffers
 from fx_quant._base.torch_api.tensors import tree_leaves
@@ -19,6 +21,9 @@ from fx_quant.graph.edits import erase_unused
 from fx_quant.graph.effects import are_aliases, can_repeat
 from fx_quant.graph.nodes import named_arguments, value
 from fx_quant.graph.weights import AHEAD, JOINED, ORIGIN, STORED, Weights, needs_gradients
+from fx_quant.lowering import quantizing
+from fx_quant.numerics.spec import Spec
+from fx_quant.ops.arguments import Encoding
 from fx_quant.ops.table import OPS, is_product
 
 
@@ -30,6 +35,8 @@ class Preparation:
     positions: tuple[int, ...]
     # Whether it only concatenates compressed weights, which can then share the result's memory.
     joins: bool
+    # If it ends by quantizing some tensors and concatenating them: a program that makes those, and the Spec.
+    unquantized: tuple[Callable[..., list[Tensor]], Spec] | None
 
     @functools.cached_property
     def text(self) -> str:
@@ -40,12 +47,17 @@ class Preparation:
         ]
         return f"{self.program}{list(map(id, callables))}"
 
-    def run(self, weights: Sequence[Tensor]) -> list[Tensor]:
+    def run(self, weights: Sequence[Tensor], reusable: Sequence[Tensor] = ()) -> Sequence[Tensor]:
+        """It may write its results to `reusable`, and return those."""
         with (
             torch.inference_mode(False),
             torch.no_grad(),
             torch.autocast(weights[0].device.type, enabled=False),
         ):
+            if self.unquantized is not None:
+                program, spec = self.unquantized
+                if quantizing.has_kernel(spec, weights):
+                    return quantizing.quantize_joined(program(*weights), spec, reusable)
             return Interpreter(nn.Module(), graph=self.program).run(*weights)
 
 
@@ -84,7 +96,26 @@ def hoist(gm: GraphModule) -> Hoisted:
 def _preparation(group: tuple[Node, ...]) -> Preparation:
     steps = _ancestry(group)
     positions = tuple(step.meta[ORIGIN].position for step in steps if ORIGIN in step.meta)
-    return Preparation(_program(steps, group), positions, joins=group[0].meta.get(JOINED, False))
+    return Preparation(
+        _program(steps, group), positions, group[0].meta.get(JOINED, False), _unquantized(group)
+    )
+
+
+def _unquantized(group: tuple[Node, ...]) -> tuple[Callable[..., list[Tensor]], Spec] | None:
+    columns = [node.args[0] if node.target is torch.cat and len(node.args) == 1 else [node] for node in group]
+    if len(columns) != 2 or any(node.kwargs for node in group):
+        return None
+    items: list[Any] = [item for column in columns for item in column]  # type: ignore[union-attr]
+    if any(item.target is not operator.getitem or item.args[0].target is not ops.quantize for item in items):
+        return None
+    calls = [item.args[0] for item in items if item.args[1] == 0]
+    encodings = {Encoding.read("encoding", named_arguments(call)) for call in calls}
+    parts, spec = tuple(call.args[0] for call in calls), next(iter(encodings)).spec
+    is_in_order = [item.args for item in items] == [(call, index) for index in (0, 1) for call in calls]
+    tiles_align = not any(len(value(part)) % (spec.tile[0] or 1) for part in parts[:-1])
+    if not (is_in_order and tiles_align and encodings == {Encoding(spec)} and value(parts[0]).is_cuda):
+        return None
+    return GraphModule({}, _program(_ancestry(parts), parts)).forward, spec
 
 
 def _frozen_groups(gm: GraphModule) -> list[tuple[Node, ...]]:

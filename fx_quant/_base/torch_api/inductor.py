@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch._inductor import compile_fx, config, inductor_prims, ir, lowering
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.ir import TensorBox
 from torch._inductor.ops_handler import WrapperHandler

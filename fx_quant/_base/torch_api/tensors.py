@@ -75,11 +75,15 @@ def wrapper_like(subclass: type[Tensor], like: Tensor, device: torch.device) -> 
     return Tensor._make_wrapper_subclass(subclass, like.shape, like.stride(), dtype=like.dtype, device=device)
 
 
+def first_address(tensor: Tensor) -> int:
+    """As `data_ptr`, which would count as a write to a marked tensor."""
+    return storage_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
+
+
 def borrowed(first: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A contiguous tensor that starts where `first` does, and does not keep that memory alive."""
-    start = storage_address(first) + int(first.storage_offset()) * first.itemsize
     storage = torch._C._construct_storage_from_data_pointer(
-        start, first.device, math.prod(shape) * first.itemsize
+        first_address(first), first.device, math.prod(shape) * first.itemsize
     )
     return torch.empty(0, dtype=first.dtype, device=first.device).set_(storage).view(shape)
 
@@ -88,5 +92,4 @@ def extent(tensor: Tensor) -> tuple[int, int]:
     """The address of the tensor's first byte, and the number of bytes up to its last."""
     tensor = local_shard(tensor)
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    start = storage_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
-    return start, (last + 1) * tensor.itemsize if tensor.numel() else 0
+    return first_address(tensor), (last + 1) * tensor.itemsize if tensor.numel() else 0

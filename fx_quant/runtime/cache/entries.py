@@ -78,10 +78,12 @@ class Entry:
         self.invalidate()
 
     def _refresh(self, weights: Sequence[Tensor]) -> None:
-        fresh = self._preparation.run(weights)
+        # A backward pass that is still to come needs the values that its forward pass saw.
+        is_free = self.is_captured or list(map(holders_of, self.tensors)) == self._holders
+        fresh = self._preparation.run(weights, self.tensors if is_free else ())
+        if fresh is self.tensors:
+            return
         with torch.inference_mode(False), torch.no_grad():
-            # A backward pass that is still to come needs the values that its forward pass saw.
-            is_free = self.is_captured or list(map(holders_of, self.tensors)) == self._holders
             if is_free and _layouts(fresh) == _layouts(self.tensors):
                 for old, new in zip(self.tensors, fresh, strict=True):
                     old.copy_(new)  # In place, as CUDA graphs have recorded these addresses.
