@@ -37,7 +37,8 @@ def tile_for(gpu: Gpu, width: int, decoded_rows: int | None, *, is_additive: boo
     return AttentionTile(64 if is_additive else 128, 64, 4, 3)  # An additive mask's tile takes registers too.
 
 
-def attention(scale: float, **tensors: TensorBox) -> TensorBox:
+def attention(scale: float, is_causal: bool, cap: float, **given: TensorBox | None) -> TensorBox:
+    tensors = {name: tensor for name, tensor in given.items() if tensor is not None}
     query, key, value = (tensors[name] for name in ("query", "key", "value"))
     device, static = query.get_device_or_error(), V.graph.sizevars.guard_int
     batch, heads, queries, width = query.get_size()
@@ -50,7 +51,8 @@ def attention(scale: float, **tensors: TensorBox) -> TensorBox:
 
     gpu, group = template.gpu(device), heads // kv_heads
     decodes = queries.is_number and queries <= _MOST_DECODED_QUERIES and queries * group <= _MOST_DECODED_ROWS
-    is_additive, widest = tensors["mask"].get_dtype() != torch.bool, _padded(max(width, value_width))
+    is_additive = "mask" in tensors and tensors["mask"].get_dtype() != torch.bool
+    widest = _padded(max(width, value_width))
     tile = tile_for(gpu, widest, int(queries * group) if decodes else None, is_additive=is_additive)
     settings = {
         "strides": {name: strides_of(tensor) for name, tensor in inputs.items()},
@@ -60,7 +62,9 @@ def attention(scale: float, **tensors: TensorBox) -> TensorBox:
         "group": group,
         "widths": {"QUERY": width, "KEY": width, "VALUE": value_width},
         "padded": _padded,
-        "scale": float(scale) * math.log2(math.e),
+        "scale": float(cap or scale) * math.log2(math.e),
+        "before_cap": cap and 2 * math.log2(math.e) * float(scale) / float(cap),
+        "is_causal": is_causal,
         "is_additive": is_additive,
         "decodes": decodes,
         "tile": tile,
@@ -76,9 +80,10 @@ def attention(scale: float, **tensors: TensorBox) -> TensorBox:
     totals = template.allocate(ir.FixedLayout(device, torch.float32, [rows, splits, sympy.Integer(2)]))
     settings |= {"splits": splits, "most_splits": _MOST_SPLITS}
     options |= {"programs": batch * kv_heads * splits, "also_writes": {"TOTALS": totals}}
+    sinks = {"SINKS": inputs.pop("SINKS")} if "SINKS" in inputs else {}
     found = {"PARTS": template.run("attention", settings, inputs, parts, **options), "TOTALS": totals}
     joined = {name: template.contiguous(tensor) for name, tensor in found.items()}
-    return template.run("attention_join", settings, joined, layout, programs=rows, warps=4)
+    return template.run("attention_join", settings, joined | sinks, layout, programs=rows, warps=4)
 
 
 def _padded(size: int) -> int:

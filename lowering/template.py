@@ -33,6 +33,7 @@ from fx_quant._base.torch_api.inductor import (
     lowering,
     provide_tma_scratch,
     triton_type,
+    wait_for_compilers,
 )
 from fx_quant.lowering.inlining import Input, Joined
 from fx_quant.lowering.operands import code_offset, look_up, spread_codes
@@ -148,6 +149,7 @@ class _Kernel(TritonTemplateKernel):
         return "\n    ".join([header, *while_waiting.splitlines(), asm])
 
     def call_kernel(self, *args: Any, **kwargs: Any) -> Any:
+        wait_for_compilers()
         if self._settings.get("uses_tma"):
             provide_tma_scratch()
         return super().call_kernel(*args, **kwargs)

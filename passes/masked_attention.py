@@ -1,4 +1,4 @@
-"""Speed up attention under a mask. The library's kernels skip no tile for one, and read repeated keys."""
+"""Speed up attention. The library's kernels skip no tile for a mask, and read repeated keys."""
 
 import torch
 import torch.nn.functional as F
@@ -7,45 +7,89 @@ from torch.fx import GraphModule, Node
 from fx_quant import ops
 from fx_quant._base import gpus
 from fx_quant.graph import Builder, PassContext
+from fx_quant.graph.context import LEFT_ALONE
+from fx_quant.graph.matchers.attention import match_attention
 from fx_quant.graph.matchers.masks import CAUSAL
-from fx_quant.graph.nodes import is_tensor, same, value
+from fx_quant.graph.nodes import is_tensor, op_name, same, steps_to, value
 from fx_quant.passes import sdpa
 
 _FEW_QUERIES = 8
+_NO_MASK = (None,) * 4
 
 
 def speed_up_masks(gm: GraphModule, ctx: PassContext) -> None:
     """On a GPU, drop a mask that is known to be all true or causal, and run any other on our kernels.
 
+    They also take attention that is spelled out in plain ops, and a decoder's attention of varying length.
     With gradients, dropout, fp32 or unusual shapes, the call stays as it is.
     """
-    if not (calls := [call for call in sdpa.calls_in(gm) if _is_supported(call, ctx)]):
+    candidates = [node for node in gm.graph.nodes if sdpa.is_call(node) or op_name(node) == "matmul"]
+    if not (candidates := [node for node in candidates if _has_kernels(node, ctx)]):
         return
     replacer = sdpa.Replacer(gm)
-    for call in calls:
-        given, operands, build = sdpa.arguments_of(call), replacer.operands(call), Builder(call)
-        mask, (query, key, values) = given["attn_mask"], map(value, operands)
-        if replacer.pattern(mask) and query.shape[3] == values.shape[3]:
-            options = {"is_causal": replacer.pattern(mask) == CAUSAL, "scale": given["scale"]}
-            options["enable_gqa"] = query.shape[1] != key.shape[1]
-            replacer.substitute(call, build.call(F.scaled_dot_product_attention, *operands, **options))
-        elif not _is_bias_for_many_queries(mask, operands[0]):
-            result = build.call(
-                ops.attention, *operands, *replacer.with_extents(mask, call), sdpa.scale_of(call)
-            )
-            replacer.substitute(call, build.call("transpose", result, 1, 2))
+    for node in candidates:
+        (_replace_call if sdpa.is_call(node) else _replace_spelled_out)(node, replacer)
 
 
-def _is_supported(call: Node, ctx: PassContext) -> bool:
-    given = sdpa.arguments_of(call)
-    if given["attn_mask"] is None or not is_tensor(call) or value(call).requires_grad or sdpa.obstacle(call):
+def _replace_call(call: Node, replacer: sdpa.Replacer) -> None:
+    given, build = sdpa.arguments_of(call), Builder(call)
+    if sdpa.obstacle(call) or not _are_alike(call, given["query"], given["key"], given["value"]):
+        return
+    mask, operands = given["attn_mask"], replacer.operands(call)
+    query, key, values = map(value, operands)
+    if mask is None:
+        # cuDNN, which the library would call, takes longer to plan for each new length than to run.
+        is_decoder = given["is_causal"] or same(query.shape[2:3], [1])
+        if is_decoder and not isinstance(key.shape[2], int) and not call.meta.get(LEFT_ALONE):
+            _attend(call, replacer, *operands, *_NO_MASK, sdpa.scale_of(call), bool(given["is_causal"]))
+    elif replacer.pattern(mask) and query.shape[3] == values.shape[3]:
+        options = {"is_causal": replacer.pattern(mask) == CAUSAL, "scale": given["scale"]}
+        options["enable_gqa"] = query.shape[1] != key.shape[1]
+        replacer.substitute(call, build.call(F.scaled_dot_product_attention, *operands, **options))
+    elif not _is_bias_for_many_queries(mask, operands[0]):
+        _attend(call, replacer, *operands, *replacer.with_extents(mask, call), sdpa.scale_of(call))
+
+
+def _replace_spelled_out(node: Node, replacer: sdpa.Replacer) -> None:
+    if (found := match_attention(node)) is None:
+        return
+    tensors, mask = (found.query, found.key, found.value), found.mask
+    inputs = [each for each in (*tensors, mask, found.sinks) if each is not None]
+    steps = [each for each in steps_to(node, inputs) if not isinstance(value(each), int | torch.SymInt)]
+    if (
+        not _are_alike(node, *tensors)
+        or sdpa.unusual(*tensors, mask)
+        # Where the weights are returned, they must be computed anyway.
+        or any(
+            user not in steps and (user.users or user.op == "output") for s in steps[:-1] for user in s.users
+        )
+        or not replacer.effects.can_move([*inputs, *steps], steps[0], node)
+    ):
+        return
+    masking = _NO_MASK if mask is None else replacer.with_extents(mask, node)
+    sinks = found.sinks and Builder(node).call("reshape", found.sinks, -1)
+    operands = replacer.without_repeats(*tensors, node)
+    _attend(node, replacer, *operands, *masking, found.scale, False, sinks, float(found.cap))
+
+
+def _attend(node: Node, replacer: sdpa.Replacer, *arguments: object) -> None:
+    build = Builder(node)
+    replacer.substitute(node, build.call("transpose", build.call(ops.attention, *arguments), 1, 2))
+
+
+def _has_kernels(node: Node, ctx: PassContext) -> bool:
+    if (
+        not is_tensor(node)
+        or value(node).requires_grad
+        or value(node).dtype not in (torch.half, torch.bfloat16)
+    ):
         return False
-    device = value(call).device
-    dtypes = {value(each).dtype for each in (call, given["query"], given["key"], given["value"])}
-    gpu = ctx.gpu(device)
-    return (
-        gpu is not None and not gpus.obstacle(device, gpu) and dtypes in ({torch.float16}, {torch.bfloat16})
-    )
+    gpu = ctx.gpu(value(node).device)
+    return gpu is not None and not gpus.obstacle(value(node).device, gpu)
+
+
+def _are_alike(*nodes: Node) -> bool:
+    return len({value(each).dtype for each in nodes}) == 1
 
 
 def _is_bias_for_many_queries(mask: Node, query: Node) -> bool:

@@ -39,10 +39,15 @@ def scale_of(call: Node) -> float:
 
 def obstacle(call: Node) -> str | None:
     """The reason that none of our kernels can take this call, gradients aside, or None if there is none."""
-    *tensors, mask, dropout, is_causal, scale, _ = arguments_of(call).values()
-    tensors += [] if mask is None else [mask]
-    if dropout:
-        return "it has dropout"
+    query, key, values, mask, dropout, is_causal, scale, _ = arguments_of(call).values()
+    return "it has dropout" if dropout else unusual(query, key, values, mask, is_causal, scale)
+
+
+def unusual(
+    query: Any, key: Any, values: Any, mask: Any, is_causal: Any = False, scale: Any = None
+) -> str | None:
+    """The same, for these operands."""
+    tensors = [query, key, values, *([] if mask is None else [mask])]
     if not all(
         is_tensor(each) and type(value(each)) is FakeTensor and not value(each).is_nested for each in tensors
     ):
@@ -70,20 +75,23 @@ class Replacer:
     """Serves one graph. A mask that nothing writes is summed up once, where it is made, for all layers."""
 
     def __init__(self, gm: GraphModule) -> None:
-        self._effects = Effects(gm.graph)
+        self.effects = Effects(gm.graph)
         self._patterns: dict[Node, str | None] = {}
         self._summaries: dict[object, Node] = {}
         self._extents: dict[Node, list[Node]] = {}
 
     def operands(self, call: Node) -> list[Node]:
         """The query, and the keys and values with each head once."""
-        query, *given = (arguments_of(call)[name] for name in _ARGUMENTS[:3])
-        key, values = (_before_repeat(each, call, self._effects) for each in given)
-        return [query, *((key, values) if value(key).shape[1] == value(values).shape[1] else given)]
+        query, key, values = (arguments_of(call)[name] for name in _ARGUMENTS[:3])
+        return self.without_repeats(query, key, values, call)
+
+    def without_repeats(self, query: Node, key: Node, values: Node, use: Node) -> list[Node]:
+        once = [_before_repeat(each, use, self.effects) for each in (key, values)]
+        return [query, *(once if value(once[0]).shape[1] == value(once[1]).shape[1] else (key, values))]
 
     def pattern(self, mask: Node) -> str | None:
         if mask not in self._patterns:
-            self._patterns[mask] = known_pattern(mask, self._effects)
+            self._patterns[mask] = known_pattern(mask, self.effects)
         return self._patterns[mask]
 
     def with_extents(self, mask: Node, call: Node) -> list[Node]:
@@ -97,7 +105,7 @@ class Replacer:
 
     def summary(self, op: Any, mask: Node, call: Node, *options: int) -> Node:
         """`op` of the mask with four axes."""
-        is_written = self._effects.is_written(mask)
+        is_written = self.effects.is_written(mask)
         if (op, mask, options) not in self._summaries or is_written:
             build, whole = Builder(call if is_written else _after(mask)), mask
             while value(whole).dim() < 4:
@@ -109,7 +117,7 @@ class Replacer:
         """The result's layout may differ from the library's."""
         result.meta[LEFT_ALONE] = True  # If it is the library's call again, it has had its turn.
         is_alike, replaced = same(value(result).stride(), value(call).stride()), call.all_input_nodes
-        if not is_alike and (self._effects.is_written(call) or not accept_strides_of(call, value(result))):
+        if not is_alike and (self.effects.is_written(call) or not accept_strides_of(call, value(result))):
             result = Builder(call).laid_out_like(result, value(call))
         replace(call, result)
         erase_dead(replaced)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fx_quant._base.torch_api import dynamo
-from fx_quant._base.torch_api.inductor import inductor_settings, start_compile_workers
+from fx_quant._base.torch_api.inductor import inductor_settings, start_compilers
 from fx_quant._base.torch_api.tensors import tree_leaves
 from fx_quant.model.libraries import library_of
 from fx_quant.model.reporting import Run
@@ -228,7 +228,7 @@ def _prepare_trace(marks: contextlib.ExitStack, args: Any, kwargs: Any, state: l
             axes = [axis for axis in range(tensor.dim() - ends_in_width) if (axis, tensor.dim()) != (1, 4)]
             marks.enter_context(dynamo.varying(tensor, axes))
             if tensor.is_cuda:
-                start_compile_workers()
+                start_compilers()
 
 
 def _missed_by(runs: Iterable[Run], module: nn.Module, root: nn.Module) -> frozenset[str]:

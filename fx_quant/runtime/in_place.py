@@ -14,6 +14,7 @@ from torch import nn
 from fx_quant._base import checks
 from fx_quant._base.fallbacks import Announcer
 from fx_quant._base.torch_api import dynamo
+from fx_quant._base.torch_api.inductor import start_compilers
 from fx_quant._base.torch_api.modules import call_with_hooks, compiled_inner, redirect_calls
 from fx_quant.config import Config
 from fx_quant.model import extensions
@@ -54,6 +55,8 @@ def compile(
     if compiled_inner(model) is not None:
         raise TypeError("This model is already wrapped by torch.compile; pass the model itself.")
     compiler = Compiler(backend(cfg, model=model), torch_compile_kwargs, progress)
+    if any(each.is_cuda for each in model.parameters()):
+        start_compilers()
     for module in model.modules():
         _outlines.pop(module, None)
         if _REGION in vars(module):

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from fx_quant import Config, FallbackWarning, ops
 from fx_quant._base.gpus import GPUS
 from fx_quant.testing import generated_code
 from tests.support import EagerBackend, allowing_bare_ops, binaries_of, error, tiny_lm
@@ -321,3 +322,81 @@ def test_stock_models_with_padding(family):
     attentions = [str(launch) for launch in code.launches if "attention" in str(launch)]
     assert attentions == ["attention (prefill)"]
     assert error(code.run()[0], model(tokens, **kwargs)[0]) < 0.08
+
+
+def spelled_out(query, key, value, mask, sinks=None, cap=None):
+    key, value = (each.repeat_interleave(2, 1) for each in (key, value))
+    scores = query @ key.transpose(2, 3) * 0.5
+    scores = torch.tanh(scores / cap) * cap if cap else scores
+    scores = scores + mask
+    if sinks is None:
+        return F.softmax(scores, dim=-1, dtype=torch.float32).to(query.dtype) @ value
+    column = sinks.reshape(1, -1, 1, 1).expand(query.shape[0], -1, query.shape[2], -1)
+    scores = torch.cat([scores, column], dim=-1)
+    return (scores - scores.max(dim=-1, keepdim=True).values).softmax(-1)[..., :-1] @ value
+
+
+@pytest.mark.usefixtures("few_processors")
+@pytest.mark.parametrize("queries", [1, 70])
+def test_sinks_and_a_cap_reach_the_kernels(kernels, queries):
+    def both(query, key, value, mask, sinks):
+        return spelled_out(query, key, value, mask, sinks), spelled_out(query, key, value, mask, cap=2.0)
+
+    sinks = torch.tensor([-torch.inf, 0, 4, 9]).bfloat16()
+    inputs = *operands(queries, 150), additive(causal(queries, 150, 40), LOWEST), sinks
+    found = launches(both, *inputs)
+    assert sum(each.startswith("attention") for each in found) == (4 if queries == 1 else 2)
+    assert not any("extern" in each for each in found)
+    expected = both(*(each.double() for each in inputs))
+    assert max(map(error, kernels(both, *inputs)(*inputs), expected)) < 0.004
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, k, v, mask: (weights := (q @ k.mT + mask).softmax(-1), weights @ v),
+        lambda q, k, v, mask: (q @ k.mT + mask).softmax(-2) @ v,
+        lambda q, k, v, mask: (q @ k.mT * -1 + mask).softmax(-1) @ v,
+        lambda q, k, v, mask: (q @ k.mT + mask).softmax(-1).mul_(2) @ v,
+        lambda q, k, v, mask: ((q @ k.mT + mask) * 2).softmax(-1) @ v,
+    ],
+)
+def test_what_only_looks_like_attention_is_left_alone(function):
+    backend = EagerBackend(simulated=GPUS["sm90"])
+    with allowing_bare_ops(function):
+        torch.compile(function, backend=backend)(*operands(9, 9, kv_heads=4), additive(causal(9, 9), LOWEST))
+    assert backend.graphs and not backend.ops
+
+
+@pytest.mark.parametrize(("family", "settings"), [("gemma2", {}), ("gpt_oss", {"num_local_experts": 4})])
+@pytest.mark.version_dependent
+@torch.no_grad()
+def test_the_eager_attention_of_stock_models(family, settings):
+    sizes = {"num_key_value_heads": 1, "head_dim": 16, "intermediate_size": 64, "sliding_window": 4}
+    model, x = tiny_lm(family, **sizes, **settings).bfloat16(), torch.randint(96, (2, 9))
+    model.set_attn_implementation("eager")
+    backend = EagerBackend(Config(recipe=None), simulated=GPUS["sm90"])
+    with pytest.warns(FallbackWarning, match="nothing was rewritten"):
+        actual = torch.compile(model, backend=backend)(x).logits
+    assert backend.ops == {"attention": 2} and error(actual, model(x).logits) < 0.02
+
+
+@pytest.mark.usefixtures("few_processors")
+@pytest.mark.parametrize("queries", [1, 70])
+def test_a_decoder_of_varying_length_needs_no_mask(kernels, queries):
+    def function(*tensors):
+        return F.scaled_dot_product_attention(*tensors, is_causal=queries > 1, enable_gqa=True)
+
+    inputs = operands(queries, 70, heads=6, kv_heads=3)
+    for each in inputs[queries == 1 :]:
+        torch._dynamo.mark_dynamic(each, 2)
+    backend = EagerBackend(simulated=GPUS["sm90"])
+    with allowing_bare_ops(function):
+        torch.compile(function, backend=backend)(*inputs)
+    assert backend.ops == {"attention": 1}
+
+    def direct(*tensors):
+        return ops.attention(*tensors, None, None, None, None, 32**-0.5, queries > 1).transpose(1, 2)
+
+    inputs = [each.clone() for each in inputs]
+    assert error(kernels(direct, *inputs)(*inputs), function(*(each.double() for each in inputs))) < 0.004

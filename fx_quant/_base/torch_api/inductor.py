@@ -1,6 +1,8 @@
 """Inductor: its entry point, and the parts that lowerings are written with."""
 
+import functools
 import re
+import threading
 from typing import Any
 
 import torch
@@ -89,8 +91,22 @@ def _scratch(size: int, alignment: int, stream: int | None) -> torch.Tensor:
     return torch.empty(size, dtype=torch.int8, device="cuda")
 
 
-def start_compile_workers() -> None:
-    """They take seconds to start, and until they have, Inductor compiles kernels one at a time."""
-    from torch._inductor.async_compile import maybe_warm_pool
+@functools.cache
+def start_compilers() -> None:
+    """Start, beside the trace, what Inductor would otherwise wait seconds for in its first compile."""
+    from torch._inductor import async_compile, codecache
+    from torch._inductor.runtime import triton_compat
 
-    maybe_warm_pool()
+    # Inductor does this too late in torch 2.11, and then misses every kernel that its workers have cached.
+    async_compile._set_triton_ptxas_path()
+    async_compile.maybe_warm_pool()
+    for digest in (triton_compat.triton_key, codecache.torch_key):
+        threading.Thread(target=digest, daemon=True).start()
+
+
+def wait_for_compilers() -> None:
+    """Until its workers are up, Inductor compiles kernels one at a time."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    if start_compilers.cache_info().currsize:
+        AsyncCompile.wait_pool_ready()

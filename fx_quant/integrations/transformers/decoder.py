@@ -16,7 +16,7 @@ from transformers.masking_utils import create_bidirectional_mask
 from transformers.modeling_outputs import BaseModelOutput
 
 from fx_quant._base.torch_api import dynamo
-from fx_quant._base.torch_api.inductor import start_compile_workers
+from fx_quant._base.torch_api.inductor import start_compilers
 from fx_quant.integrations.transformers import kv_cache, private
 from fx_quant.integrations.transformers.kv_cache import Arena, LayerShape, Pair
 from fx_quant.integrations.transformers.request import NotCovered, Request
@@ -107,7 +107,7 @@ class Decoder:
 
     def __init__(self, model: Any, request: Request) -> None:
         if model.device.type == "cuda":
-            start_compile_workers()
+            start_compilers()
         self.settings = settings_of(model)
         self._arena, self._replays = Arena(model.device), Replays(model.device)
         self._is_whole = False
