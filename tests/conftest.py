@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from triton.runtime import interpreter
 
 from fx_quant._base.gpus import GPUS, gpu_of
+from fx_quant.runtime import replay
 from fx_quant.runtime.backend import Backend
 from tests import support
 
@@ -103,6 +104,16 @@ def references_on_a_cpu(monkeypatch):
         return inductor(self, gm, inputs, patches) if is_on_gpu else gm.forward
 
     monkeypatch.setattr(Backend, "compile_graph", compile_graph)
+
+
+@pytest.fixture
+def graphs_on_a_cpu(monkeypatch, references_on_a_cpu):
+    """Steps are captured and replayed on a CPU too."""
+    recorder = replay.Recorder
+    monkeypatch.setattr(replay, "can_capture", lambda device: True)
+    monkeypatch.setattr(
+        replay, "Recorder", lambda d: recorder(d) if d.type == "cuda" else support.Recording(d)
+    )
 
 
 @pytest.fixture

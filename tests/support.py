@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fx_quant
 from fx_quant import Config
@@ -251,3 +252,45 @@ SAME_BUT_FOR_ROUNDING = 0.008
 
 def assert_is_fp8(actual, model, *inputs):
     assert error(actual, reference(model, *inputs)) < SAME_BUT_FOR_ROUNDING
+
+
+class Recording(TorchDispatchMode):
+    """Stands in for `Recorder` on a CPU: a replay repeats the captured ops, and runs none of the step's Python."""
+
+    def __init__(self, device):
+        super().__init__()
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if op is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("A capture cannot wait for the GPU.")
+        given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+        for each in op._schema.arguments:
+            if each.alias_info and each.alias_info.is_write and torch.Tag.inplace_view not in op.tags:
+                self.written += [(tensor, tensor.clone()) for tensor in tree_leaves(given.get(each.name))]
+        result = op(*args, **kwargs)
+        if not any(each.alias_info and not each.alias_info.is_write for each in op._schema.returns):
+            self.ops.append((op, args, kwargs, result))
+        return result
+
+    def capture(self, call):
+        self.ops, self.written = ops, _ = [], []
+        try:
+            with self:
+                result = call()
+        finally:
+            for tensor, before in reversed(self.written):  # A capture does no work.
+                tensor.copy_(before)
+
+        @torch.no_grad()
+        def replay():
+            for op, args, kwargs, results in ops:
+                for old, new in zip(tree_leaves(results), tree_leaves(op(*args, **kwargs)), strict=True):
+                    if isinstance(old, torch.Tensor) and old is not new:
+                        old.copy_(new)
+
+        return replay, result

@@ -19,14 +19,14 @@ from transformers import DynamicCache, StaticCache
 
 import fx_quant
 from fx_quant._base.gpus import GPUS
-from fx_quant.integrations.transformers import decoder, private, sampling
+from fx_quant.integrations.transformers import kv_cache, private, sampling
 from fx_quant.runtime import in_place, runner
 from fx_quant.testing import generated
 from fx_quant.testing.launches import find_launches
 from tests.support import ALL, error, fake_quantized, reasons, tiny_lm
 from tests.test_models import DECODER, MODELS, TOKEN_IDS
 
-pytestmark = pytest.mark.usefixtures("references_on_a_cpu")
+pytestmark = pytest.mark.usefixtures("graphs_on_a_cpu")
 
 LLAMA_4 = {"attention_chunk_size": 5, "num_local_experts": 2, "intermediate_size_mlp": 64, "head_dim": 16}
 FAMILIES = {name: MODELS[name] for name in ("llama", "qwen3", "gpt2", "t5", "whisper")} | {
@@ -88,7 +88,7 @@ def fast(model, caplog, **arguments):
     with caplog.at_level(logging.INFO, "fx_quant"):
         caplog.clear()
         result = model.generate(**arguments)
-    assert not any(each in caplog.text for each in ("own loop", "without a CUDA graph", "cannot be captured"))
+    assert "without CUDA graphs" not in caplog.text
     assert not reasons(fx_quant.report(model))
     return result
 
@@ -358,8 +358,8 @@ def test_a_window_means_what_it_does_to_the_stock_model(family):
 
 
 def test_the_cache_grows_and_is_reused(llama, caplog, monkeypatch):
-    monkeypatch.setattr(decoder, "_HEADROOM", 3)
-    monkeypatch.setattr(decoder, "_SHORTEST_CACHE", 8)
+    monkeypatch.setattr(kv_cache, "_HEADROOM", 3)
+    monkeypatch.setattr(kv_cache, "_FEWEST_SLOTS", 8)
     inputs = prompt(llama)
     first = assert_like_the_own_loop(llama, caplog, **inputs, max_new_tokens=20)
     kept = [each.clone() for each in (*first.logits, first[private.CACHE].layers[0].keys)]

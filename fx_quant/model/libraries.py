@@ -53,6 +53,10 @@ class Library:
         """Tells apart the calls of a compiled module that carry state, and could not share a graph."""
         return None
 
+    def stand_in(self, module: nn.Module, kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
+        """What makes this call of a compiled module, from its plain `forward`, `args` and `kwargs`."""
+        return None
+
     def focus(self, state: Any, index: int, undo: ExitStack) -> list[Tensor]:
         """If a block's argument has a part for each block, make the block's own look alike for all.
 

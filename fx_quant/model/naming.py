@@ -103,7 +103,7 @@ class Names:
             id(own_parameters(m).get("weight")) for m in modules.values() if isinstance(m, nn.Embedding)
         }
         considered = {name for name, module in modules.items() if CONSIDERED in vars(module)}
-        role_of = _Roles(modules)
+        self.role_of = role_of = _Roles(modules)
         for path, module in modules.items():
             name, _, parametrized = f".{path}".partition(".parametrizations.")
             name = name.removeprefix(".")

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,6 +66,8 @@ class Between(TorchFunctionMode):
             return func(*args, **kwargs)
         if self._has_gradients != torch.is_grad_enabled():  # Made again now, a weight would differ in that.
             self._has_gradients, self._weights = torch.is_grad_enabled(), {}
+        if not self._may_have_a_weight(args) and not (kwargs and self._may_have_a_weight(kwargs.values())):
+            return func(*args, **kwargs) if self._trace is None else self._trace.run_op(func, args, kwargs)
         is_property = getattr(func, "__name__", "") == "__get__"
         name = getattr(func.__self__ if is_property else func, "__name__", "")
         tensors = [each for each in flat([*args, *kwargs.values()]) if isinstance(each, Tensor)]
@@ -90,6 +92,16 @@ class Between(TorchFunctionMode):
                 self._remember(part, Weight(operator.getitem, (weight, index)))
         elif isinstance(result, Tensor) and not self._is_weight(result):
             self._weights[id(result)] = result, weight
+
+    def _may_have_a_weight(self, operands: Iterable[Any]) -> bool:
+        """Quick, since most ops have none."""
+        for each in operands:
+            if (kind := type(each)) is Tensor:
+                if id(each) in self._weights:
+                    return True
+            elif issubclass(kind, Tensor) or (kind in (list, tuple) and self._may_have_a_weight(each)):
+                return True
+        return False
 
     def _is_weight(self, tensor: Tensor) -> bool:
         is_stored = isinstance(tensor, ReadOnly) and tensor.source is not None

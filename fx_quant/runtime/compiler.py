@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import logging
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
@@ -19,7 +21,8 @@ from fx_quant.runtime.backend import IS_REGION, Backend
 from fx_quant.runtime.cache.on_gpu import ModelCheck
 from fx_quant.runtime.calls import Call
 from fx_quant.runtime.progress import Progress
-from fx_quant.runtime.regions import Region
+from fx_quant.runtime.regions import Outline, Region, reason_to_leave_alone
+from fx_quant.runtime.replay import GRAPH_BREAK
 from fx_quant.runtime.runner import RENEWED
 
 RAN_EAGERLY = "its last call ran eagerly"
@@ -34,7 +37,15 @@ _ADVICE = {
 _MOST_COPIES = 64
 # Up to this many single tokens, kernels are compiled for few rows.
 _SMALL_BATCH = 128
+# A region whose code takes its length for a constant gets a graph for this many lengths.
+_MOST_FIXED_LENGTHS = 2
 _NOT_COMPILED = object()
+
+log = logging.getLogger("fx_quant")
+
+
+class _LengthIsFixed(BaseException):
+    """Stops a trace, before a loop over the length is unrolled. Dynamo would catch an `Exception`."""
 
 
 class Compiler:
@@ -52,6 +63,9 @@ class Compiler:
         self._shows_progress = all(state[2:])  # Earlier pickles lack it.
         self._functions: dict[Hashable, Callable[..., Any]] = {}
         self._missed: dict[frozenset[Run], frozenset[str]] = {}
+        self._opened: set[Hashable] = set()
+        self._fixed_lengths: dict[Hashable, set[int]] = defaultdict(set)
+        self._towers: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
         self._checks: weakref.WeakKeyDictionary[nn.Module, ModelCheck] = weakref.WeakKeyDictionary()
         self._function(call_inner, None, Call())  # Wrong options are refused now.
         self._settings = inductor_settings(self.options.get("mode"), self.options.get("options"))
@@ -102,6 +116,59 @@ class Compiler:
         return result
 
     def run_region(
+        self,
+        call: Call,
+        region: Region,
+        module: nn.Module,
+        inner: Any,
+        args: Any,
+        kwargs: Any,
+        opened: Callable[[], Any],
+    ) -> Any:
+        """`opened` runs the region's own code eagerly, and its parts as regions."""
+        if region.is_in_a_tower and self._leaves_alone(module):
+            with between.stepping_out():
+                return inner(module, *args, **kwargs)
+        is_step = _are_single_tokens(args[0] if args else None)
+        if not (region.has_weights or is_step):  # Such as a rotary table, which takes seconds to compile.
+            return inner(module, *args, **kwargs)
+        if (region.kind, is_step) not in self._opened:
+            try:
+                return self._run_compiled(call, region, module, inner, args, kwargs)
+            except (*dynamo.GRAPH_BREAKS, _LengthIsFixed) as error:
+                if self.options.get("fullgraph"):
+                    raise
+                log.info("%s is compiled in parts: %s", type(module).__name__, str(error).partition("\n")[0])
+        if call.trace is not None:
+            call.trace.obstacle = GRAPH_BREAK
+        result = opened()
+        self._opened.add((region.kind, is_step))  # Only now, since bad input also stops a trace.
+        return result
+
+    def run_function(self, call: Call, function: Any, kind: Hashable, args: Any, kwargs: Any) -> Any:
+        if call.progress is not None:
+            call.progress.subject = getattr(args[0], "__name__", function.__name__)
+        with between.stepping_out():
+            return self._run(call, (function, kind), function, args, kwargs, [])
+
+    def report_unquantized(self, module: nn.Module, reason: str, only: frozenset[str] | None = None) -> None:
+        self.backend.ledger.enter_unquantized(module, functools.partial(self._root_of, module), reason, only)
+        if reason != RAN_EAGERLY or not self._is_disabled():
+            message = f"{type(module).__name__} ran in its own precision, because {reason}. {_ADVICE[reason]}"
+            self.backend.ledger.announce(message)
+
+    def _leaves_alone(self, module: nn.Module) -> bool:
+        """A tower with nothing to quantize runs as it is, since images vary in size and number."""
+        if module not in self._towers or not self._towers[module][0].holds():
+            reason = reason_to_leave_alone(module, calls.names_in(self._root_of(module)), self.backend.config)
+            self._towers[module] = Outline((), list(module.modules())), reason
+        if (reason := self._towers[module][1]) is not None:
+            self.backend.ledger.enter_unquantized(
+                module, functools.partial(self._root_of, module), reason, None
+            )
+        return reason is not None
+
+    def _run_compiled(
         self, call: Call, region: Region, module: nn.Module, inner: Any, args: Any, kwargs: Any
     ) -> Any:
         if call.progress is not None:
@@ -117,18 +184,6 @@ class Compiler:
                 stack.enter_context(self._checked(call, module))
             return self._run(call, region.kind, inner, (module, *args), kwargs, varying)
 
-    def run_function(self, call: Call, function: Any, kind: Hashable, args: Any, kwargs: Any) -> Any:
-        if call.progress is not None:
-            call.progress.subject = getattr(args[0], "__name__", function.__name__)
-        with between.stepping_out():
-            return self._run(call, (function, kind), function, args, kwargs, [])
-
-    def report_unquantized(self, module: nn.Module, reason: str, only: frozenset[str] | None = None) -> None:
-        self.backend.ledger.enter_unquantized(module, self._root_of(module), reason, only)
-        if reason != RAN_EAGERLY or not self._is_disabled():
-            message = f"{type(module).__name__} ran in its own precision, because {reason}. {_ADVICE[reason]}"
-            self.backend.ledger.announce(message)
-
     def _run(
         self, call: Call, kind: Hashable, function: Any, args: Any, kwargs: Any, varying: list[Tensor]
     ) -> Any:
@@ -136,8 +191,9 @@ class Compiler:
         for number in range(_MOST_COPIES):
             compiled = self._function(_call_region, (kind, number), call)
             with contextlib.ExitStack() as marks:
-                marked: Any = (args, kwargs, varying) if self.options.get("dynamic") is None else ((), {}, [])
-                call.before_tracing = functools.partial(_prepare_trace, marks, *marked)
+                call.before_tracing = functools.partial(
+                    self._prepare_trace, call, kind, marks, args, kwargs, varying
+                )
                 marks.callback(setattr, call, "before_tracing", None)
                 result = compiled(function, *args, **kwargs)
             if result is not _NOT_COMPILED:
@@ -145,14 +201,41 @@ class Compiler:
             if dynamo.is_forced_eager() or not dynamo.is_at_the_limit(dynamo.code_of(compiled)):
                 break
         if call.trace is not None:
-            call.trace.has_graph_break = True
+            call.trace.obstacle = RAN_EAGERLY
         return function(*args, **kwargs)
+
+    def _prepare_trace(
+        self,
+        call: Call,
+        kind: Hashable,
+        marks: contextlib.ExitStack,
+        args: Any,
+        kwargs: Any,
+        state: list[Tensor],
+    ) -> None:
+        marks.enter_context(dynamo.guarding_on_defaults())
+        if self.options.get("dynamic") is None or call.settings:
+            _mark_lengths(marks, tree_leaves((args, kwargs)), state)
+        named = {f"L['args'][{index}]": each for index, each in enumerate(args[1:])}
+        named |= {f"L['kwargs'][{name!r}]": each for name, each in kwargs.items()}
+        states = (each for each in named.items() if isinstance(each[1], Tensor) and each[1].dim() > 1)
+        if isinstance(args[0], nn.Module) and (first := next(states, None)):
+            source, axis = first[0], first[1].dim() - 2
+
+            def give_up() -> None:
+                # With a cache, the next call is sure to have another length.
+                self._fixed_lengths[kind].add(first[1].shape[axis])
+                if call.kind is not None or len(self._fixed_lengths[kind]) > _MOST_FIXED_LENGTHS:
+                    raise _LengthIsFixed("its code depends on the length of its input")
+
+            marks.enter_context(dynamo.watching_size(f"{source}.size()[{axis}]", give_up))
 
     def _function(self, plain: Any, kind: Hashable, call: Call) -> Callable[..., Any]:
         """`plain`, compiled. Each kind has its own graphs, and its own recompile limit."""
-        key = plain, kind, call.kind
+        is_region = plain is _call_region
+        key = plain, kind, *call.settings.values(), None if is_region else call.kind
         if key not in self._functions:
-            options, is_region = dict(self.options), plain is _call_region
+            options = dict(self.options)
             if call.kind is not None or is_region:
                 # Inductor's own CUDA graphs would overwrite the tensors that outlive a compiled call.
                 options.pop("mode", None)
@@ -196,6 +279,10 @@ def call_inner(self: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwar
     return inner(self, *args, **kwargs)
 
 
+def _are_single_tokens(states: Any) -> bool:
+    return isinstance(states, Tensor) and states.dim() == 3 and states.shape[1] == 1
+
+
 def guard_on_few_rows(tokens: Tensor) -> None:
     """While tracing: if this is a small batch of single tokens, let the passes rely on that."""
     if tokens.shape[1] == 1 and tokens.shape[0] <= _SMALL_BATCH:
@@ -208,7 +295,8 @@ def _call_region(function: Callable[..., Any], first: Any, /, *args: Any, **kwar
     _before_tracing()
     if args and isinstance(args[0], Tensor) and args[0].dim() == 3:
         guard_on_few_rows(args[0])
-    return function(first, *args, **kwargs)
+    with dynamo.refusing_graph_breaks(isinstance(first, nn.Module)):
+        return function(first, *args, **kwargs)
 
 
 @torch.compiler.assume_constant_result
@@ -218,10 +306,9 @@ def _before_tracing() -> None:
         call.before_tracing()
 
 
-def _prepare_trace(marks: contextlib.ExitStack, args: Any, kwargs: Any, state: list[Tensor]) -> None:
+def _mark_lengths(marks: contextlib.ExitStack, arguments: list[Any], state: list[Tensor]) -> None:
     """Have the sizes that are likely to change traced as symbols. Dynamo learns of any others as they do."""
-    marks.enter_context(dynamo.guarding_on_defaults())
-    for tensors, is_state in ((tree_leaves((args, kwargs)), False), (state, True)):
+    for tensors, is_state in ((arguments, False), (state, True)):
         for tensor in (each for each in tensors if type(each) is Tensor and each.layout == torch.strided):
             # Of four axes, the second is for heads or channels. Such an argument is a mask or an image.
             ends_in_width = is_state or (tensor.is_floating_point() and tensor.dim() != 4)

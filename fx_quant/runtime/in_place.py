@@ -86,7 +86,7 @@ def run_call(call: Call, module: nn.Module, inner: Callable[..., Any], args: Any
     """``inner(module, *args, **kwargs)``, compiled as the module is."""
     with calls.running(call):
         result = _run_part(call, module, inner, args, kwargs)
-    if has_regions(module) and not call.is_whole:
+    if has_regions(module) and _REGION not in vars(module) and not call.is_whole:
         vars(module)[_COMPILER].backend.ledger.conclude(call.runs)
     return result
 
@@ -94,7 +94,12 @@ def run_call(call: Call, module: nn.Module, inner: Callable[..., Any], args: Any
 def _run_part(call: Call, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     compiler, region = vars(module)[_COMPILER], vars(module).get(_REGION)
     if region is not None:
-        return compiler.run_region(call, region, module, inner, args, kwargs)
+
+        def opened() -> Any:
+            _cut(module, compiler, regions.open_up)
+            return compiler.run_between(call, module, inner, args, kwargs)
+
+        return compiler.run_region(call, region, module, inner, args, kwargs, opened)
     if not call.is_whole:
         _cut(module, compiler)
     if call.is_whole or not has_regions(module):
@@ -112,15 +117,15 @@ def compiled_beside(model: nn.Module, function: Callable[..., Any]) -> Callable[
     return lambda *args, **kwargs: compiler.run_function(call, multiply, function, (function, *args), kwargs)
 
 
-def _cut(model: nn.Module, compiler: Compiler) -> None:
+def _cut(model: nn.Module, compiler: Compiler, cut: Callable[..., Any] = regions.cut) -> None:
     """Find the model's regions, unless that was done and it has not changed since."""
     outline = _outlines.get(model)
     if model not in _outlines or (outline is not None and not outline.holds()):
         with dynamo.compile_lock:
             if outline is not None:
                 compiler.forget_graphs()  # Its layers may have other names now.
-            found, between = regions.cut(model)
-            for module in between:
+            found, between = cut(model)
+            for module in between[1:]:
                 vars(module).pop(_REGION, None)
             for module, region in found.items():
                 _adopt(module, compiler, is_one_op=regions.is_one_op(module))
@@ -259,5 +264,7 @@ def _run(module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -
         return inner(module, *args, **kwargs)
     if call is not None and call.compiler is compiler:
         return _run_part(call, module, inner, args, kwargs)
+    if stand_in := library_of(module).stand_in(module, kwargs):
+        return stand_in(inner, args, kwargs)
     call = compiler.new_call(module, kind=library_of(module).call_kind(args, kwargs))
     return run_call(call, module, inner, args, kwargs)

@@ -1,6 +1,6 @@
 """What a backend has run so far, and what the user should be told about it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -131,12 +131,12 @@ class Ledger:
         )
 
     def enter_unquantized(
-        self, module: nn.Module, root: nn.Module, reason: str, only: frozenset[str] | None
+        self, module: nn.Module, root: Callable[[], nn.Module], reason: str, only: frozenset[str] | None
     ) -> None:
         """A call of `module` has run all its layers, or `only` these, unquantized. Names start at `root`."""
         key = id(module), reason, only
         if key not in self._unquantized:
-            names, inside = calls.names_in(root), set(map(id, module.modules()))
+            names, inside = calls.names_in(root()), set(map(id, module.modules()))
             found = [(owner, weight) for owner, weight in names.matrices if owner.is_linear]
             found = [each for each in found if only is None or each[0].parameter in only]
             found = [each for each in found if id(names.slots[id(each[1])].module()) in inside]

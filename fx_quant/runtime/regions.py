@@ -14,9 +14,11 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from fx_quant._base.torch_api.dynamo import SymbolicInt
+from fx_quant.config import Config
 from fx_quant.model import extensions
+from fx_quant.model.choice import choose
 from fx_quant.model.libraries import library_of
-from fx_quant.model.naming import Names
+from fx_quant.model.naming import TOWER, Names
 from fx_quant.model.storage import Storage
 
 _FEWEST_BLOCKS = 3
@@ -27,6 +29,8 @@ _LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 class Region:
     kind: str  # Equal for modules of one class whose matrices have the same shapes.
     linears: int
+    has_weights: bool = True
+    is_in_a_tower: bool = False
     index: SymbolicInt | None = None  # The number by which a block knows its place in the model.
 
 
@@ -49,9 +53,8 @@ def cut(model: nn.Module) -> tuple[dict[nn.Module, Region], list[nn.Module]]:
         each for each in listed if _has_code(each) and not is_one_op(each) and described[each].linears
     ]
     counts = Counter(described[each].kind for each in candidates)
-    classes = {
-        extensions.plain_class(each) for each in candidates if counts[described[each].kind] >= _FEWEST_BLOCKS
-    }
+    fewest = 1 if any(hasattr(type(each), "generate") for each in model.modules()) else _FEWEST_BLOCKS
+    classes = {extensions.plain_class(each) for each in candidates if counts[described[each].kind] >= fewest}
     blocks = {each for each in candidates if extensions.plain_class(each) in classes}
     regions: dict[nn.Module, Region] = {}
     between = [model]
@@ -70,6 +73,28 @@ def cut(model: nn.Module) -> tuple[dict[nn.Module, Region], list[nn.Module]]:
     if 2 * in_blocks <= described[model].linears or any(map(is_parametrized, [*regions, *between])):
         return {}, []
     return {each: replace(region, index=_symbolic_index(each)) for each, region in regions.items()}, between
+
+
+def open_up(region: nn.Module) -> tuple[dict[nn.Module, Region], list[nn.Module]]:
+    """As `cut`, for a region that cannot be one graph. Its parts that hold linears become regions."""
+    described, regions, between = _described(region), {}, [region]
+    for module in between:
+        for child in (each for each in module.children() if not isinstance(each, Storage)):
+            if _has_code(child) and described[child].linears and not is_one_op(child):
+                regions[child] = replace(described[child], index=_symbolic_index(child))
+            else:
+                between.append(child)
+    return regions, between
+
+
+def reason_to_leave_alone(region: nn.Module, names: Names, config: Config) -> str | None:
+    """Why none of the region's linears is quantized, or None if one may be."""
+    inside = set(region.modules())
+    owners = (owner for owner, _ in names.matrices if owner.is_linear and names.modules[owner.name] in inside)
+    choices = [choose(config, owner) for owner in owners]
+    if config.attention != "exact" or any(choice.recipe for choice in choices):
+        return None
+    return next((choice.reason for choice in choices), "")
 
 
 def is_one_op(module: nn.Module) -> bool:
@@ -99,10 +124,14 @@ def _described(model: nn.Module) -> dict[nn.Module, Region]:
     for owner, weight in names.matrices:
         matrices[names.modules[owner.name]].append((owner.is_linear, names.shape(owner, weight)))
     described = {}
+    towers = {module for name, module in names.modules.items() if names.role_of(name) == TOWER}
     for module in model.modules():
         inside = [matrix for each in module.modules() for matrix in matrices.get(each, ())]
         kind = f"{extensions.plain_class(module)} {[shape for _, shape in inside]}"
-        described[module] = Region(kind, sum(is_linear for is_linear, _ in inside))
+        has_weights = bool(inside) or next(module.parameters(), None) is not None
+        described[module] = Region(
+            kind, sum(is_linear for is_linear, _ in inside), has_weights, module in towers
+        )
     return described
 
 
@@ -117,7 +146,8 @@ def _symbolic_index(block: nn.Module) -> SymbolicInt | None:
     holders = _holders(block, name, int, SymbolicInt)
     if len({vars(each)[name] for each in holders}) != 1:
         return None
-    index = SymbolicInt(vars(holders[0])[name])
+    index = vars(holders[0])[name]
+    index = index if type(index) is SymbolicInt else SymbolicInt(index)
     for module in holders:
         vars(module)[name] = index
     return index

@@ -34,6 +34,7 @@ from fx_quant.runtime.cache import watch
 from fx_quant.runtime.hoisting import Hoisted
 from fx_quant.runtime.inductor import Compile, Compiled, LateVariant
 from fx_quant.runtime.ledger import Ledger, outcome_of
+from fx_quant.runtime.replay import GRAPH_BREAK
 from fx_quant.runtime.rewrite import Rewritten, Settings, rewrite
 
 log = logging.getLogger("fx_quant")
@@ -98,7 +99,7 @@ class GraphRunner:
             if call is None or call.trace is None:
                 result = compiled(*inputs)
             else:
-                call.trace.has_graph_break |= not self._is_whole_frame
+                call.trace.obstacle = call.trace.obstacle if self._is_whole_frame else GRAPH_BREAK
                 result = call.trace.run(compiled, compiled, inputs, {})
         finally:
             stands = binding.after_call(args, verdict)

@@ -378,7 +378,7 @@ def test_the_eager_attention_of_stock_models(family, settings):
     backend = EagerBackend(Config(recipe=None), simulated=GPUS["sm90"])
     with pytest.warns(FallbackWarning, match="nothing was rewritten"):
         actual = torch.compile(model, backend=backend)(x).logits
-    assert backend.ops == {"attention": 2} and error(actual, model(x).logits) < 0.02
+    assert backend.ops["attention"] == 2 and error(actual, model(x).logits) < 0.02
 
 
 @pytest.mark.usefixtures("few_processors")

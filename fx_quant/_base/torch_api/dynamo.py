@@ -20,6 +20,9 @@ from torch.fx.experimental.sym_node import DynamicInt
 # Dynamo lets the function that this calls change Python objects, even inside a checkpointed region.
 call_with_side_effects = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
 
+refusing_graph_breaks = torch._dynamo.error_on_graph_break
+GRAPH_BREAKS = torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError
+
 _STATIC_INPUT = "_dynamo_static_input_type"
 _isolated = itertools.count()
 
@@ -115,6 +118,40 @@ def guard_on_hooks() -> None:
         for guard in list(tracer.output.guards):
             if guard.name.endswith(tables):
                 install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
+class _Guards(list[Any]):
+    listener: Callable[[Any], None] | None = None
+
+    def append(self, guard: Any) -> None:
+        super().append(guard)
+        if self.listener is not None:
+            self.listener(guard.expr)
+
+
+@contextlib.contextmanager
+def watching_size(source: str, listener: Callable[[], None]) -> Iterator[None]:
+    """While tracing: call `listener` if the code fixes a symbolic size, or a function of it such as a count.
+
+    `source` is as in Dynamo's guards, such as ``L['x'].size()[1]``.
+    """
+    tracer = frames_being_traced()[0]
+    shapes = tracer.output.shape_env
+
+    def look_at(guard: Any) -> None:
+        is_fixed = guard.is_Equality and any(side.is_number and side != 0 for side in guard.args)
+        # Once the graph is complete, it is the backend that adds guards.
+        if is_fixed and not tracer.output.should_exit:
+            symbols = (each for each, sources in shapes.var_to_sources.items() if sources[0].name == source)
+            if any(shapes.replace(each).free_symbols <= guard.free_symbols for each in symbols):
+                listener()
+
+    guards = shapes.guards = _Guards(shapes.guards)
+    guards.listener = look_at
+    try:
+        yield
+    finally:
+        guards.listener = None  # The compiled graph keeps the guards.
 
 
 def guarding_on_defaults() -> contextlib.AbstractContextManager[Any]:

@@ -51,8 +51,11 @@ def own_tensor(module: nn.Module, name: str) -> Any:
 
 
 def has_forward_hooks(modules: list[nn.Module]) -> bool:
-    """Those that transformers adds to collect outputs do not count, as they are idle in most calls."""
+    """Those of transformers and PEFT do not count. They only collect outputs, if asked to, and pass arguments."""
     tables = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
     tables += [table for each in modules for table in (each._forward_hooks, each._forward_pre_hooks) if table]
     hooks = (hook for table in tables for hook in table.values())
-    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+    return any(
+        not getattr(getattr(hook, "func", hook), "__module__", "").startswith(("transformers.", "peft."))
+        for hook in hooks
+    )

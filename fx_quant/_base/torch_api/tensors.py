@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import (
     maybe_get_fake_mode,
     unset_fake_temporarily,
 )
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 # These three are C functions, so that a warm call can map them over hundreds of weights.
@@ -44,6 +44,11 @@ def try_to_mark(tensor: Tensor) -> bool:
 def can_read_marked(tensor: Tensor) -> bool:
     """Newer versions raise if a kernel reads a marked tensor while a CUDA graph is captured."""
     return not tensor.is_cuda or torch.__version__ < (2, 12)  # type: ignore[operator]
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that may have no memory of its own, as a DTensor has none."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def holders_of(tensor: Tensor) -> int:

@@ -44,7 +44,7 @@ def match_attention(node: Node) -> Attention | None:
         return None
     scores = _before_shift(before_casts(operand(weights)))
     if has_sinks:
-        parts, axis = arguments(scores, "tensors", "dim") if op_name(scores) == "cat" else ((), None)
+        parts, axis = arguments(scores, "tensors", "dim") if op_name(scores) == "cat" else [[], None]
         if len(parts) != 2 or axis not in _LAST or op_name(parts[1]) != "expand":
             return None
         scores, sinks = parts[0], operand(parts[1])
@@ -53,7 +53,7 @@ def match_attention(node: Node) -> Attention | None:
     if op_name(scores) == "tanh":
         cap, (scores, inner) = scale, _before_factors(operand(scores))
         scale *= inner
-    query, turned = binary_operands(scores, "matmul") or (None, None)
+    query, turned = _operands(scores, "matmul")
     if not all(is_tensor(each) and value(each).dim() == 4 for each in (query, turned, values)):
         return None
     heads = value(query).shape[:2]
@@ -68,9 +68,13 @@ def match_attention(node: Node) -> Attention | None:
     return Attention(query, operand(turned), values, mask, scale, cap, sinks) if fits else None
 
 
+def _operands(node: Any, name: str) -> tuple[Any, Any]:
+    return binary_operands(node, name) or (None, None)
+
+
 def _before_shift(scores: Any) -> Any:
     """A softmax is the same without its rows' largest scores subtracted first."""
-    source, peak = binary_operands(scores, "sub") or (None, None)
+    source, peak = _operands(scores, "sub")
     if op_name(peak) == "values" or (op_name(peak) == "getitem" and peak.args[1] == 0):
         peak = operand(peak)
     if op_name(peak) in ("max", "amax"):

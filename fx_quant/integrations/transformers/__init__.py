@@ -67,6 +67,13 @@ class Transformers(Library):
         kind: tuple[Any, ...] = (type(cache), *state, *ones)
         return kind
 
+    def stand_in(self, module: nn.Module, kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
+        if not hasattr(module, "get_compiled_call"):
+            return None
+        from fx_quant.integrations.transformers import generation
+
+        return generation.stand_in(module, kwargs)
+
     def focus(self, state: Any, index: int, undo: ExitStack) -> list[Tensor]:
         if not hasattr(state, "get_seq_length"):
             return []

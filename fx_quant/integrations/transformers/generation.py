@@ -1,77 +1,63 @@
-"""The fast path of `generate()`. It replaces only the decoding loop of transformers."""
+"""What `generate()` gains on a compiled model: a `Decoder` under each loop, and a quicker loop for sampling."""
 
 import contextlib
 import functools
-import logging
+import inspect
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
-from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
+from transformers import Cache, DynamicCache, GenerationMixin, StaticCache
 
 from fx_quant._base.torch_api import dynamo
-from fx_quant.integrations.transformers import private, sampling
-from fx_quant.integrations.transformers.decoder import Decoder, settings_of
-from fx_quant.integrations.transformers.request import NotCovered, Request, request_of
+from fx_quant.integrations.transformers import obstacles, private, sampling
+from fx_quant.integrations.transformers.decoder import Decoder, Workspace
+from fx_quant.runtime import in_place
 
-log = logging.getLogger("fx_quant")
+_IDLE = "_fx_quant_workspaces"
+_LARGEST_KEPT = 2**31  # Bytes. A request that needs more takes long enough to capture its steps again.
+_lock = threading.Lock()
+_decoders: dict[int, Decoder] = {}  # By the id of the request's cache.
 
-_OWN_LOOP = "generate() runs transformers' own loop, still quantized, because %s."
 
-# For each model, the decoders that no request is using. Threads that overlap each get their own.
-_idle = WeakIdKeyDictionary()
-_idle_lock = threading.Lock()
+class _Idle(list[Workspace]):
+    """A model's workspaces that no request is using. Threads that overlap each get their own."""
+
+    def __init__(self, model: Any = None) -> None:
+        # They refer to the model's attributes, which would otherwise outlive it until garbage is collected.
+        self._watcher = None if model is None else weakref.ref(model, lambda _: self.clear())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return list, ()
+
+    def is_of(self, model: Any) -> bool:
+        return self._watcher is not None and self._watcher() is model
+
+
+class _HeldBackEnd:
+    """A streamer's reader may start the next request as soon as it is told of the end."""
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer, self.has_ended = streamer, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._streamer, name)
+
+    def end(self) -> None:
+        self.has_ended = True
+
+
+def stand_in(model: Any, kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
+    found = (_decoders.get(id(each)) for each in kwargs.values())
+    return next((each.forward for each in found if each is not None and each.model is model), None)
 
 
 def members(plain: Any) -> dict[str, Any]:
     """What the class of a model that can generate gains from `fx_quant.compile`."""
-    own_loop, encode, apply = (getattr(plain, name) for name in (private.SAMPLE, private.ENCODE, "_apply"))
-
-    @functools.wraps(own_loop)
-    def sample(
-        model: Any,
-        input_ids: Tensor,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        synced_gpus: bool = False,
-        streamer: Any = None,
-        **arguments: Any,
-    ) -> Any:
-        rules = logits_processor, stopping_criteria, generation_config
-        try:
-            if synced_gpus:
-                raise NotCovered("its GPUs must stay in step")
-            sources = {
-                type(each).__module__.split(".")[0] for each in (*logits_processor, *stopping_criteria)
-            }
-            if private.is_the_callers(arguments.get(private.CACHE)) and sources - {"transformers"}:
-                raise NotCovered("the caller's own processors or criteria may use the caller's cache")
-            request = request_of(model, plain, input_ids, generation_config, arguments)
-            decoder = _take_decoder(model, request)
-        except NotCovered as reason:
-            log.info(_OWN_LOOP, reason)
-            return own_loop(model, input_ids, *rules, synced_gpus=synced_gpus, streamer=streamer, **arguments)
-        with _using(decoder, model):
-            most = (stopping_criteria.max_length or generation_config.max_length) - input_ids.shape[1]
-            logits = decoder.prefill(model, request, most)
-            try:
-                with private.decoding_settings(model):
-                    found = sampling.sample(decoder, logits, input_ids, *rules, streamer)
-            finally:
-                if generation_config.return_dict_in_generate or private.is_the_callers(request.cache):
-                    decoder.fill_cache()
-        if streamer is not None:  # Last, because its reader may start the next request at once.
-            streamer.end()
-        if not generation_config.return_dict_in_generate:
-            return found.sequences
-        output = (
-            GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
-        )
-        return output(**vars(found), **{private.CACHE: request.cache})
+    encode, apply = getattr(plain, private.ENCODE), plain._apply
 
     @functools.wraps(encode)
     def encode_any_length(
@@ -89,17 +75,74 @@ def members(plain: Any) -> dict[str, Any]:
 
     @functools.wraps(apply)
     def move(model: Any, *args: Any, **kwargs: Any) -> Any:
-        _idle.pop(model, None)  # A model that leaves the GPU leaves no KV cache there.
+        vars(model).get(_IDLE, []).clear()  # A model that leaves the GPU leaves no KV cache there.
         return apply(model, *args, **kwargs)
 
-    others = {private.BEAM_SEARCH: "it is a beam search", private.ASSISTED: "it is assisted"}
-    found = {name: _announced(getattr(plain, name), why) for name, why in others.items()}
-    return found | {
-        private.SAMPLE: sample,
-        private.ENCODE: encode_any_length,
-        "_apply": move,
-        "get_compiled_call": _own_call,
-    }
+    loops = {name: _served(getattr(plain, name)) for name in private.LOOPS if hasattr(plain, name)}
+    return loops | {private.ENCODE: encode_any_length, "_apply": move, "get_compiled_call": _own_call}
+
+
+def _served(loop: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(loop)
+    def served(model: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        config = kwargs.get("generation_config")
+        if args or config is None or config.disable_compile or in_place.compiler_of(model) is None:
+            return loop(model, input_ids, *args, **kwargs)
+        name = next((name for name, each in kwargs.items() if isinstance(each, Cache)), "")
+        if reason := obstacles.of_request(model, kwargs.get(name), kwargs):
+            obstacles.announce(model, reason)
+            return loop(model, input_ids, **kwargs)
+        is_visible = config.return_dict_in_generate or private.is_the_callers(kwargs[name])
+        if type(kwargs[name]) is StaticCache and not (is_visible or kwargs[name].offloading):
+            kwargs[name] = DynamicCache(config=model.config.get_text_config(decoder=True))
+        streamer = kwargs.get("streamer")
+        if streamer is not None:
+            kwargs["streamer"] = held_back = _HeldBackEnd(streamer)
+        callbacks = (*kwargs["logits_processor"], *kwargs["stopping_criteria"], streamer)
+        most = (kwargs["stopping_criteria"].max_length or config.max_length) - input_ids.shape[1]
+        with _decoding(
+            model, kwargs[name], most, is_visible, any(map(_is_the_callers, callbacks))
+        ) as decoder:
+            if loop is getattr(GenerationMixin, private.SAMPLE) and not kwargs.get("synced_gpus"):
+                result = sampling.sample(decoder, input_ids, is_visible, **kwargs)
+            else:
+                result = loop(model, input_ids, **kwargs)
+        if streamer is not None and held_back.has_ended:
+            streamer.end()
+        return result
+
+    return served
+
+
+@contextlib.contextmanager
+def _decoding(model: Any, cache: Any, most: int, is_visible: bool, has_callbacks: bool) -> Iterator[Decoder]:
+    device = model.device
+    with _lock:
+        if not (isinstance(idle := vars(model).get(_IDLE), _Idle) and idle.is_of(model)):
+            idle = vars(model)[_IDLE] = _Idle(model)
+        idle[:] = [each for each in idle if each.replays.device == device]
+        workspace = idle.pop() if idle else Workspace(device)
+    if workspace.finished is not None:  # Its last step may still be running, on another stream.
+        torch.cuda.current_stream(device).wait_event(workspace.finished)
+    decoder = _decoders[id(cache)] = Decoder(model, cache, workspace, most, has_callbacks=has_callbacks)
+    try:
+        yield decoder
+    finally:
+        _decoders.pop(id(cache), None)
+        decoder.finish(gives_back=is_visible)
+        if device.type == "cuda":
+            workspace.finished = torch.cuda.current_stream(device).record_event()
+        if workspace.arena.size() <= _LARGEST_KEPT:
+            with _lock:
+                idle.append(workspace)
+
+
+def _is_the_callers(callback: Any) -> bool:
+    """Whether calling it may run the caller's own code."""
+    if callback is None:
+        return False
+    is_ours = type(callback).__module__.startswith("transformers.")
+    return not is_ours or any(map(inspect.isroutine, vars(callback).values()))
 
 
 def _own_call(self: Any, compile_config: object = None) -> Any:
@@ -107,39 +150,7 @@ def _own_call(self: Any, compile_config: object = None) -> Any:
     return self.__call__
 
 
-def _announced(loop: Callable[..., Any], why: str) -> Callable[..., Any]:
-    @functools.wraps(loop)
-    def announced(*args: Any, **kwargs: Any) -> Any:
-        log.info(_OWN_LOOP, why)
-        return loop(*args, **kwargs)
-
-    return announced
-
-
 def _varying(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
     copy = tensor.clone(memory_format=torch.contiguous_format)  # The caller's own tensor is left unmarked.
     dynamo.mark_varying(copy, axes)
     return copy
-
-
-def _take_decoder(model: Any, request: Request) -> Decoder:
-    with _idle_lock:
-        idle = _idle.setdefault(model, [])
-        idle[:] = [each for each in idle if each[0].settings == settings_of(model)]
-        decoder, finished = idle.pop() if idle else (None, None)
-    if finished is not None:  # Its last step may still be running, on another stream.
-        torch.cuda.current_stream(model.device).wait_event(finished)
-    return decoder or Decoder(model, request)
-
-
-@contextlib.contextmanager
-def _using(decoder: Decoder, model: Any) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        decoder.finish()
-        finished = (
-            torch.cuda.current_stream(model.device).record_event() if model.device.type == "cuda" else None
-        )
-        with _idle_lock:
-            _idle.setdefault(model, []).append((decoder, finished))

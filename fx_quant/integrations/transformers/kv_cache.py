@@ -1,116 +1,300 @@
-"""The KV cache of the fast path: tensors that stay in place, and cache objects that show them to a model."""
+"""A request's cache, moved into memory that stays in place while steps update, crop and reorder it."""
 
+import copy
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import cache_utils
-from transformers.cache_utils import Cache, EncoderDecoderCache
+from transformers.cache_utils import CacheLayerMixin, StaticLayer
 
-# A sliding window is left to the mask, so those layers keep all their keys too.
-PLAIN_LAYERS = (
-    cache_utils.DynamicLayer,
-    cache_utils.DynamicSlidingWindowLayer,
-    cache_utils.StaticLayer,
-    cache_utils.StaticSlidingWindowLayer,
-)
+from fx_quant._base.torch_api import dynamo
+from fx_quant.integrations.transformers import step_cache
+from fx_quant.integrations.transformers.step_cache import Band
+from fx_quant.runtime.replay import Replays, Trace
+from fx_quant.runtime.steps import Step
 
-Pair = tuple[Tensor, Tensor]  # A layer's keys and values, each [batch, heads, length, width].
+# A band has room for this many new tokens, and is laid out anew when that is used up.
+_HEADROOM, _SLIDING_HEADROOM = 1024, 256
+_FEWEST_SLOTS = 1024  # In all rows together, so that short requests share one CUDA graph.
+_OF_KEYS = "keys", "values", "cumulative_length", "_sliding_window_tensor"
 
 
 class Arena:
-    """Named blocks of memory that are reused from request to request, so that CUDA graphs stay valid."""
+    """Named tensors that are reused from request to request, so that CUDA graphs stay valid."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._blocks: dict[object, Tensor] = {}
+    def __init__(self) -> None:
+        self.moves = 0  # How often a tensor has been given other memory.
+        self.tensors: dict[object, Tensor] = {}
 
-    def zeros(self, name: object, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        if name not in self._blocks or len(self._blocks[name]) < size:
-            self._blocks.pop(name, None)
-            self._blocks[name] = torch.empty(size, dtype=torch.uint8, device=self._device)
+    def tensor(
+        self, name: object, shape: Sequence[int], like: Tensor, varying: tuple[int, ...] = (0,)
+    ) -> Tensor:
+        """Its values are undefined. Dynamo traces the `varying` axes as symbols."""
+        old = self.tensors.get(name)
+        if old is not None and (old.shape, old.dtype, old.device) == (shape, like.dtype, like.device):
+            return old
+        size = math.prod(shape) * like.itemsize
+        if old is None or old.untyped_storage().nbytes() < size or old.device != like.device:
+            self.moves += old is not None
+            self.tensors.pop(name, None)
+            del old  # First, so that memory does not double.
+            old = torch.empty(size, dtype=torch.uint8, device=like.device)
         # Not a view, whose base's size Dynamo would guard.
-        empty = torch.empty(0, dtype=dtype, device=self._device)
-        strides = torch.empty(shape, device="meta").stride()
-        return empty.set_(self._blocks[name].untyped_storage(), 0, shape, strides).zero_()
+        empty = torch.empty(0, dtype=like.dtype, device=like.device)
+        self.tensors[name] = new = empty.set_(old.untyped_storage(), 0, shape)
+        dynamo.mark_varying(new, varying[: len(shape)])
+        return new
+
+    def copy_of(self, name: object, tensor: Tensor, varying: tuple[int, ...] = (0,)) -> Tensor:
+        return self.tensor(name, tensor.shape, tensor, varying).copy_(tensor)
+
+    def size(self) -> int:
+        return sum(tensor.untyped_storage().nbytes() for tensor in self.tensors.values())
 
 
-@dataclass(frozen=True)
-class LayerShape:
-    """Of keys and of values: the heads, the width and the dtype."""
+@dataclass
+class _Growing:
+    """A layer that gains keys and values with each token."""
 
-    parts: tuple[tuple[int, int, torch.dtype], ...]
-
-    @classmethod
-    def of(cls, layer: Any) -> "LayerShape":
-        return cls(tuple((part.shape[1], part.shape[3], part.dtype) for part in (layer.keys, layer.values)))
-
-    def allocate(self, arena: Arena, name: object, batch: int, length: int) -> Pair:
-        keys, values = (
-            arena.zeros((name, index), (batch, heads, length, width), dtype)
-            for index, (heads, width, dtype) in enumerate(self.parts)
-        )
-        return keys, values
+    layer: Any
+    band: Band
+    keeps_past: bool
 
 
-class _Layer(cache_utils.StaticLayer):
-    """Made anew for each step. All layers share one `position`, which the caller advances."""
+class Loan:
+    """Until it ends, the cache is a stand-in that ends it when it is asked for anything but the basics."""
 
-    def __init__(self, pair: Pair, position: Any, is_sliding: bool = False) -> None:
-        self.keys, self.values = pair
-        self.position, self.written, self.is_sliding = position, 0, is_sliding
-        self.is_initialized = True
+    def __init__(self, cache: Any, arena: Arena, replays: Replays, config: Any = None, most: int = 0) -> None:
+        """`most` is how many tokens may still come. Without the decoder's `config` none do, as in cross-attention."""
+        self._cache, self._own, self._arena, self._replays = cache, cache.layers, arena, replays
+        self.stepped = step_cache.like(cache, list(map(copy.copy, self._own)))
+        filled = [
+            each for each in self._own if isinstance(each, CacheLayerMixin) and each.is_initialized and config
+        ]
+        self.length = int(filled[0].get_seq_length()) if filled else 0
+        self.limit = min([_capacity(each) for each in filled if not each.is_sliding], default=math.inf)
+        self.has_only_keys, self._name = step_cache.has_only_keys(cache), "own" if config else "cross"
+        # Some models keep tables of this length.
+        self._most, self._table = self.length + most, getattr(config, "max_position_embeddings", None) or 0
+        self._bands: dict[int | None, Band] = {None: Band(None)}
+        self._growing: dict[int, _Growing] = {}
+        self._cropped_at, self.layout, self._reordering = 0, tuple[Any, ...](), None
+        # Chunks are counted from the first token, so their keys must stay in their places.
+        has_chunks = "chunked_attention" in (getattr(config, "layer_types", None) or ())
+        for index, (own, layer) in enumerate(zip(self._own, self.stepped.layers, strict=True)):
+            if own in filled and (isinstance(own, StaticLayer) or own.get_seq_length() == self.length):
+                window = own.get_max_length() if own.is_sliding and not has_chunks else None
+                band = self._bands.setdefault(window, Band(window))
+                layer = self.stepped.layers[index] = step_cache.in_place(own, band)
+                self._growing[index] = _Growing(layer, band, getattr(own, "record_past", False))
+                if isinstance(own, StaticLayer):
+                    layer.keys, layer.values = own.keys[:, :, : self.length], own.values[:, :, : self.length]
+                else:
+                    own.keys = own.values = None  # So that each is freed as it is moved.
+            for name, state in self._states(index):
+                vars(layer)[name] = _mapped(functools.partial(self._moved, index, name), state)
+        self.shapes = tuple(each.shape for index in range(len(self._own)) for each in self._rows(index))
+        del vars(cache)["layers"]
+        vars(cache)["_loan"], cache.__class__ = self, _stand_in(type(cache))
 
     @property
-    def max_cache_len(self) -> int:
-        return self.keys.shape[2]
+    def grows(self) -> bool:
+        return bool(self._growing)
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Pair:
-        places = torch.arange(key_states.shape[2], device=key_states.device) + self.get_seq_length()
-        self.keys.index_copy_(2, places, key_states)
-        self.values.index_copy_(2, places, value_states)
-        self.written += key_states.shape[2]  # A number, so that it takes no kernel in each layer.
-        return self.keys, self.values
+    @property
+    def is_open(self) -> bool:
+        return vars(self._cache).get("_loan") is self
 
-    def get_seq_length(self) -> Any:
-        return self.position + self.written if self.written else self.position
+    @property
+    def bands(self) -> list[Band]:
+        return list(self._bands.values())
+
+    def has_room(self, count: int) -> bool:
+        end = self.length + count
+        return not self.grows or all(end - each.start <= each.capacity for each in self._bands.values())
+
+    def lay_out(self, rows: int, count: int) -> None:
+        """Make room for `count` more tokens. A sliding layer drops the keys that have left its window."""
+        held = {index: self._held(index) for index in self._growing}
+        like, column = torch.empty(0, dtype=torch.long, device=self._replays.device), 0
+        for band in self._bands.values():
+            counts = (each[0].shape[2] for index, each in held.items() if self._growing[index].band is band)
+            band.start = self.length - max(counts) if band.window else 0
+            end = min(self._most, self.length + (_SLIDING_HEADROOM if band.window else _HEADROOM))
+            needed = max(end, self.length + count + 1) - band.start
+            band.capacity = _rounded(max(needed, _FEWEST_SLOTS // rows))
+            if band.window:
+                band.capacity = min(band.capacity, max(needed, band.window + _SLIDING_HEADROOM))
+            elif self.length + count <= self._table:
+                band.capacity = min(band.capacity, self._table)
+            band.column, column = column, column + band.capacity
+            band.slot = self._arena.tensor(("slot", band.window), (), like).fill_(self.length - band.start)
+            band.position = self._bands[None].slot
+        truth = like.new_empty(0, dtype=torch.bool)
+        self.mask = self._arena.tensor("mask", (rows, column), truth, (0, 1)).fill_(True)
+        for index, growing in self._growing.items():
+            band, parts = growing.band, [each.clone() if self.layout else each for each in held.pop(index)]
+            growing.layer.keys = growing.layer.values = None
+            for name, part in zip(("keys", "values"), parts, strict=True):
+                shape, end = (*part.shape[:2], band.capacity, part.shape[3]), self.length - band.start
+                placed = self._arena.tensor((name, index), shape, part, (0, 2)).zero_()
+                placed[:, :, end - part.shape[2] : end] = part
+                setattr(growing.layer, name, placed)
+        self._reordering = None
+        self.layout = rows, *((each.window, each.capacity) for each in self._bands.values())
+
+    def show_padding(self, mask: Tensor | None, count: int) -> None:
+        """`mask` is transformers' own, over the tokens so far and `count` more."""
+        for band in self._bands.values():
+            columns = self.mask[:, band.column : band.column + self.length + count - band.start]
+            columns.fill_(True) if mask is None else columns.copy_(mask[:, band.start :])
+
+    def crop(self, count: int) -> None:
+        """Remove the last `count` tokens."""
+        self.length -= count
+        self._cropped_at = self.length
+        for band in self._bands.values() if count else ():
+            band.slot.sub_(count)
+
+    def can_crop(self) -> bool:
+        return self.has_only_keys and all(
+            g.keeps_past or not g.layer.is_sliding for g in self._growing.values()
+        )
+
+    def reorder(self, order: Tensor) -> bool:
+        """Whether it could, which takes as many rows as there were."""
+        if self._reordering is None:
+            tensors = [each for index in range(len(self._own)) for each in self._rows(index, grown=True)]
+            if any(len(each) != len(order) for each in tensors):
+                return False
+            with torch.inference_mode(False):
+                self._order = self._arena.copy_of((self._name, "order"), order.to(self._replays.device))
+            self._reordering = Step(functools.partial(_reorder, self._order, tensors), self._replays)
+        if order.shape != self._order.shape:
+            return False
+        self._order.copy_(order)
+        self._reordering()
+        return True
+
+    def end(self, *, gives_back: bool = True) -> None:
+        """Give the cache what transformers would have put there, unless nobody can see it."""
+        cache = self._cache
+        del vars(cache)["_loan"]
+        cache.__class__ = type(cache).__base__
+        vars(cache).update(vars(self.stepped), layers=self._own)
+        for index, (own, layer) in enumerate(zip(self._own, self.stepped.layers, strict=False)):
+            if gives_back:
+                vars(own).update(
+                    {name: _mapped(lambda _, t: t.clone(), each) for name, each in self._states(index)}
+                )
+                if index in self._growing:
+                    _put_back(own, self._held(index), self.length)
+        self._own += self.stepped.layers[len(self._own) :]
+
+    def _states(self, index: int) -> Iterator[tuple[str, Any]]:
+        """All that a layer holds, but for keys and values that grow."""
+        skipped = (*_OF_KEYS, *step_cache.ADDED) if index in self._growing else ()
+        return (each for each in list(vars(self.stepped.layers[index]).items()) if each[0] not in skipped)
+
+    def _moved(self, index: int, name: str, key: object, tensor: Tensor) -> Tensor:
+        return self._arena.copy_of(
+            (self._name, index, name, key), tensor, (0, 2) if name in _OF_KEYS else (0,)
+        )
+
+    def _rows(self, index: int, *, grown: bool = False) -> list[Tensor]:
+        """A layer's tensors that have a row for each sequence."""
+        states = vars(self.stepped.layers[index]).items() if grown else self._states(index)
+        found = (each for _, state in states for each in (state.values() if type(state) is dict else [state]))
+        return [each for each in found if isinstance(each, Tensor) and each.dim() > 1]
+
+    def _held(self, index: int) -> list[Tensor]:
+        """The keys and values that transformers' own layer would still hold."""
+        growing, own = self._growing[index], self._own[index]
+        end = self.length - growing.band.start if self.layout else growing.layer.keys.shape[2]
+        dropped = (self._cropped_at if growing.keeps_past else self.length) - own.get_max_length() + 1
+        count = min(self.length - max(dropped, 0), end) if own.is_sliding else end
+        return [each[:, :, end - count : end] for each in (growing.layer.keys, growing.layer.values)]
 
 
-def as_cache(
-    pairs: Sequence[Pair],
-    sliding: Sequence[bool],
-    position: Tensor,
-    cross: Sequence[Pair],
-    is_cross_filled: bool,
-) -> Cache:
-    own = Cache(layers=[_Layer(pair, position, slides) for pair, slides in zip(pairs, sliding, strict=True)])
-    if not cross:
-        return own
-    layers = [_Layer(pair, pair[0].shape[2] if is_cross_filled else 0) for pair in cross]
-    return EncoderDecoderCache(own, Cache(layers=layers))
+def _mapped(function: Callable[[object, Tensor], Tensor], state: Any, key: object = None) -> Any:
+    if type(state) is dict:
+        return {key: _mapped(function, each, key) for key, each in state.items()}
+    return function(key, state) if isinstance(state, Tensor) else state
 
 
-def self_and_cross(cache: Any) -> tuple[Any, Any]:
-    """The caches of self-attention and of cross-attention. The second may be None."""
-    return (
-        (cache.self_attention_cache, cache.cross_attention_cache)
-        if isinstance(cache, EncoderDecoderCache)
-        else (cache, None)
-    )
+def _reorder(order: Tensor, tensors: list[Tensor], trace: Trace | None) -> None:
+    def run(*_: Tensor) -> None:
+        for each in tensors:
+            each.copy_(each.index_select(0, order))
+
+    run() if trace is None else trace.run("reorder", run, [order, *tensors], {})
 
 
-def copy_in(cache: Cache, pairs: Sequence[Pair], length: int) -> None:
-    """A sliding layer may hold only the last of its `length` keys."""
-    for layer, pair in zip(cache.layers, pairs, strict=True):
-        for held, ours in zip((layer.keys, layer.values), pair, strict=True):
-            count = min(length, held.shape[2])
-            ours[:, :, length - count : length] = held[:, :, :count]
+def _put_back(layer: Any, parts: list[Tensor], length: int) -> None:
+    if isinstance(layer, StaticLayer):
+        end = min(length, layer.keys.shape[2])
+        for whole, part in zip((layer.keys, layer.values), parts, strict=True):
+            whole[:, :, end - part.shape[2] : end] = part
+        layer.cumulative_length.fill_(end)
+    else:
+        layer.keys, layer.values = (each.clone() for each in parts)
+    if layer.is_sliding:
+        setattr(
+            layer, "cumulative_length_int" if isinstance(layer, StaticLayer) else "cumulative_length", length
+        )
 
 
-def copy_out(cache: Cache, pairs: Sequence[Pair], start: int, stop: int) -> None:
-    for index, (keys, values) in enumerate(pairs):
-        cache.update(keys[:, :, start:stop], values[:, :, start:stop], index)
+@functools.cache
+def _stand_in(plain: Any) -> type:
+    class StandIn(plain):
+        is_compileable = False  # So that transformers leaves the mask as it is.
+
+        @property
+        def layers(self) -> Any:
+            self._loan.end()
+            return self.layers
+
+        @layers.setter
+        def layers(self, layers: Any) -> None:
+            self._loan.end()
+            self.layers = layers
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            self._loan.end()
+            return self.__reduce_ex__(protocol)
+
+        def __len__(self) -> int:
+            return len(self._loan.stepped)
+
+        def get_seq_length(self, layer_idx: int = 0) -> Any:
+            return (
+                self._loan.length
+                if self._loan.length and not layer_idx
+                else super().get_seq_length(layer_idx)
+            )
+
+        def crop(self, tokens_to_remove: int) -> None:
+            if -self._loan.length < tokens_to_remove <= 0 and self._loan.can_crop():
+                return self._loan.crop(-int(tokens_to_remove))
+            return super().crop(tokens_to_remove)
+
+        def reorder_cache(self, beam_idx: Tensor) -> None:
+            if not self._loan.reorder(beam_idx):
+                super().reorder_cache(beam_idx)
+
+    StandIn.__name__ = plain.__name__
+    return StandIn
+
+
+def _capacity(layer: Any) -> float:
+    return layer.get_max_length() if isinstance(layer, StaticLayer) else math.inf
+
+
+def _rounded(length: int) -> int:
+    """Up to a power of two, or one and a half times one, so that few CUDA graphs serve all lengths."""
+    power = 1 << (length - 1).bit_length()
+    return power * 3 // 4 if 4 < length <= power * 3 // 4 else power

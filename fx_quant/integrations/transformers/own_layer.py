@@ -8,8 +8,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from fx_quant.integrations.transformers.kv_cache import self_and_cross
+from fx_quant.integrations.transformers.step_cache import self_and_cross
 
 
 class _Focused:
@@ -48,11 +49,28 @@ def focus(cache: Any, index: int, undo: ExitStack) -> list[Tensor]:
             undo.callback(setattr, half, "layer_class_to_replicate", kind)
             half.layer_class_to_replicate = None  # Or the block would guard on the length of the list.
         if 0 <= index < len(half.layers):
-            tensors += [each for each in vars(half.layers[index]).values() if isinstance(each, Tensor)]
-            _stand_in(half, "layers", index, half.layers[index], undo)
+            layer = half.layers[index]
+            if type(layer) is DynamicSlidingWindowLayer and not layer.is_initialized:
+                layer = _without_window(half.layers, index, undo)
+            tensors += [each for each in vars(layer).values() if isinstance(each, Tensor)]
+            _stand_in(half, "layers", index, layer, undo)
     if type(flags := getattr(cache, "is_updated", None)) is dict:
         _stand_in(cache, "is_updated", index, flags.get(index, False), undo)
     return tensors
+
+
+def _without_window(layers: list[Any], index: int, undo: ExitStack) -> Any:
+    """An empty sliding layer returns all it is given. Traced, it would tell long prompts from short ones."""
+    sliding, plain = layers[index], DynamicLayer()
+    plain.is_sliding = True
+
+    def put_back() -> None:
+        layers[index] = sliding
+        if plain.is_initialized:
+            sliding.update(plain.keys, plain.values)
+
+    undo.callback(put_back)
+    return plain
 
 
 def _stand_in(holder: Any, name: str, index: int, own: Any, undo: ExitStack) -> None:

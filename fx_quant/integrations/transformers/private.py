@@ -15,9 +15,10 @@ versions.require("transformers")
 SAMPLE = "_sample"
 _ENCODES = (f"_prepare_{kind}encoder_decoder_kwargs_for_generation" for kind in ("text_", ""))
 ENCODE = next(name for name in _ENCODES if hasattr(GenerationMixin, name))
-BEAM_SEARCH, ASSISTED = "_beam_search", "_assisted_decoding"
-# The fast path stands in for these, so it cannot serve a model that has its own.
-REPLACED = (SAMPLE, "_prefill", "_update_model_kwargs_for_generation")
+LOOPS = SAMPLE, "_beam_search", "_assisted_decoding"
+_PREPARING = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
+_TOKENS = "decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds"
+TOKEN_TYPES = {"token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids"}
 
 CACHE = (
     "cache"
@@ -26,8 +27,36 @@ CACHE = (
 )
 
 
+def tokens_in(inputs: dict[str, Any]) -> Any:
+    """The new tokens among a model's inputs, or their embeddings."""
+    for name in _TOKENS:
+        if inputs.get(name) is not None:
+            return inputs[name]
+    return None
+
+
+def prefill(model: Any, prompt: Any, config: Any, arguments: dict[str, Any]) -> Any:
+    return model._prefill(prompt, config, arguments, is_first_iteration=not config.is_assistant)
+
+
+def update_arguments(model: Any, outputs: Any, arguments: dict[str, Any], count: int) -> dict[str, Any]:
+    options = {"is_encoder_decoder": model.config.is_encoder_decoder} | (
+        {"num_new_tokens": count} if count > 1 else {}
+    )
+    return model._update_model_kwargs_for_generation(outputs, arguments, **options)
+
+
+def prepares_as_usual(model: Any) -> bool:
+    methods = (
+        (getattr(getattr(model, name), "__func__", None), getattr(GenerationMixin, name))
+        for name in _PREPARING
+    )
+    return all(own is usual for own, usual in methods) and not model.is_remote_code()
+
+
 def takes_a_static_cache(model: Any) -> bool:
-    return bool(model._can_compile_fullgraph)
+    """A model with towers says no for their sake, and leaves the cache to its language model."""
+    return any(getattr(each, "_can_compile_fullgraph", False) for each in (model, model.get_decoder()))
 
 
 def attention_of(model: Any) -> str:
@@ -76,11 +105,6 @@ def save_own_code(model: Any, folder: Any) -> None:
 
 def pad_token(generation_config: Any) -> Any:
     return generation_config._pad_token_tensor
-
-
-def dropped_mask_length(generation_config: Any) -> int:
-    """Newer versions drop a mask of all ones, and keep only its length."""
-    return getattr(generation_config, "_mask_length", -1)
 
 
 def is_the_callers(cache: Any) -> bool:

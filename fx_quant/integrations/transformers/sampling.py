@@ -1,67 +1,99 @@
 """The decoding loop for greedy search and sampling. The host stays one step ahead of the GPU."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import EosTokenCriteria, MaxLengthCriteria
+from transformers import Cache, EosTokenCriteria, MaxLengthCriteria
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from fx_quant.integrations.transformers import private
 from fx_quant.integrations.transformers.decoder import Decoder
 
 
-@dataclass
-class Generated:
-    sequences: Tensor
-    scores: tuple[Tensor, ...] | None
-    logits: tuple[Tensor, ...] | None
+class _Calls:
+    """The model's calls after the first, each on what the model prepares for it."""
+
+    def __init__(self, decoder: Decoder, arguments: dict[str, Any], outputs: Any) -> None:
+        self._decoder, self.arguments, self._outputs, self._pending = decoder, arguments, outputs, 1
+        # All that transformers' own methods do for the next token is to move it on by one position.
+        self._moves_on = private.prepares_as_usual(decoder.model) and "token_type_ids" not in arguments
+
+    def logits_after(self, sequences: Tensor) -> Tensor:
+        decoder, model = self._decoder, self._decoder.model
+        if (
+            self._moves_on
+            and decoder.is_replaying
+            and (outputs := decoder.step_on(sequences[:, -1:])) is not None
+        ):
+            self._pending += 1
+            return outputs.logits
+        self.arguments = private.update_arguments(model, self._outputs, self.arguments, self._pending)
+        count = 1 if self.arguments.get("use_cache", True) else None
+        inputs = model.prepare_inputs_for_generation(sequences, next_sequence_length=count, **self.arguments)
+        if not any(each is decoder.cache for each in inputs.values()):
+            decoder.finish()
+            decoder.refuse("the model replaces its cache")
+        self._outputs, self._pending = model(**inputs, return_dict=True), 1
+        return self._outputs.logits
+
+    @property
+    def cache(self) -> Any:
+        return next((each for each in self._outputs.values() if isinstance(each, Cache)), None)
 
 
 def sample(
     decoder: Decoder,
-    logits: Tensor,
     prompt: Tensor,
-    processors: Any,
-    criteria: Any,
-    config: Any,
-    streamer: Any,
-) -> Generated:
-    """`logits` are those of the prompt. Processors, criteria and the generator see just what they would in
-    transformers' own loop: the only work done ahead of time is a forward pass."""
-    keeps = config.return_dict_in_generate
-    found = Generated(
-        prompt, () if keeps and config.output_scores else None, () if keeps and config.output_logits else None
-    )
-    stops, host = _Stops(criteria, private.pad_token(config), prompt), _HostCopy(prompt)
-    is_kept = processors or found.scores is not None or found.logits is not None
-    while True:
-        logits = logits.clone() if is_kept else logits
-        scores = processors(found.sequences, logits) if processors else logits
-        found.scores = None if found.scores is None else (*found.scores, scores)
-        found.logits = None if found.logits is None else (*found.logits, logits)
-        tokens = stops.padded(_choose(scores, config.do_sample))
-        found.sequences = torch.cat([found.sequences, tokens], -1)
-        is_last = stops.update(found.sequences, tokens, found.scores)
-        host.start(stops.finished, None if streamer is None else tokens)
-        # The first token goes out at once, since the first step may have to be compiled or captured.
-        runs_ahead = (
-            tokens.is_cuda
-            and not is_last
-            and (streamer is None or found.sequences.shape[1] > prompt.shape[1] + 1)
-        )
-        if runs_ahead:
-            logits = decoder.step(found.sequences[:, -1:])
-        is_finished, on_host = host.wait()
-        if streamer is not None:
-            streamer.put(on_host)
-        if is_last or is_finished:
-            break
-        if not runs_ahead:
-            logits = decoder.step(found.sequences[:, -1:])
-        decoder.accept_step()
-    return found
+    is_cache_visible: bool,
+    /,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **arguments: Any,
+) -> Any:
+    """Processors, criteria and the generator see just what they would in transformers' own loop.
+
+    The only work done ahead of time is a replayed step.
+    """
+    model, config, sequences, decoder.copies_logits = decoder.model, generation_config, prompt, False
+    wanted = [name for name in ("scores", "logits") if getattr(config, f"output_{name}")]
+    kept: dict[str, tuple[Tensor, ...]] = dict.fromkeys(wanted if config.return_dict_in_generate else (), ())
+    stops, host = _Stops(stopping_criteria, private.pad_token(config), prompt), _HostCopy(prompt)
+    outputs = private.prefill(model, prompt, config, arguments)
+    calls, found, is_ahead = _Calls(decoder, arguments, outputs), outputs.logits, False
+    with private.decoding_settings(model):
+        try:
+            while True:
+                logits = found[:, -1]
+                if logits_processor or kept or config.do_sample or logits.device != prompt.device:
+                    logits = logits.to(prompt.device, torch.float32, copy=True)
+                scores = logits_processor(sequences, logits) if logits_processor else logits
+                kept = {name: (*kept[name], scores if name == "scores" else logits) for name in kept}
+                tokens = stops.padded(_choose(scores, config.do_sample))
+                sequences = torch.cat([sequences, tokens], -1)
+                is_last = stops.update(sequences, tokens, kept.get("scores"))
+                host.start(stops.finished, None if streamer is None else tokens)
+                if not is_last and decoder.is_replaying and (decoder.can_undo or not is_cache_visible):
+                    found, is_ahead = calls.logits_after(sequences), True
+                is_finished, on_host = host.wait()
+                if streamer is not None:
+                    streamer.put(on_host)
+                if is_last or is_finished:
+                    break
+                found, is_ahead = found if is_ahead else calls.logits_after(sequences), False
+        finally:
+            if is_ahead and is_cache_visible:
+                decoder.undo()
+    if streamer is not None:
+        streamer.end()
+    if not config.return_dict_in_generate:
+        return sequences
+    output = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
+    return output(sequences=sequences, **kept, **{private.CACHE: calls.cache})
 
 
 def _choose(scores: Tensor, at_random: bool) -> Tensor:

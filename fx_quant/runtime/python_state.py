@@ -1,0 +1,146 @@
+"""The Python objects that a model's code can reach. A replayed step would not see a change in them."""
+
+import functools
+import itertools
+import operator
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from fx_quant._base.torch_api.tensors import has_own_dispatch, storage_address, version_of
+from fx_quant.model.libraries import LIBRARIES
+from fx_quant.runtime.cache.watch import picker
+
+# From a module, through attributes, items, closures and the globals that a function names.
+_DEEPEST = 6
+_LONGEST = 4096  # Of a longer collection, only the length is watched.
+_PLAIN = frozenset([int, float, bool, str, bytes, type(None)])
+_OPAQUE = frozenset([*sys.stdlib_module_names, "torch", "numpy", "fx_quant"]) - {
+    "types",
+    "argparse",
+    "__main__",
+}
+
+
+class _Live:
+    def __init__(self, read: Callable[..., Iterable[Any]], *arguments: Any) -> None:
+        self._read, self._arguments = read, arguments
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._read(*self._arguments))
+
+
+class PythonState:
+    """Made in milliseconds, and checked in a tenth of that. It holds no tensor but through its container."""
+
+    def __init__(self, *roots: Any) -> None:
+        self._views: list[Iterable[Any]] = []
+        self.has_iterators = False  # Nothing shows whether one has advanced.
+        seen, queue = set(), deque((root, 0) for root in roots)
+        while queue:
+            value, depth = queue.popleft()
+            if id(value) not in seen:
+                seen.add(id(value))
+                depth = 0 if isinstance(value, nn.Module) else depth + 1
+                inner = self._watch(value) if depth <= _DEEPEST else ()
+                queue.extend((each, depth) for each in inner if type(each) not in _PLAIN)
+        values = self._values()
+        are_tensors = [isinstance(each, Tensor) for each in values]
+        self._count = len(values)
+        self._tensors = picker([i for i, is_tensor in enumerate(are_tensors) if is_tensor])
+        self._others = picker([i for i, is_tensor in enumerate(are_tensors) if not is_tensor])
+        self._objects, self._ids = self._others(values), list(map(_identity, self._tensors(values)))
+        self.addresses = list(map(_address, self._tensors(values)))
+
+    def holds(self, read: Collection[int] | None = None) -> bool:
+        """Whether nothing has changed. If `read` is given, tensors count only if they lay at those addresses."""
+        if len(values := self._values()) != self._count:
+            return False
+        objects, tensors = self._others(values), self._tensors(values)
+        if not (all(map(operator.is_, objects, self._objects)) or all(map(_is_same, objects, self._objects))):
+            return False
+        return all(
+            isinstance(tensor, Tensor)
+            and (
+                (read is not None and address not in read and identity[1] is None)
+                or (_identity(tensor) == identity and _address(tensor) == address)
+            )
+            for tensor, identity, address in zip(tensors, self._ids, self.addresses, strict=True)
+        )
+
+    def _values(self) -> list[Any]:
+        return list(itertools.chain.from_iterable(self._views))
+
+    def _watch(self, value: Any) -> Iterable[Any]:
+        """Returns what to look into next."""
+        if isinstance(value, dict | types.MappingProxyType | list | set | deque | tuple):
+            items = value.values() if isinstance(value, dict | types.MappingProxyType) else value
+            is_long = len(value) > _LONGEST
+            self._views.append(_Live(lambda: [len(value)]) if is_long else items)
+            return () if is_long else list(items)
+        if isinstance(value, types.MethodType):
+            return value.__func__, value.__self__
+        if isinstance(value, functools.partial):
+            return value.func, value.args, value.keywords
+        if isinstance(value, types.FunctionType):
+            return self._watch_function(value)
+        self.has_iterators |= isinstance(value, Iterator) and _package(type(value)) == "itertools"
+        if isinstance(value, type):
+            if _package(value) in _OPAQUE:
+                return ()
+            self._views.append(vars(value).values())
+            own = [vars(value).get("forward")] if _is_a_librarys(value) else list(vars(value).values())
+            return *own, *value.__bases__
+        is_open = isinstance(value, nn.Module) or not (
+            isinstance(value, Tensor) or _package(value) in _OPAQUE
+        )
+        if is_open and not (isinstance(value, types.ModuleType) and _is_a_librarys(value)):
+            return getattr(value, "__dict__", None), type(value)
+        return ()
+
+    def _watch_function(self, function: Any) -> Iterable[Any]:
+        package = function.__globals__.get("__name__", "").partition(".")[0]
+        if package in _OPAQUE:
+            return [getattr(function, "__wrapped__", None)]
+        cells = _Live(_contents, function.__closure__ or ())
+        names = _Live(map, function.__globals__.get, _names_in(function.__code__))
+        self._views += [cells, names]
+        if any(package in library.packages for library in LIBRARIES):
+            return [each for each in cells if callable(each)]
+        return *cells, *names, function.__defaults__
+
+
+def _package(value: Any) -> str:
+    is_module = isinstance(value, types.ModuleType)
+    name = value.__name__ if is_module else (value if isinstance(value, type) else type(value)).__module__
+    return str(name).partition(".")[0]
+
+
+def _is_a_librarys(value: Any) -> bool:
+    return any(_package(value) in library.packages for library in LIBRARIES)
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+
+
+def _contents(cells: Iterable[types.CellType]) -> list[Any]:
+    return [each.cell_contents for each in cells if each != types.CellType()]
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    return first is second or (type(first) is type(second) and type(first) in _PLAIN and first == second)
+
+
+def _identity(tensor: Tensor) -> tuple[int, int | None]:
+    """A step reads a quantized copy of a parameter, which a write leaves behind."""
+    return id(tensor), version_of(tensor) if type(tensor) is nn.Parameter else None
+
+
+def _address(tensor: Tensor) -> int:
+    return 0 if has_own_dispatch(tensor) or tensor.is_sparse else storage_address(tensor)

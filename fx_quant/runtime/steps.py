@@ -1,0 +1,88 @@
+"""The evidence on which a step is replayed."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fx_quant.runtime import replay
+from fx_quant.runtime.python_state import PythonState
+from fx_quant.runtime.replay import Deviation, Replays, Trace
+
+_MOST_TRIES = 4  # A model's first steps may set things up.
+_MOST_PROOFS = 32
+
+
+@dataclass(frozen=True)
+class Proof:
+    """`repeat` does what the step does, for as long as `state` holds."""
+
+    repeat: Callable[[], Any]
+    state: PythonState
+    read: frozenset[int]  # The addresses of the tensors that the step reads and does not make.
+
+
+class Step:
+    """A call on tensors that stay in place. It is first watched, then captured, and from then on replayed."""
+
+    def __init__(
+        self, run: Callable[[Trace | None], Any], replays: Replays, model: Any = None, cache: Any = None
+    ) -> None:
+        """`run` depends on the Python state of `model`, and must change neither that nor `cache`'s."""
+        self._run, self._replays, self._model, self._cache = run, replays, model, cache
+        self.proof: Proof | None = None
+        self.obstacle: str | None = None  # Why it is never replayed.
+        self._watched: tuple[Trace, PythonState] | None = None
+        self._tries = 0
+
+    def __call__(self) -> Any:
+        if self.proof is None and self._watched is not None:
+            trace, state = self._watched  # The trace keeps what the graph reads alive.
+            try:
+                self.proof = Proof(self._replays.of(self._run, trace), state, frozenset(trace.held))
+            except Deviation as error:
+                self.obstacle, self._watched = str(error), None
+        if self.proof is not None:
+            return self.proof.repeat()
+        return (
+            self._run(None)
+            if self.obstacle or not replay.can_capture(self._replays.device)
+            else self._watch()
+        )
+
+    def check(self) -> None:
+        """After other code has run, which may have changed the model."""
+        state = self.proof.state if self.proof else self._watched and self._watched[1]
+        if state and not state.holds(self.proof and self.proof.read):
+            self.proof = self._watched = None
+
+    def _watch(self) -> Any:
+        trace, states = Trace(self._replays.device), (PythonState(self._model), PythonState(self._cache))
+        result = self._run(trace)
+        self._tries += 1
+        if trace.obstacle:
+            self.obstacle = trace.obstacle
+        elif self._tries > _MOST_TRIES or states[0].has_iterators:
+            self.obstacle = "Python state that a step can reach keeps changing"
+        elif all(state.holds() for state in states):
+            self._watched = trace, states[0]
+        return result
+
+
+class Proofs:
+    """Lets a later request replay a step from its first token on, by a name for all that the step depends on."""
+
+    def __init__(self) -> None:
+        self._proofs: dict[Hashable, Proof] = {}
+
+    def recall(self, name: Hashable, step: Step) -> None:
+        step.proof = self._proofs.get(name)
+        step.check()
+        if name in self._proofs and step.proof is None:
+            self._proofs.clear()  # They hold what the model has dropped.
+
+    def keep(self, name: Hashable, proof: Proof, in_place: Callable[[], Sequence[int]]) -> None:
+        """`in_place` gives the addresses that `name` vouches for. The model's own tensors need not be listed."""
+        if self._proofs.get(name) is not proof and proof.read <= {0, *proof.state.addresses, *in_place()}:
+            if len(self._proofs) == _MOST_PROOFS:
+                self._proofs.clear()
+            self._proofs[name] = proof
