@@ -50,7 +50,7 @@ _MODES = {
     "loading": "the memory that from_pretrained allocates for a 4 GB checkpoint (needs no GPU)",
     "packages": "AOTInductor's packages beside the compiled model, and their sizes",
     "sweep": "check select='auto' across widths and batch sizes",
-    "overheads": "wall time without CUDA graphs, and cold compile time",
+    "overheads": "wall time without CUDA graphs, and the time to requantize and to compile",
     "warm-calls": "time in fx_quant's own code, in a warm call of 300 linears (needs no GPU)",
     "passes": "time in the passes, by depth of model (needs no GPU)",
 }
@@ -154,6 +154,7 @@ def main() -> None:
         table("sweep", sweep.race, sweep.CASES)
     elif args.mode == "overheads":
         output.write("wall_time", overheads.wall_time(), args.out)
+        output.write("requantizing", overheads.requantizing(), args.out)
         output.write("cold_compiles", overheads.cold_compiles(names), args.out)
     elif args.mode == "warm-calls":
         output.write("warm_calls", warm_calls(), args.out)

@@ -32,10 +32,12 @@ class Job:
     stock_options: dict[str, Any] | None = None
     base_recipe: str | None = None  # Ours compresses the base model to this.
 
-    def start(self, variant: str) -> Requests:
+    def model(self) -> Any:
         torch.manual_seed(0)
         with torch.device("cuda"):
-            model = self.build()
+            return self.build()
+
+    def start(self, model: Any, variant: str) -> Requests:
         if variant == "fx_quant":
             if self.base_recipe:
                 fx_quant.compress(model, fx_quant.Config(recipe=self.base_recipe))
@@ -185,7 +187,7 @@ JOBS = {
     "chat-4-layers": _chat(llama(1024, 2048, 4)),
     "chat-80-layers": _chat(llama(1024, 2048, 80)),
     "vision-chat": Job(
-        _model(_VISION, transformers.AutoModelForImageTextToText), _chats_with_an_image, 4, {}, _STATIC
+        _model(_VISION, transformers.AutoModelForImageTextToText), _chats_with_an_image, 2, {}, _STATIC
     ),
     "hybrid-chat": _chat(_HYBRID),
     "gpt-oss-chat": _chat(transformers.GptOssConfig(num_hidden_layers=4, num_local_experts=32)),

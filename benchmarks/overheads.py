@@ -15,6 +15,7 @@ import torch
 from torch.fx import GraphModule
 
 import fx_quant
+from benchmarks.generation import CASES
 from benchmarks.output import Row
 from benchmarks.variants import VARIANTS
 from benchmarks.workloads import WORKLOADS, Workload
@@ -40,6 +41,23 @@ def wall_time() -> Iterator[Row]:
                 torch.cuda.synchronize()
                 times[name].append(1e6 * (time.perf_counter() - start) / _CALLS)
     yield {"workload": "llama-1-token", **{f"{name} µs": statistics.median(t) for name, t in times.items()}}
+
+
+def requantizing() -> Iterator[Row]:
+    """`fx_quant.refresh`, which does what the first call after an update of all the weights does."""
+    for name in ("llama-1b", "llama-8b"):
+        model, times = CASES[name].model(), []
+        fx_quant.compile(model, progress=False)
+        with torch.no_grad():
+            model(**CASES[name].inputs(), use_cache=False)
+        for _ in range(ROUNDS):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            fx_quant.refresh(model)
+            torch.cuda.synchronize()
+            times.append(1000 * (time.perf_counter() - start))
+        billions = sum(each.numel() for each in model.model.layers.parameters()) / 1e9
+        yield {"model": name, "billions": billions, "ms a billion": statistics.median(times) / billions}
 
 
 def cold_compiles(names: Sequence[str]) -> Iterator[Row]:

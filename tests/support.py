@@ -255,7 +255,7 @@ def assert_is_fp8(actual, model, *inputs):
 
 
 class Recording(TorchDispatchMode):
-    """Stands in for `Recorder` on a CPU: a replay repeats the captured ops, and runs none of the step's Python."""
+    """Stands in for `Recorder` on a CPU: a replay repeats the captured ops, and runs no other Python."""
 
     def __init__(self, device):
         super().__init__()
@@ -266,7 +266,9 @@ class Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if op is torch.ops.aten._local_scalar_dense.default:
+        if (
+            op is torch.ops.aten._local_scalar_dense.default and args[0].dtype != torch.double
+        ):  # Dynamo's floats.
             raise RuntimeError("A capture cannot wait for the GPU.")
         given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
         for each in op._schema.arguments:

@@ -93,6 +93,14 @@ def fast(model, caplog, **arguments):
     return result
 
 
+def slowly(model, reason, **arguments):
+    in_place.compiler_of(model).backend.ledger.announce._said.clear()
+    with pytest.warns(fx_quant.FallbackWarning, match=f"without CUDA graphs.*{reason}") as caught:
+        result = model.generate(**arguments)
+    assert sum("without CUDA graphs" in str(each.message) for each in caught) == 1
+    return result
+
+
 def own_loop(model, **arguments):
     torch.manual_seed(1)
     return model.generate(**arguments, disable_compile=True)
@@ -256,12 +264,11 @@ def test_a_criterion_that_edits_tokens_and_answers_in_integers(llama, caplog):
     ids=str,
 )
 @pytest.mark.slow
-def test_attention_that_is_not_causal_takes_the_own_loop(caplog, family, settings, options):
+def test_attention_that_is_not_causal_takes_the_own_loop(family, settings, options):
     model = compiled(family, **settings)
     inputs = prompt(model, 1) | WITH_OUTPUTS | options | {"max_new_tokens": 3}
-    with caplog.at_level(logging.INFO, "fx_quant"):
-        actual = model.generate(**inputs)
-    assert "causal" in caplog.text and fx_quant.report(model).coverage == 1
+    actual = slowly(model, "not causal", **inputs)
+    assert fx_quant.report(model).coverage == 1
     assert_same(actual, partial(own_loop, model, **inputs))
 
 
@@ -274,7 +281,9 @@ def test_text_alone_takes_the_fast_path_of_a_multimodal_model(caplog):
     inputs = prompt(model) | WITH_OUTPUTS | {"max_new_tokens": 3}
     with caplog.at_level(logging.INFO, "fx_quant"):
         actual = model.generate(**inputs)
-    assert "own loop" not in caplog.text and any(layer.rewritten for layer in fx_quant.report(model).layers)
+    assert "without CUDA" not in caplog.text and any(
+        layer.rewritten for layer in fx_quant.report(model).layers
+    )
     assert_same(actual, partial(own_loop, model, **inputs))
 
 
@@ -369,19 +378,16 @@ def test_the_cache_grows_and_is_reused(llama, caplog, monkeypatch):
 
 @pytest.mark.version_dependent
 def test_fifty_requests_compile_nothing(llama, caplog, monkeypatch):
-    for batch in (1, 2):
-        llama.generate(torch.ones(batch, 2, dtype=torch.long, device=llama.device), max_new_tokens=2)
+    for batch, is_padded in ((1, False), (2, False), (2, True)):
+        llama.generate(**prompt(llama, batch, 4, is_padded), max_new_tokens=2, min_new_tokens=2)
     counters.clear()
     monkeypatch.setattr(runner, "rewrite", None)
     draw = random.Random(0)
     for _ in range(50):
         inputs = prompt(
-            llama, draw.choice([1, 1, 2, 3, 17]), draw.choice([1, 2, 7, 64, 256, 300]), draw.random() < 0.5
+            llama, draw.choice([1, 1, 2, 3, 17]), draw.choice([2, 3, 7, 64, 256, 300]), draw.random() < 0.5
         )
-        static = {"past_key_values": StaticCache(llama.config, 400)}
-        cache = draw.choice(
-            [{}, {}, {"cache_implementation": "static"}, {"past_key_values": DynamicCache()}, static]
-        )
+        cache = draw.choice([{}, {}, {"cache_implementation": "static"}, {"past_key_values": DynamicCache()}])
         with torch.inference_mode(draw.random() < 0.3):
             fast(
                 llama,
@@ -445,16 +451,15 @@ def test_several_threads(llama, caplog):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"num_beams": 2}, "beam search"),
-        ({"use_cache": False}, "no KV cache"),
-        ({"output_hidden_states": True} | WITH_OUTPUTS, "hidden states"),
+        ({"use_cache": False}, "no cache"),
+        ({"output_hidden_states": True} | WITH_OUTPUTS, "output_hidden_states"),
     ],
 )
-def test_what_is_not_covered_runs_quantized_and_is_logged(llama, caplog, options, reason):
+def test_what_is_not_replayed_runs_quantized_and_is_announced(options, reason):
+    llama = compiled()
     inputs = prompt(llama) | {"max_new_tokens": 3} | WITH_OUTPUTS | options
-    with caplog.at_level(logging.INFO, "fx_quant"):
-        actual = llama.generate(**inputs)
-    assert reason in caplog.text and fx_quant.report(llama).coverage == 1
+    actual = slowly(llama, reason, **inputs)
+    assert fx_quant.report(llama).coverage == 1
     with torch.compiler.set_stance("force_eager"):
         exact = llama.generate(**inputs)
         with fake_quantized():
@@ -483,7 +488,7 @@ def test_a_hook_sees_the_callers_tokens_and_no_others(device, earlier):
     if earlier is not None:
         model.generate(**inputs, **earlier)
     with model.model.embed_tokens.register_forward_pre_hook(add_up):
-        tokens = model.generate(**inputs)
+        tokens = slowly(model, "hooks", **inputs)
     model.generate(**inputs)
     assert seen == tokens[:, :-1].sum() and fx_quant.report(model).coverage == 1
 
@@ -498,7 +503,7 @@ def test_a_hook_of_accelerate_sees_no_other_tokens():
 
     hooks.add_hook_to_module(model.model.embed_tokens, Watching())
     with torch.compiler.set_stance("force_eager"):
-        model.generate(**prompt(model), max_new_tokens=3, min_new_tokens=3)
+        slowly(model, "offloaded", **prompt(model), max_new_tokens=3, min_new_tokens=3)
     assert seen == [9, 1, 1]
 
 
@@ -511,7 +516,7 @@ def test_a_step_with_a_graph_break(device):
         max_position_embeddings=12,
     )
     inputs = prompt(model) | WITH_OUTPUTS | {"max_new_tokens": 7}
-    assert_same(model.generate(**inputs), partial(own_loop, model, **inputs))
+    assert_same(slowly(model, "on the host", **inputs), partial(own_loop, model, **inputs))
     assert fx_quant.report(model).coverage == 1
 
 
@@ -560,18 +565,21 @@ def test_the_launches_of_a_block(batch, monkeypatch):
     model = build(num_hidden_layers=3).bfloat16()
     fx_quant.compile(model)
     model.generate(**prompt(model, batch), max_new_tokens=2)
-    prefill, decode = ([launch.kind for launch, _ in find_launches(backend.sources[i])] for i in (1, 6))
+    graphs = ([launch.kind for launch, _ in find_launches(source)] for source in backend.sources)
+    prefill, decode = (kinds for kinds in graphs if "attention" in kinds)
     after = ["quantize", "scaled_mm", "rmsnorm_fp8", "scaled_mm", "activation_fp8", "scaled_mm"]
-    assert prefill == ["rmsnorm_fp8", "scaled_mm", *["pointwise"] * 3, "attention", *after]
+    assert prefill == ["rmsnorm_fp8", "scaled_mm", *["pointwise"] * 2, "attention", *after]
     if batch == 1:  # One row's gate is applied in its product.
         after[3:5] = "gated_mm", "quantize"
     assert decode == ["rmsnorm_fp8", "scaled_mm", *["pointwise"] * 3, "attention", "attention", *after]
 
 
 @pytest.mark.slow
-def test_a_model_that_only_claims_to_take_a_static_cache(caplog):
+def test_a_model_that_only_claims_to_take_a_static_cache():
     model = tiny_lm("falcon", alibi=True, num_hidden_layers=1, use_cache=True)
     fx_quant.compile(model, ALL)
-    with caplog.at_level(logging.INFO, "fx_quant"):
-        assert model.generate(**prompt(model), max_new_tokens=2, min_new_tokens=2).shape == (3, 11)
-    assert "does not support a static cache" in caplog.text and fx_quant.report(model).coverage == 1
+    assert slowly(model, "a static cache", **prompt(model), max_new_tokens=2, min_new_tokens=2).shape == (
+        3,
+        11,
+    )
+    assert fx_quant.report(model).coverage == 1

@@ -1,18 +1,26 @@
 """A step is replayed from a CUDA graph only if it is seen to repeat."""
 
+import gc
+import itertools
+import types
+from unittest import mock
+
 import pytest
 import torch
+from torch import nn
 
 import fx_quant
 from fx_quant import Config, Rule
-from fx_quant.integrations.transformers.decoder import Decoder
 from fx_quant.runtime import in_place
 from fx_quant.runtime.replay import Deviation, Replays, Trace
 from tests.support import ALL, Module
-from tests.test_blocks import generating, side_by_side, stack, t5
-from tests.test_generate import build
+from tests.test_blocks import side_by_side, stack
+from tests.test_generate import WITH_OUTPUTS, assert_same, build, fast, own_loop, prompt, slowly
 
-pytestmark = pytest.mark.usefixtures("references_on_a_cpu")
+pytestmark = pytest.mark.usefixtures("graphs_on_a_cpu")
+
+CPU = torch.device("cpu")
+STEERING = types.SimpleNamespace(gain=1.0)
 
 
 def stepping(model, x):
@@ -24,25 +32,89 @@ def stepping(model, x):
     return step
 
 
-@pytest.mark.version_dependent
-@pytest.mark.parametrize("family", ["llama", pytest.param("t5", marks=pytest.mark.slow)])
-def test_every_request_has_the_same_step_and_it_waits_for_nothing(family, monkeypatch):
-    model, traces = t5(4) if family == "t5" else build(num_hidden_layers=3), []
-    monkeypatch.setattr(Decoder, "_repeated", lambda self, trace: traces.append(trace))
+class OnNewTokens(nn.Module):
+    """It leaves a prompt alone, so the guards of a request's first call know nothing of `change`."""
+
+    def __init__(self, inner, change):
+        super().__init__()
+        self.inner, self.change, self.gain, self.calls, self.offset = inner, change, 1.0, 0, torch.zeros(32)
+
+    def forward(self, x):
+        return self.inner(x) if x.shape[1] > 1 else self.change(self, self.inner(x))
+
+
+def steered(change, *, is_in_a_block=False):
+    model = build(num_hidden_layers=1)
+    holder, name = (model.model.layers[0], "mlp") if is_in_a_block else (model.model, "norm")
+    setattr(holder, name, part := OnNewTokens(getattr(holder, name), change))
     fx_quant.compile(model, ALL)
-    for _ in range(2):
-        generating(model, 9)
-    assert len(traces) == 4 and all(each.events == traces[0].events for each in traces)
-    assert not any(each.reads_gpu or each.has_graph_break for each in traces)
+    return model, part, prompt(model, 1) | WITH_OUTPUTS | {"max_new_tokens": 9, "min_new_tokens": 9}
+
+
+@pytest.mark.version_dependent
+def test_a_later_request_calls_the_blocks_only_for_its_prompt(caplog):
+    gc.collect()  # Freeing any model's weights makes the next request look again.
+    model = build(num_hidden_layers=3)
+    fx_quant.compile(model, ALL)
+    for length, calls in ((9, 3), (20, 1), (5, 1)):
+        with mock.patch.object(in_place, "run_call", wraps=in_place.run_call) as run_call:
+            fast(model, caplog, **prompt(model, 1, length), max_new_tokens=6, min_new_tokens=6)
+        assert run_call.call_count == calls
+
+
+@pytest.mark.parametrize("is_in_a_block", [False, True])
+def test_a_change_between_requests_or_by_a_callback_is_followed(caplog, monkeypatch, is_in_a_block):
+    closed = [1.0]
+    model, part, inputs = steered(
+        lambda m, x: x * m.gain * STEERING.gain * closed[0] + m.offset, is_in_a_block=is_in_a_block
+    )
+    fast(model, caplog, **inputs)
+    for change in (
+        lambda: setattr(part, "gain", -1.0),
+        lambda: monkeypatch.setattr(STEERING, "gain", -2.0),
+        lambda: closed.__setitem__(0, 0.5),
+        lambda: setattr(part, "offset", torch.ones(32)),
+        lambda: part.offset.neg_(),
+    ):
+        change()
+        assert_same(fast(model, caplog, **inputs), lambda: own_loop(model, **inputs))
+
+    def turn(ids, scores):
+        part.gain = 1.0 if ids.shape[1] < 14 else -1.0
+        return scores
+
+    inputs["logits_processor"] = [turn]
+    assert_same(fast(model, caplog, **inputs), lambda: own_loop(model, **inputs))
+
+
+def counting(module, x):
+    module.calls += 1
+    return x if module.calls < 7 else -x
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (counting, "keeps changing"),
+        (lambda m, x: x if torch.compiler.disable(next)(m.ticks) < 7 else -x, "graph break"),
+        (lambda m, x: x if x.sum() > 0 else -x, "values on the host"),
+    ],
+)
+def test_a_step_that_does_not_repeat_is_never_replayed(caplog, change, reason):
+    (model, part, inputs), results = steered(change), []
+    for run in (lambda: slowly(model, reason, **inputs), lambda: own_loop(model, **inputs)):
+        part.calls, part.ticks = 0, itertools.count()
+        results.append(run())
+    assert_same(results[0], lambda: results[1])
 
 
 @pytest.mark.parametrize("change", ["a number", "a tensor", "a block"])
-def test_a_change_in_python_is_noticed_before_it_takes_effect(change):
+def test_a_capture_stops_before_it_departs_from_the_trace(change):
     model = stack(forward=lambda m, x: side_by_side(m, x) * m.factor + m.offset)
     model.factor, model.offset = 1.0, torch.zeros(32)
     fx_quant.compile(model, ALL)
-    step, first = stepping(model, torch.randn(4, 32)), Trace()
-    assert torch.equal(step(first), step(Trace(first)))
+    step, first = stepping(model, torch.randn(4, 32)), Trace(CPU)
+    assert torch.equal(step(first), step(Trace(CPU, first)))
     changes = {
         "a number": (model, "factor", 2.0),
         "a tensor": (model, "offset", torch.ones(32)),
@@ -50,14 +122,21 @@ def test_a_change_in_python_is_noticed_before_it_takes_effect(change):
     }
     setattr(*changes[change])
     with pytest.raises((Deviation, torch._dynamo.exc.BackendCompilerFailed), match="each time"):
-        step(Trace(first))
+        step(Trace(CPU, first))
 
 
-def test_a_wait_for_the_gpu_is_noticed():
-    model, trace = stack(forward=lambda m, x: side_by_side(m, x if x.sum() > 0 else -x)), Trace()
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (lambda m, x: side_by_side(m, x if x.sum() > 0 else -x), "values on the host"),
+        (lambda m, x: side_by_side(m, x + 0 * len(torch.ones(2, device="meta") + 1)), "cpu and meta"),
+    ],
+)
+def test_work_that_a_graph_would_miss_is_noticed(forward, reason):
+    model, trace = stack(forward=forward), Trace(CPU)
     fx_quant.compile(model, ALL)
     stepping(model, torch.randn(4, 32))(trace)
-    assert trace.reads_gpu
+    assert reason in trace.obstacle
 
 
 @pytest.mark.gpu
@@ -69,7 +148,7 @@ def test_a_graph_outlives_the_workspaces_of_cublas():
     x = torch.randn(1, 4096, device="cuda", dtype=torch.bfloat16)
     step, replays = stepping(model, x), Replays(x.device)
     for _ in range(3):
-        step(trace := Trace())
+        step(trace := Trace(x.device))
         repeat = replays.of(step, trace)
         torch.cuda.synchronize()
         torch._C._cuda_clearCublasWorkspaces()

@@ -62,7 +62,7 @@ class Backend:
     ) -> inductor.Compiled:
         if call := calls.current():
             if call.trace and call.trace.expected:
-                raise Deviation("it needs another graph each time")
+                raise Deviation("a step needs another graph each time")
             if call.block is not None and regions.fix_index(call.block, dynamo.functions_being_compiled()):
                 dynamo.trace_again()
             if call.progress:

@@ -72,7 +72,8 @@ class Between(TorchFunctionMode):
         name = getattr(func.__self__ if is_property else func, "__name__", "")
         tensors = [each for each in flat([*args, *kwargs.values()]) if isinstance(each, Tensor)]
         weights = [each for each in tensors if self._is_weight(each) and each.dim() > 1]
-        if weights and name.strip("_") in _PRODUCTS:
+        is_depthwise = name.startswith("conv") and all(each.shape[1] == 1 for each in weights)
+        if weights and name.strip("_") in _PRODUCTS and not is_depthwise:
             operands = tree_map_only(Tensor, self._described, ((func, *args), kwargs))
             return self._compiled((func, *(each.shape for each in weights)), *operands)
         result = func(*args, **kwargs) if self._trace is None else self._trace.run_op(func, args, kwargs)

@@ -94,7 +94,7 @@ class Compiler:
 
     def run_between(self, call: Call, module: nn.Module, inner: Any, args: Any, kwargs: Any) -> Any:
         """The module's own code runs eagerly, and calls the regions."""
-        if self._is_disabled():
+        if self.is_disabled():
             self.report_unquantized(module, RAN_EAGERLY)
             return inner(module, *args, **kwargs)
         check = self._checks.get(module) or self._checks.setdefault(module, ModelCheck())
@@ -153,7 +153,7 @@ class Compiler:
 
     def report_unquantized(self, module: nn.Module, reason: str, only: frozenset[str] | None = None) -> None:
         self.backend.ledger.enter_unquantized(module, functools.partial(self._root_of, module), reason, only)
-        if reason != RAN_EAGERLY or not self._is_disabled():
+        if reason != RAN_EAGERLY or not self.is_disabled():
             message = f"{type(module).__name__} ran in its own precision, because {reason}. {_ADVICE[reason]}"
             self.backend.ledger.announce(message)
 
@@ -266,7 +266,7 @@ class Compiler:
             if self._missed[key]:
                 self.report_unquantized(module, LEFT_OUT, self._missed[key])
 
-    def _is_disabled(self) -> bool:
+    def is_disabled(self) -> bool:
         return dynamo.is_forced_eager() or bool(self.options.get("disable"))
 
     def _root_of(self, module: nn.Module) -> nn.Module:

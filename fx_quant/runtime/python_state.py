@@ -57,7 +57,7 @@ class PythonState:
         self.addresses = list(map(_address, self._tensors(values)))
 
     def holds(self, read: Collection[int] | None = None) -> bool:
-        """Whether nothing has changed. If `read` is given, tensors count only if they lay at those addresses."""
+        """Whether nothing has changed. With `read`, a tensor counts only if it lay at such an address."""
         if len(values := self._values()) != self._count:
             return False
         objects, tensors = self._others(values), self._tensors(values)

@@ -32,7 +32,7 @@ class Step:
         self.proof: Proof | None = None
         self.obstacle: str | None = None  # Why it is never replayed.
         self._watched: tuple[Trace, PythonState] | None = None
-        self._tries = 0
+        self._tries, self._doubt = 0, "Python state that a step can reach keeps changing"
 
     def __call__(self) -> Any:
         if self.proof is None and self._watched is not None:
@@ -40,7 +40,7 @@ class Step:
             try:
                 self.proof = Proof(self._replays.of(self._run, trace), state, frozenset(trace.held))
             except Deviation as error:
-                self.obstacle, self._watched = str(error), None
+                self._doubt, self._watched = str(error), None
         if self.proof is not None:
             return self.proof.repeat()
         return (
@@ -52,7 +52,7 @@ class Step:
     def check(self) -> None:
         """After other code has run, which may have changed the model."""
         state = self.proof.state if self.proof else self._watched and self._watched[1]
-        if state and not state.holds(self.proof and self.proof.read):
+        if state and not state.holds(self.proof.read if self.proof else None):
             self.proof = self._watched = None
 
     def _watch(self) -> Any:
@@ -62,14 +62,14 @@ class Step:
         if trace.obstacle:
             self.obstacle = trace.obstacle
         elif self._tries > _MOST_TRIES or states[0].has_iterators:
-            self.obstacle = "Python state that a step can reach keeps changing"
+            self.obstacle = self._doubt
         elif all(state.holds() for state in states):
             self._watched = trace, states[0]
         return result
 
 
 class Proofs:
-    """Lets a later request replay a step from its first token on, by a name for all that the step depends on."""
+    """Lets a later request replay a step at once. A proof's name holds all that the step depends on."""
 
     def __init__(self) -> None:
         self._proofs: dict[Hashable, Proof] = {}
@@ -81,7 +81,7 @@ class Proofs:
             self._proofs.clear()  # They hold what the model has dropped.
 
     def keep(self, name: Hashable, proof: Proof, in_place: Callable[[], Sequence[int]]) -> None:
-        """`in_place` gives the addresses that `name` vouches for. The model's own tensors need not be listed."""
+        """`in_place` gives the addresses that `name` vouches for, besides those of the model's tensors."""
         if self._proofs.get(name) is not proof and proof.read <= {0, *proof.state.addresses, *in_place()}:
             if len(self._proofs) == _MOST_PROOFS:
                 self._proofs.clear()

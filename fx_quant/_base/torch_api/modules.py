@@ -51,7 +51,7 @@ def own_tensor(module: nn.Module, name: str) -> Any:
 
 
 def has_forward_hooks(modules: list[nn.Module]) -> bool:
-    """Those of transformers and PEFT do not count. They only collect outputs, if asked to, and pass arguments."""
+    """Those of transformers and PEFT do not count. They only collect outputs and pass arguments on."""
     tables = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
     tables += [table for each in modules for table in (each._forward_hooks, each._forward_pre_hooks) if table]
     hooks = (hook for table in tables for hook in table.values())

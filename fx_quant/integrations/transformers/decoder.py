@@ -184,19 +184,18 @@ class Decoder:
             workspace.arena.copy_of((count, index), each) if isinstance(each, Tensor) else each
             for index, each in enumerate(leaves)
         ]
-        has_mask = loan.grows and (mask is not None or any(band.window for band in loan.bands))
-        if has_mask:
+        if loan.grows:  # Given no mask, some models would make one of the cache's length, on the host.
             loan.show_padding(mask, count)
         described = ((each.shape, each.dtype) if isinstance(each, Tensor) else repr(each) for each in leaves)
         checked = frozenset(self._first.runs), watch.counts.changes, workspace.arena.moves
-        key = inner, has_mask, loan.layout, *given, *described
+        key = inner, loan.layout, *given, *described
         if count in self._steps and self._steps[count][0][0] != key:  # type: ignore[index]
             self.refuse("an input of the model changes its shape or value from step to step")
             del self._steps[count]
         if count not in self._steps:
             inputs = {name: each for name, each in tree_unflatten(leaves, tree).items() if each is not None}
             nothing = {name: None for name in kwargs if name not in inputs}
-            ours = {cache_name: self._stepped} | ({self._mask_name: loan.mask} if has_mask else {})
+            ours = {cache_name: self._stepped} | ({self._mask_name: loan.mask} if loan.grows else {})
             run = functools.partial(self._run, inner, nothing | inputs | ours, count)
             step = Step(run, workspace.replays, self.model, self._stepped)
             self._steps[count] = (key, checked, *(each.shapes for each in self._loans)), step, inputs
@@ -243,7 +242,10 @@ def _cross_mask(model: Any, inputs: dict[str, Any], count: int) -> dict[str, Any
     mask, encoded = inputs.get("attention_mask"), inputs["encoder_outputs"][0]
     if model.main_input_name != "input_ids" or mask is None or mask.shape != encoded.shape[:-1]:
         return {}
-    queries, config = encoded[:, :1].expand(-1, count, -1), model.get_decoder().config
+    queries, config = (
+        encoded[:, :1].expand(-1, count, -1),
+        getattr(model.get_decoder(), "config", model.config),
+    )
     made = create_bidirectional_mask(config, queries, mask, encoded, allow_is_bidirectional_skip=False)
     return {} if made is None else {"attention_mask": made}
 

@@ -1,4 +1,4 @@
-"""What `generate()` gains on a compiled model: a `Decoder` under each loop, and a quicker loop for sampling."""
+"""What a compiled model's `generate()` gains: a `Decoder` under each loop, and a quicker sampling loop."""
 
 import contextlib
 import functools
@@ -57,7 +57,7 @@ def stand_in(model: Any, kwargs: Mapping[str, Any]) -> Callable[..., Any] | None
 
 def members(plain: Any) -> dict[str, Any]:
     """What the class of a model that can generate gains from `fx_quant.compile`."""
-    encode, apply = getattr(plain, private.ENCODE), plain._apply
+    encode, apply = getattr(plain, private.ENCODE), getattr(plain, private.APPLY)
 
     @functools.wraps(encode)
     def encode_any_length(
@@ -79,14 +79,14 @@ def members(plain: Any) -> dict[str, Any]:
         return apply(model, *args, **kwargs)
 
     loops = {name: _served(getattr(plain, name)) for name in private.LOOPS if hasattr(plain, name)}
-    return loops | {private.ENCODE: encode_any_length, "_apply": move, "get_compiled_call": _own_call}
+    return loops | {private.ENCODE: encode_any_length, private.APPLY: move, "get_compiled_call": _own_call}
 
 
 def _served(loop: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(loop)
     def served(model: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-        config = kwargs.get("generation_config")
-        if args or config is None or config.disable_compile or in_place.compiler_of(model) is None:
+        config, compiler = kwargs.get("generation_config"), in_place.compiler_of(model)
+        if args or config is None or config.disable_compile or compiler is None or compiler.is_disabled():
             return loop(model, input_ids, *args, **kwargs)
         name = next((name for name, each in kwargs.items() if isinstance(each, Cache)), "")
         if reason := obstacles.of_request(model, kwargs.get(name), kwargs):

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, StaticLayer
 
 from fx_quant._base.torch_api import dynamo
+from fx_quant._base.torch_api.tensors import contiguous_strides
 from fx_quant.integrations.transformers import step_cache
 from fx_quant.integrations.transformers.step_cache import Band
 from fx_quant.runtime.replay import Replays, Trace
@@ -45,7 +46,9 @@ class Arena:
             old = torch.empty(size, dtype=torch.uint8, device=like.device)
         # Not a view, whose base's size Dynamo would guard.
         empty = torch.empty(0, dtype=like.dtype, device=like.device)
-        self.tensors[name] = new = empty.set_(old.untyped_storage(), 0, shape)
+        self.tensors[name] = new = empty.set_(
+            old.untyped_storage(), 0, shape, contiguous_strides(tuple(shape))
+        )
         dynamo.mark_varying(new, varying[: len(shape)])
         return new
 
@@ -69,7 +72,7 @@ class Loan:
     """Until it ends, the cache is a stand-in that ends it when it is asked for anything but the basics."""
 
     def __init__(self, cache: Any, arena: Arena, replays: Replays, config: Any = None, most: int = 0) -> None:
-        """`most` is how many tokens may still come. Without the decoder's `config` none do, as in cross-attention."""
+        """`most` is how many tokens may still come. A cache for cross-attention is given no `config`."""
         self._cache, self._own, self._arena, self._replays = cache, cache.layers, arena, replays
         self.stepped = step_cache.like(cache, list(map(copy.copy, self._own)))
         filled = [
@@ -99,7 +102,7 @@ class Loan:
                 vars(layer)[name] = _mapped(functools.partial(self._moved, index, name), state)
         self.shapes = tuple(each.shape for index in range(len(self._own)) for each in self._rows(index))
         del vars(cache)["layers"]
-        vars(cache)["_loan"], cache.__class__ = self, _stand_in(type(cache))
+        vars(cache)["_loan"], cache.__class__ = self, _stand_in(cache.__class__)
 
     @property
     def grows(self) -> bool:
@@ -126,7 +129,7 @@ class Loan:
             band.start = self.length - max(counts) if band.window else 0
             end = min(self._most, self.length + (_SLIDING_HEADROOM if band.window else _HEADROOM))
             needed = max(end, self.length + count + 1) - band.start
-            band.capacity = _rounded(max(needed, _FEWEST_SLOTS // rows))
+            band.capacity = max(band.capacity, _rounded(max(needed, _FEWEST_SLOTS // rows)))
             if band.window:
                 band.capacity = min(band.capacity, max(needed, band.window + _SLIDING_HEADROOM))
             elif self.length + count <= self._table:
@@ -186,7 +189,7 @@ class Loan:
         del vars(cache)["_loan"]
         cache.__class__ = type(cache).__base__
         vars(cache).update(vars(self.stepped), layers=self._own)
-        for index, (own, layer) in enumerate(zip(self._own, self.stepped.layers, strict=False)):
+        for index, own in enumerate(self._own):
             if gives_back:
                 vars(own).update(
                     {name: _mapped(lambda _, t: t.clone(), each) for name, each in self._states(index)}

@@ -8,6 +8,7 @@ from typing import Any
 from transformers import GenerationMixin, dynamic_module_utils
 
 from fx_quant._base import versions
+from fx_quant.model.extensions import plain_class
 
 versions.require("transformers")
 
@@ -15,6 +16,7 @@ versions.require("transformers")
 SAMPLE = "_sample"
 _ENCODES = (f"_prepare_{kind}encoder_decoder_kwargs_for_generation" for kind in ("text_", ""))
 ENCODE = next(name for name in _ENCODES if hasattr(GenerationMixin, name))
+APPLY = "_apply"  # What `to`, `cpu` and their kin call.
 LOOPS = SAMPLE, "_beam_search", "_assisted_decoding"
 _PREPARING = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
 _TOKENS = "decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds"
@@ -55,8 +57,14 @@ def prepares_as_usual(model: Any) -> bool:
 
 
 def takes_a_static_cache(model: Any) -> bool:
-    """A model with towers says no for their sake, and leaves the cache to its language model."""
-    return any(getattr(each, "_can_compile_fullgraph", False) for each in (model, model.get_decoder()))
+    """Whether it says so, or leaves both masks and attention to transformers' shared functions.
+
+    A model with towers says no for their sake, and leaves the cache to its language model.
+    """
+    decoder = model.get_decoder()
+    names = vars(inspect.getmodule(plain_class(decoder)) or object)
+    says_so = any(getattr(each, "_can_compile_fullgraph", False) for each in (model, decoder))
+    return says_so or {"create_causal_mask", "ALL_ATTENTION_FUNCTIONS"} <= names.keys()
 
 
 def attention_of(model: Any) -> str:

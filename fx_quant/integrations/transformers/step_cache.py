@@ -95,19 +95,19 @@ class _SteppedPair(EncoderDecoderCache):
 
 
 def like(cache: Any, layers: list[Any]) -> Any:
-    stepped = object.__new__(_Stepped)
+    stepped: Any = object.__new__(_Stepped)
     vars(stepped).update(vars(cache), layers=layers)
     return stepped
 
 
 def pair_like(cache: Any, own: Any, cross: Any) -> Any:
-    stepped = object.__new__(_SteppedPair)
+    stepped: Any = object.__new__(_SteppedPair)
     vars(stepped).update(vars(cache), self_attention_cache=own, cross_attention_cache=cross)
     return stepped
 
 
 def in_place(layer: Any, band: Band) -> Any:
-    made: Any = object.__new__(_mixed(type(layer)))
+    made: Any = object.__new__(_mixed(layer.__class__))
     vars(made).update(vars(layer), band=band, written=0)
     return made
 

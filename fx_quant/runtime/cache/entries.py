@@ -33,14 +33,14 @@ class Entry:
         self._views: list[Callable[[], Tensor | None]] = []
 
     def has_seen_a_change(self, weights: Sequence[Tensor]) -> bool:
-        return list(map(watch.stamp, weights)) != self._stamps
+        return not self._stamps or list(map(watch.stamp, weights)) != self._stamps
 
     def update(self, weights: Sequence[Tensor]) -> bool:
         """Refresh it if need be, and say whether the same memory had changed. The caller holds `lock`."""
-        stamps = list(map(watch.stamp, weights))
-        if stamps == self._stamps:
+        if not self.has_seen_a_change(weights):
             return False
-        is_same_memory = [each[0] for each in stamps] == [each[0] for each in self._stamps]
+        memories = list(map(watch.memory_of, weights))
+        is_same_memory = memories == [each[0] for each in self._stamps]
         self.invalidate()  # If the refresh fails, the next call must try again.
         self._views = list(map(_weak_view, weights))
         self._refresh(weights)
@@ -50,8 +50,8 @@ class Entry:
             self.ready = self.stream.record_event()
         # Taken anew, because the refresh's own reads may have cleared a mark.
         self._stamps = list(map(watch.stamp, weights))
-        for weight in weights:
-            watch.memory_of(weight).when_freed[self] = Entry.release
+        for memory in memories:
+            memory.when_freed[self] = Entry.release
         return is_same_memory
 
     def record_refresh(self, weights: Sequence[Tensor]) -> None:

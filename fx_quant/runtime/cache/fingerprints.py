@@ -4,6 +4,7 @@ Every dense update shows in the sample, however it was made: by a foreach op, a 
 another process.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,12 +17,18 @@ _RUNS, _RUN_BYTES = 32, 32
 
 
 def sample(weight: Tensor) -> Tensor:
+    with torch.cuda.device(weight.device.index), torch.inference_mode(False):
+        taken = torch.empty(_RUNS * _RUN_BYTES, dtype=torch.uint8, device=weight.device)
+        _taking(weight.device)(*extent(weight), taken, _RUNS, _RUN_BYTES)
+    return taken
+
+
+@functools.cache
+def _taking(device: torch.device) -> Any:
+    """The compiled kernel, since Triton's look-up for each launch takes longer than a weight's refresh."""
     from fx_quant.runtime.cache import sampling  # Triton is not installed everywhere.
 
-    with torch.cuda.device(weight.device), torch.inference_mode(False):
-        taken = torch.empty(_RUNS * _RUN_BYTES, dtype=torch.uint8, device=weight.device)
-        sampling.take[1,](*extent(weight), taken, _RUNS, _RUN_BYTES)
-    return taken
+    return sampling.take.warmup(0, 0, torch.uint8, _RUNS, _RUN_BYTES, grid=(1,))[1, 1, 1]
 
 
 class SampleCheck:
