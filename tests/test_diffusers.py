@@ -157,7 +157,7 @@ def test_a_group_with_a_stream_offloads_the_compressed_weights_too():
     offload(Pipeline(model), "block_level", "cpu")
     block = model.transformer_blocks[0]
     group = block._diffusers_hook.get_hook("group_offloading").group
-    group.stream, group.record_stream = object(), True
+    group.stream, group.record_stream, group.keep_cpu_copies = object(), True, True
     group.cpu_param_dict = {tensor: tensor.clone() for tensor in (*block.parameters(), *block.buffers())}
     model.forward = model.forward  # As the hook that diffusers adds last does.
     group.offload_()

@@ -502,8 +502,7 @@ def test_a_hook_of_accelerate_sees_no_other_tokens():
             return (ids,), {}
 
     hooks.add_hook_to_module(model.model.embed_tokens, Watching())
-    with torch.compiler.set_stance("force_eager"):
-        slowly(model, "offloaded", **prompt(model), max_new_tokens=3, min_new_tokens=3)
+    slowly(model, "offloaded", **prompt(model), max_new_tokens=3, min_new_tokens=3)
     assert seen == [9, 1, 1]
 
 

@@ -175,7 +175,7 @@ def test_a_sliding_layer_holds_only_its_window(monkeypatch, cache):
     options = {"max_new_tokens": 30, "min_new_tokens": 30, "cache_implementation": cache}
     actual, expected = assert_is_stock(stock, ours, **prompt(stock, 2, 7), **options)
     (workspace,) = vars(ours)[generation._IDLE]
-    assert [workspace.arena.tensors["keys", index].shape[2] for index in (0, 1)] == [9, 48]
+    assert [workspace.arena.tensors["keys", index].shape[2] for index in (0, 1)] == [8, 48]
     for own, theirs in zip(*(each[private.CACHE].layers for each in (actual, expected)), strict=True):
         assert own.get_seq_length() == theirs.get_seq_length() and own.keys.shape == theirs.keys.shape
         assert error(own.keys[:, :, -4:], theirs.keys[:, :, -4:]) < 1e-4

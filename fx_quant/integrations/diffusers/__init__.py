@@ -59,7 +59,7 @@ class GroupOffloading(Offloader):
     attributes = (_REGISTRY,)
 
     def adopt(self, layer: nn.Module) -> None:
-        _restore_after_streaming(layer)
+        _list_buffers(layer)
         if not _is_ours(inspect.unwrap(layer.forward, stop=_is_ours)):
             call = functools.partial(_call_hooked, layer, layer.forward)
             vars(layer)["forward"] = functools.update_wrapper(call, layer.forward)
@@ -76,7 +76,7 @@ def model_members(plain: type[nn.Module]) -> dict[str, Any]:
         plain.__setattr__(model, name, value)
         if name == "forward" and _REGISTRY in vars(model):  # Group offloading hooks the model itself last.
             for module in model.modules():
-                _restore_after_streaming(module)
+                _list_buffers(module)
                 # Hooks in its loop make Dynamo skip the model's own forward, and so the layers that it calls.
                 if storages_of(module):
                     GroupOffloading().adopt(module)
@@ -100,10 +100,10 @@ def _group_hook(module: nn.Module) -> Any:
     return None if registry is None else registry.get_hook(_GROUP_HOOK)
 
 
-def _restore_after_streaming(module: nn.Module) -> None:
-    """With a stream, a group offloads only the parameters of its modules, but all tensors that it lists."""
+def _list_buffers(module: nn.Module) -> None:
+    """A group that keeps copies on the host offloads only its modules' parameters, and what it lists."""
     hook = _group_hook(module)
-    if hook is None or hook.group.stream is None:
+    if hook is None or not getattr(hook.group, "keep_cpu_copies", hook.group.stream is not None):
         return
     group = hook.group
     if any(map(pretrained.is_compressed, group.modules)):
