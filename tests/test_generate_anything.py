@@ -11,10 +11,12 @@ import pytest
 import torch
 import transformers
 from torch._dynamo.utils import counters
+from torch.utils.flop_counter import FlopCounterMode
 
 import fx_quant
 from fx_quant import Config
 from fx_quant.integrations.transformers import generation, kv_cache, private
+from fx_quant.runtime import between
 from tests import families
 from tests.support import ALL, error, reasons, tiny_lm
 from tests.test_generate import WITH_OUTPUTS, along, build, prompt, slowly
@@ -134,10 +136,22 @@ def test_images_of_any_size_and_number_compile_nothing_more(select):
     assert not left if select == "all" else all("no rule" in left[name] for name in left if "blocks" in name)
 
 
+@pytest.mark.gpu
+def test_a_towers_attention_needs_no_plan():
+    attend = torch.nn.functional.scaled_dot_product_attention
+    query, key, value = torch.randn(3, 2, 4, 37, 64, device="cuda", dtype=torch.bfloat16)
+    masked = {"attn_mask": torch.rand(37, 37, device="cuda") > 0.3}
+    for options in ({}, {"is_causal": True, "scale": 0.3}, masked):
+        with FlopCounterMode(display=False) as counter, between.WithoutPlans():
+            actual = attend(query, key, value, **options)
+        assert error(actual, attend(query, key, value, **options)) < 0.01
+        assert ("flash" in str(counter.get_flop_counts())) == (options is not masked)
+
+
 @pytest.mark.version_dependent
 def test_every_loop_is_replayed_and_they_share_their_blocks(device):
     stock, ours = twins(build("gemma2", device, num_hidden_layers=2))
-    inputs, draft = prompt(stock, 1, 12) | {"min_new_tokens": 8}, build("gemma2", device, num_hidden_layers=1)
+    inputs, draft = prompt(stock, 1, 12) | {"min_new_tokens": 8}, build("llama", device, num_hidden_layers=1)
     inputs["input_ids"][:, 6:] = inputs["input_ids"][:, :6]
     assert_is_stock(stock, ours, **inputs)
     if device == "cuda":  # The other loops cannot be steered along the same tokens.

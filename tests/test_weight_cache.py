@@ -183,6 +183,22 @@ def test_a_tied_head_keeps_its_tie_and_one_copy(device, refreshes):
     assert_is_fp8(logits, model.head, embedded)
 
 
+@pytest.mark.usefixtures("references_on_a_cpu")
+def test_a_weight_that_another_graph_reads_in_16_bits_is_quantized_once(device, refreshes):
+    model, x = siblings().to(device), torch.randn(4, 32, device=device)
+    only_a = fx_quant.Config(recipe=None, rules=[fx_quant.Rule("a", "fp8_rowwise")])
+    both, one = (torch.compile(model, backend=fx_quant.backend(each)) for each in (ALL, only_a))
+    with torch.no_grad():
+        before, _ = both(x), one(x)
+        refreshes.clear()
+        both(x), one(x), both(x)
+        assert not refreshes
+        model.b.weight.data.neg_()
+        model.b.bias.data.neg_()
+        one(x)
+        assert torch.equal(both(x), -before)
+
+
 def test_a_write_behind_torchs_back_is_followed_on_a_cpu():
     model, x = siblings(), torch.randn(4, 32)
     array, address = model.a.weight.detach().numpy(), model.b.weight.data_ptr()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.overrides import TorchFunctionMode
 
 from fx_quant._base.torch_api import dynamo
@@ -22,6 +23,8 @@ from fx_quant.runtime.replay import Trace, flat
 _PRODUCTS = {"linear", "conv1d", "conv2d", "conv3d", "einsum", "mm", "addmm", "matmul"}
 _PREPARING = CASTS | VIEWS | {"data", "clone", "cat", "add", "radd", "sub", "mul", "rmul", "div", "neg"}
 _IN_PLACE = re.compile(r".*[^_]_|__i\w+__|__setitem__")
+_ATTENTION = nn.functional.scaled_dot_product_attention
+_FLASH = torch.ops.aten._scaled_dot_product_flash_attention
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,32 @@ class Between(TorchFunctionMode):
         if isinstance(tensor, ReadOnly) and tensor.source is not None:
             return Weight(Storage.weight, (tensor.source,))
         return self._weights[id(tensor)][1] if id(tensor) in self._weights else tensor
+
+
+class WithoutPlans(TorchFunctionMode):
+    """Runs eager attention on the flash kernel. cuDNN takes 60 ms to plan for each new size of image."""
+
+    @dynamo.never_compile_alone
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_attend if func is _ATTENTION else func)(*args, **kwargs or {})
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    given = query, key, value, attn_mask, dropout_p, is_causal
+    is_plain = type(query) is Tensor and query.is_cuda and not torch.is_autocast_enabled("cuda")
+    if is_plain and not query.shape[-1] % 8 and can_use_flash_attention(SDPAParams(*given, enable_gqa)):
+        return _FLASH(query, key, value, dropout_p, is_causal, scale=scale)[0]
+    return _ATTENTION(*given, scale=scale, enable_gqa=enable_gqa)
 
 
 def stepping_out() -> contextlib.AbstractContextManager[Any]:

@@ -127,7 +127,7 @@ class Compiler:
     ) -> Any:
         """`opened` runs the region's own code eagerly, and its parts as regions."""
         if region.is_in_a_tower and self._leaves_alone(module):
-            with between.stepping_out():
+            with between.stepping_out(), between.WithoutPlans():
                 return inner(module, *args, **kwargs)
         is_step = _are_single_tokens(args[0] if args else None)
         if not (region.has_weights or is_step):  # Such as a rotary table, which takes seconds to compile.

@@ -71,7 +71,9 @@ def sample(
                 logits = found[:, -1]
                 if logits_processor or kept or config.do_sample or logits.device != prompt.device:
                     logits = logits.to(prompt.device, torch.float32, copy=True)
-                scores = logits_processor(sequences, logits) if logits_processor else logits
+                scores = logits
+                for processor in logits_processor:  # The list's own call would inspect each one every time.
+                    scores = processor(sequences, scores)
                 kept = {name: (*kept[name], scores if name == "scores" else logits) for name in kept}
                 tokens = stops.padded(_choose(scores, config.do_sample))
                 sequences = torch.cat([sequences, tokens], -1)

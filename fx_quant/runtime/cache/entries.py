@@ -111,6 +111,10 @@ def entry_for(preparation: Preparation, weights: Sequence[Tensor], slots: Sequen
         return entry
 
 
+def has_a_copy(weight: Tensor) -> bool:
+    return any(isinstance(each, Entry) for each in list(watch.memory_of(weight).when_freed))
+
+
 def entries_of(model: nn.Module | None) -> list[Entry]:
     """Those that may have been made from the weights of `model`, or all."""
     modules = set() if model is None else set(map(id, model.modules()))

@@ -38,7 +38,8 @@ class Prepared:
         announce: Callable[[str], None],
     ) -> None:
         """`slots` has the position of each weight."""
-        self._announce, self._also_read = announce, hoisted.also_read
+        self._announce, self._tied = announce, hoisted.also_read
+        self._also_read: list[int] = []  # The weights that the graph reads, and some entry is a copy of.
         # For each preparation, its entry, or None for a join, and the positions of its weights.
         self._steps: list[tuple[entries.Entry | None, tuple[int, ...]]] = []
         for step in hoisted.preparations:
@@ -122,16 +123,23 @@ class Prepared:
 
     def _refresh(self, args: Sequence[Any]) -> None:
         self._snapshot = None
+        # Or this graph's read would look like a write, and another's copy be made again after each call.
+        others = () if torch.is_grad_enabled() else {*self._weights} - {*self._copied}
+        shared = [position for position in others if entries.has_a_copy(args[position])]
+        self._also_read = [*self._tied, *shared]
+        for position in shared:
+            watch.stamp(args[position])
         for position in self._also_read:
             if not can_read_marked(args[position]):
                 watch.memory_of(args[position]).is_markable = False
+                watch.unmark(args[position])
         steps = [(entry, [args[position] for position in positions]) for entry, positions in self._steps]
         self._results = [entry.tensors if entry else [joins.joined(weights)] for entry, weights in steps]
         sources = {entry: weights for entry, weights in steps if entry}
         changed = [entry.update(weights) for entry, weights in sources.items()]
         if self._gpu is not None:
             self._gpu.follow(sources)
-        self._snapshot = watch.Snapshot(args, self._weights, self._copied)
+        self._snapshot = watch.Snapshot(args, self._weights, [*self._copied, *shared])
         self._refreshes_in_a_row = self._refreshes_in_a_row + 1 if any(changed) else 0
         if self._refreshes_in_a_row == _SUSPICIOUS_REFRESHES:
             self._announce(_REFRESHING)
