@@ -148,6 +148,12 @@ class _Kernel(TritonTemplateKernel):
         asm = f'tl.inline_asm_elementwise("{_HANDSHAKE}", "=r", [], tl.int32, False, 1)'
         return "\n    ".join([header, *while_waiting.splitlines(), asm])
 
+    def set_subgraph_body(self, body_name: str) -> Any:
+        """Each epilogue defines its own indices. Inductor would define them in the first one alone."""
+        for entry in self.range_tree_nodes.values():
+            entry.cache_clear()
+        return super().set_subgraph_body(body_name)
+
     def call_kernel(self, *args: Any, **kwargs: Any) -> Any:
         wait_for_compilers()
         if self._settings.get("uses_tma"):

@@ -35,7 +35,9 @@ UNLIKE = [
     *(f"{each}ForConditionalGeneration" for each in ("Qwen3VL", "Bart")),
 ]
 SAMPLE = random.Random(0).sample(sorted(families.CLASSES), len(families.CLASSES))
-SAMPLE = SAMPLE[: int(os.environ.get("FX_QUANT_FAMILIES", 6))]
+# Sliding layers with recurrent states, a cache of the model's own, and a router that reads the mask.
+ODD = {"InklingForCausalLM", "MiniMaxForCausalLM", "NllbMoeForConditionalGeneration"}
+SAMPLE = sorted({*SAMPLE[: int(os.environ.get("FX_QUANT_FAMILIES", 6))], *ODD})
 
 
 def twins(model, config=None):

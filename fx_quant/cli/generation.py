@@ -23,7 +23,7 @@ def race(model: Any, tokens: Tensor, config: Config) -> dict[str, Any]:
     new_tokens = min(_MOST_NEW_TOKENS, tokens.shape[1] // 2)
     prompts = tokens[:, :-new_tokens].to(model.device)
     request = {"input_ids": prompts, "attention_mask": torch.ones_like(prompts), "do_sample": False}
-    request |= {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "num_beams": 1}
+    request |= {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "num_beams": 1, "use_cache": True}
     cache = "static" if takes_a_static_cache(model) else "default"
     stock = {"cache_implementation": "static"} if cache == "static" else {}
     ours = copy.copy(model)  # It lacks what transformers will compile for the original, which runs first.

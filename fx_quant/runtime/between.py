@@ -13,7 +13,7 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.overrides import TorchFunctionMode
 
 from fx_quant._base.torch_api import dynamo
-from fx_quant._base.torch_api.operators import pop_function_mode, top_function_mode
+from fx_quant._base.torch_api.operators import flash_attention, pop_function_mode, top_function_mode
 from fx_quant._base.torch_api.tensors import tree_map_only
 from fx_quant.graph.nodes import CASTS, VIEWS
 from fx_quant.model.read_only import ReadOnly
@@ -24,7 +24,6 @@ _PRODUCTS = {"linear", "conv1d", "conv2d", "conv3d", "einsum", "mm", "addmm", "m
 _PREPARING = CASTS | VIEWS | {"data", "clone", "cat", "add", "radd", "sub", "mul", "rmul", "div", "neg"}
 _IN_PLACE = re.compile(r".*[^_]_|__i\w+__|__setitem__")
 _ATTENTION = nn.functional.scaled_dot_product_attention
-_FLASH = torch.ops.aten._scaled_dot_product_flash_attention
 
 
 @dataclass(frozen=True)
@@ -139,7 +138,7 @@ def _attend(
     given = query, key, value, attn_mask, dropout_p, is_causal
     is_plain = type(query) is Tensor and query.is_cuda and not torch.is_autocast_enabled("cuda")
     if is_plain and not query.shape[-1] % 8 and can_use_flash_attention(SDPAParams(*given, enable_gqa)):
-        return _FLASH(query, key, value, dropout_p, is_causal, scale=scale)[0]
+        return flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
     return _ATTENTION(*given, scale=scale, enable_gqa=enable_gqa)
 
 

@@ -63,7 +63,7 @@ class Compiler:
         self._shows_progress = all(state[2:])  # Earlier pickles lack it.
         self._functions: dict[Hashable, Callable[..., Any]] = {}
         self._missed: dict[frozenset[Run], frozenset[str]] = {}
-        self._opened: set[Hashable] = set()
+        self._opened: dict[Hashable, bool] = {}  # Whether it was for a graph break.
         self._fixed_lengths: dict[Hashable, set[int]] = defaultdict(set)
         self._towers: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
         self._checks: weakref.WeakKeyDictionary[nn.Module, ModelCheck] = weakref.WeakKeyDictionary()
@@ -132,17 +132,19 @@ class Compiler:
         is_step = _are_single_tokens(args[0] if args else None)
         if not (region.has_weights or is_step):  # Such as a rotary table, which takes seconds to compile.
             return inner(module, *args, **kwargs)
-        if (region.kind, is_step) not in self._opened:
+        if (is_broken := self._opened.get((region.kind, is_step))) is None:
             try:
                 return self._run_compiled(call, region, module, inner, args, kwargs)
             except (*dynamo.GRAPH_BREAKS, _LengthIsFixed) as error:
                 if self.options.get("fullgraph"):
                     raise
                 log.info("%s is compiled in parts: %s", type(module).__name__, str(error).partition("\n")[0])
+                is_broken = not isinstance(error, _LengthIsFixed)
+        call.has_graph_break |= is_broken
         if call.trace is not None:
             call.trace.obstacle = GRAPH_BREAK
         result = opened()
-        self._opened.add((region.kind, is_step))  # Only now, since bad input also stops a trace.
+        self._opened[region.kind, is_step] = is_broken  # Only now, since bad input also stops a trace.
         return result
 
     def run_function(self, call: Call, function: Any, kind: Hashable, args: Any, kwargs: Any) -> Any:

@@ -128,6 +128,16 @@ def test_fused_epilogue(kernels, shape, request):
     assert error(result, F.relu(product(*inputs)) * extras[1] + extras[0], dim=-1) < 2e-3
 
 
+def test_each_schedule_works_out_its_epilogues_indices(kernels):
+    def function(x, x_scale, weight, weight_scale, merged):
+        return merged[..., 56:72] + 8 * ops.scaled_mm(x, x_scale, weight, weight_scale, None, torch.float32)
+
+    cases = [(*operands(*shape, 32, n=16), torch.randn(*shape, 80)) for shape in ((2, 9), (2, 3), (5, 7))]
+    run = kernels(function, *cases[0], dynamic=True)
+    for *inputs, merged in cases:
+        assert error(run(*inputs, merged), merged[..., 56:72] + 8 * product(*inputs)) < 2e-3
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("first", "epilogue"), [(3, True), (2000, False)])
 def test_one_kernel_serves_every_batch_size(kernels, first, epilogue):

@@ -25,6 +25,7 @@ TRACES_FUSED_ENCODER_LAYER = (
     )
 )
 
+flash_attention = torch.ops.aten._scaled_dot_product_flash_attention
 grouped_mm = torch._grouped_mm
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 

@@ -113,6 +113,8 @@ class Decoder:
                     stack.enter_context(dynamo.varying(each, (0, 1)))
             outputs = in_place.run_call(call, self.model, inner, args, kwargs)
         self._first = self._first or call
+        if call.has_graph_break and not private.declares_a_static_cache(self.model):
+            self.refuse("its blocks have a graph break")  # Such code may read the mask's values.
         return outputs
 
     def _can_step(self, tokens: Any, args: Any, kwargs: dict[str, Any]) -> bool:

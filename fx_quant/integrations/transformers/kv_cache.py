@@ -90,7 +90,7 @@ class Loan:
         has_chunks = "chunked_attention" in (getattr(config, "layer_types", None) or ())
         for index, (own, layer) in enumerate(zip(self._own, self.stepped.layers, strict=True)):
             if own in filled and (isinstance(own, StaticLayer) or own.get_seq_length() == self.length):
-                window = own.get_max_length() if own.is_sliding and not has_chunks else None
+                window = _capacity(own) if own.is_sliding and not has_chunks else None
                 band = self._bands.setdefault(window, Band(window))
                 layer = self.stepped.layers[index] = step_cache.in_place(own, band)
                 self._growing[index] = _Growing(layer, band, getattr(own, "record_past", False))
@@ -218,7 +218,7 @@ class Loan:
         """The keys and values that transformers' own layer would still hold."""
         growing, own = self._growing[index], self._own[index]
         end = self.length - growing.band.start if self.layout else growing.layer.keys.shape[2]
-        dropped = (self._cropped_at if growing.keeps_past else self.length) - own.get_max_length() + 1
+        dropped = (self._cropped_at if growing.keeps_past else self.length) - _capacity(own) + 1
         count = min(self.length - max(dropped, 0), end) if own.is_sliding else end
         return [each[:, :, end - count : end] for each in (growing.layer.keys, growing.layer.values)]
 
@@ -293,8 +293,9 @@ def _stand_in(plain: Any) -> type:
     return StandIn
 
 
-def _capacity(layer: Any) -> float:
-    return layer.get_max_length() if isinstance(layer, StaticLayer) else math.inf
+def _capacity(layer: Any) -> Any:
+    """As `get_max_length`, which is -1 for any layer that also has recurrent states."""
+    return getattr(layer, "max_cache_len" if isinstance(layer, StaticLayer) else "sliding_window", math.inf)
 
 
 def _rounded(length: int) -> int:

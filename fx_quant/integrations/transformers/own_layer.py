@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from fx_quant.integrations.transformers.step_cache import self_and_cross
 
@@ -44,7 +44,8 @@ def focus(cache: Any, index: int, undo: ExitStack) -> list[Tensor]:
     """Until `undo` closes. Returns the tensors of the block's own layers."""
     tensors = []
     for half in filter(lambda each: type(getattr(each, "layers", None)) is list, self_and_cross(cache)):
-        if (kind := getattr(half, "layer_class_to_replicate", None)) is not None:
+        # A model's own class of cache may go by how many layers it has so far.
+        if type(half) is DynamicCache and (kind := half.layer_class_to_replicate) is not None:
             half.layers += [kind() for _ in range(len(half.layers), index + 1)]
             undo.callback(setattr, half, "layer_class_to_replicate", kind)
             half.layer_class_to_replicate = None  # Or the block would guard on the length of the list.

@@ -56,15 +56,15 @@ def prepares_as_usual(model: Any) -> bool:
     return all(own is usual for own, usual in methods) and not model.is_remote_code()
 
 
-def takes_a_static_cache(model: Any) -> bool:
-    """Whether it says so, or leaves both masks and attention to transformers' shared functions.
+def declares_a_static_cache(model: Any) -> bool:
+    """A model with towers says no for their sake, and leaves the cache to its language model."""
+    return any(getattr(each, "_can_compile_fullgraph", False) for each in (model, model.get_decoder()))
 
-    A model with towers says no for their sake, and leaves the cache to its language model.
-    """
-    decoder = model.get_decoder()
-    names = vars(inspect.getmodule(plain_class(decoder)) or object)
-    says_so = any(getattr(each, "_can_compile_fullgraph", False) for each in (model, decoder))
-    return says_so or {"create_causal_mask", "ALL_ATTENTION_FUNCTIONS"} <= names.keys()
+
+def takes_a_static_cache(model: Any) -> bool:
+    """Whether it says so, or leaves both masks and attention to transformers' shared functions."""
+    names = vars(inspect.getmodule(plain_class(model.get_decoder())) or object)
+    return declares_a_static_cache(model) or {"create_causal_mask", "ALL_ATTENTION_FUNCTIONS"} <= names.keys()
 
 
 def attention_of(model: Any) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fx_quant._base import cuda_graphs
 from fx_quant._base.torch_api.tensors import can_read_marked, extent
@@ -124,8 +124,8 @@ class Prepared:
     def _refresh(self, args: Sequence[Any]) -> None:
         self._snapshot = None
         # Or this graph's read would look like a write, and another's copy be made again after each call.
-        others = () if torch.is_grad_enabled() else {*self._weights} - {*self._copied}
-        shared = [position for position in others if entries.has_a_copy(args[position])]
+        others = () if torch.is_grad_enabled() else {*range(len(args))} - {*self._copied}
+        shared = [i for i in others if type(args[i]) is nn.Parameter and entries.has_a_copy(args[i])]
         self._also_read = [*self._tied, *shared]
         for position in shared:
             watch.stamp(args[position])
@@ -139,7 +139,7 @@ class Prepared:
         changed = [entry.update(weights) for entry, weights in sources.items()]
         if self._gpu is not None:
             self._gpu.follow(sources)
-        self._snapshot = watch.Snapshot(args, self._weights, [*self._copied, *shared])
+        self._snapshot = watch.Snapshot(args, [*self._weights, *shared], [*self._copied, *shared])
         self._refreshes_in_a_row = self._refreshes_in_a_row + 1 if any(changed) else 0
         if self._refreshes_in_a_row == _SUSPICIOUS_REFRESHES:
             self._announce(_REFRESHING)
