@@ -35,8 +35,9 @@ UNLIKE = [
     *(f"{each}ForConditionalGeneration" for each in ("Qwen3VL", "Bart")),
 ]
 SAMPLE = random.Random(0).sample(sorted(families.CLASSES), len(families.CLASSES))
-# Sliding layers with recurrent states, a cache of the model's own, and a router that reads the mask.
-ODD = {"InklingForCausalLM", "MiniMaxForCausalLM", "NllbMoeForConditionalGeneration"}
+# Sliding layers with recurrent states, a cache of the model's own, and two that read the mask.
+ODD = {"InklingForCausalLM", "MiniMaxForCausalLM", "NllbMoeForConditionalGeneration", "GitForCausalLM"}
+ODD.add("DoryForCausalLM")  # It adds layers to its cache as it runs.
 SAMPLE = sorted({*SAMPLE[: int(os.environ.get("FX_QUANT_FAMILIES", 6))], *ODD})
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import create_bidirectional_mask
 
+from fx_quant._base.fallbacks import FallbackError
 from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.tensors import storage_address, tree_flatten, tree_unflatten
 from fx_quant.integrations.transformers import obstacles, private, step_cache
@@ -57,7 +58,13 @@ class Decoder:
         """``inner(model, *args, **kwargs)``."""
         tokens, self._last = private.tokens_in(kwargs), None
         if self._first is not None and self._can_step(tokens, args, kwargs):
-            return self._step(inner, tokens, kwargs)
+            try:
+                return self._step(inner, tokens, kwargs)
+            except (RuntimeError, TypeError, ValueError, IndexError) as error:
+                # Keys that a step wrote past the end do no harm, but a recurrent state has moved on.
+                if isinstance(error, FallbackError) or not self._loans[0].has_only_keys:
+                    raise
+                self.refuse(f"a step fails on a static cache with {type(error).__name__}")
         self.finish()
         outputs = self._run_as_it_is(inner, args, kwargs)
         if tokens is not None and self.cache.is_compileable and step_cache.has_only_keys(self.cache):
