@@ -64,6 +64,7 @@ def test_a_pages_code_runs(page, stand_ins, caplog, monkeypatch):
     if page == "docs/fusions.md":  # Its last block imports the example that the others quote.
         monkeypatch.syspath_prepend(EXAMPLE)
         code = code[-1:]
+    code = [block for block in code if "SmolVLM" not in block]  # test_pretrained.py runs that one.
     with caplog.at_level("WARNING", "fx_quant"):  # Restores the level that one block sets.
         for block in code:
             exec(block, names)

@@ -7,12 +7,16 @@ import statistics
 import pytest
 import torch
 import transformers
+from PIL import Image
+from sklearn.datasets import load_sample_image
 
 import fx_quant
 from fx_quant import Config
 from fx_quant.accuracy.metrics import kl_divergence
 from fx_quant.cli import text
 from tests.support import error, reasons, rewritten
+from tests.test_docs import blocks
+from tests.test_generate import WITH_OUTPUTS, along
 
 pytestmark = [pytest.mark.pretrained, pytest.mark.usefixtures("references_on_a_cpu")]
 
@@ -58,6 +62,19 @@ def test_smollm2_stays_close():
         block.compile(backend=backend)
     assert 0 < kl_divergence(exact, model(tokens, use_cache=False).logits).mean() < 0.04
     assert len(rewritten(backend.report())) == 210
+
+
+def test_smolvlm_describes_a_picture_as_in_16_bits(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Image.fromarray(load_sample_image("china.jpg")).save("picture.jpg")
+    names = {}
+    exec(next(block for block in blocks("docs/generation.md") if "SmolVLM" in block), names)
+    model, inputs = names["vlm"], names["inputs"]
+    assert "Chinese" in capsys.readouterr().out and len(rewritten(fx_quant.report(model))) == 210
+    actual = model.generate(**inputs, max_new_tokens=10, **WITH_OUTPUTS)
+    stock = transformers.AutoModelForImageTextToText.from_pretrained(names["name"])
+    expected = stock.generate(**inputs, max_new_tokens=10, **WITH_OUTPUTS, **along(actual))
+    assert 0 < kl_divergence(torch.stack(expected.logits), torch.stack(actual.logits)).mean() < 0.05
 
 
 def test_a_lora_merged_and_unmerged_after_compiling():
