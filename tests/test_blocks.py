@@ -155,6 +155,26 @@ def test_a_block_may_use_its_index(use):
     assert error(model(x), expected, dim=(1, 2)) < CLOSE and len(rewritten(fx_quant.report(model))) == 10
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda block, x: x / x.abs().max().item() if x.sum() > 0 else -x,
+        lambda block, x: torch.stack([x[: row + 1].mean(0) for row in range(len(x))]),
+    ],
+    ids=["graph break", "loop over the length"],
+)
+@torch.no_grad()
+def test_a_block_that_cannot_be_one_graph_is_compiled_in_parts(use):
+    model = stack(use=use)
+    stock = copy.deepcopy(model)
+    fx_quant.compile(model, ALL)
+    for index, x in enumerate(torch.randn(length, 32) for length in (4, 5, 6, 7, 20)):
+        expected = reference(stock, x)
+        counters.clear()
+        assert error(model(x), expected, dim=(1, 2)) < CLOSE and (index < 3 or not counters["stats"])
+    assert len(rewritten(fx_quant.report(model))) == 10
+
+
 @torch.no_grad()
 def test_no_number_of_variants_sends_a_block_to_its_own_precision():
     model, x = stack(7), torch.randn(4, 32)

@@ -15,8 +15,8 @@ from fx_quant.model.naming import Names, Owner
 from fx_quant.model.storage import Storage
 from fx_quant.passes import default_passes
 from fx_quant.runtime.cache import entries, watch
+from fx_quant.runtime.cache.inputs import CachedInputs
 from fx_quant.runtime.cache.on_gpu import Verdict
-from fx_quant.runtime.cache.prepared import Prepared
 from fx_quant.runtime.hoisting import Hoisted
 from fx_quant.runtime.inductor import Compiled
 from fx_quant.runtime.ledger import Ledger, Outcome
@@ -93,7 +93,7 @@ class Binding:
         self._calibrated = [
             (weakref.ref(m), m.loads) for m in modules if isinstance(m, Storage) and m.calibration
         ]
-        self._prepared = Prepared(
+        self._cached = CachedInputs(
             plan.hoisted, [*args, *plan.given], {i: slots.get(i) for i in plan.weights}, ledger.announce
         )
         self._kept = watch.picker(plan.hoisted.kept)
@@ -129,15 +129,15 @@ class Binding:
         """What the compiled graph and `after_call` take, or None if `args` has other weights."""
         arguments = args + self.plan.given
         with entries.lock:
-            is_current = self._prepared.is_current(arguments) and not self.is_outdated
+            is_current = self._cached.is_current(arguments) and not self.is_outdated
             if not (is_current or self.fits(args)):
                 return None
             if not self._is_entered:  # Not while compiling, where an error would come wrapped.
                 self._ledger.enter(self.outcome)
                 self._is_entered = True
-            cached, verdict = self._prepared.inputs(arguments, is_current=is_current)
+            cached, verdict = self._cached.inputs(arguments, is_current=is_current)
             self.outcome.run.time = next(reporting.clock)
             return [*cached, *self._kept(args)], verdict
 
     def after_call(self, args: tuple[Any, ...], verdict: Verdict | None) -> bool:
-        return self._prepared.after_call(args, verdict)
+        return self._cached.after_call(args, verdict)

@@ -24,7 +24,7 @@ _REFRESHING = (
 )
 
 
-class Prepared:
+class CachedInputs:
     """`args` always stands for a call's arguments, followed by the tensors that passes gave.
 
     The caller of each method holds `entries.lock`.
