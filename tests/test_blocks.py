@@ -223,6 +223,31 @@ def test_linears_outside_the_blocks_are_quantized(is_compressed):
     assert sorted(rewritten(by_block.report())) == sorted(rewritten(whole.report()))
 
 
+def test_a_weight_that_is_edited_between_the_blocks_is_used_as_it_then_is():
+    edits = (
+        lambda w: w[0].zero_(),
+        lambda w: w.diagonal().fill_(0),
+        lambda w: w.view(-1).__setitem__(slice(40), 0),
+        lambda w: w.data[0].zero_(),
+        lambda w: torch.add(w.detach(), 1, out=w.detach()),
+        lambda w: F.relu(w, inplace=True),
+        lambda w: setattr(w, "data", w.data.sign()),
+        lambda w: w.register_hook(torch.neg),
+    )
+
+    def forward(m, x, edit):
+        edit(weight := m.bare * 2)
+        return side_by_side(m, x), x @ weight
+
+    model, x = stack(forward=forward, bare=nn.Parameter(torch.randn(32, 32))), torch.randn(4, 32)
+    stock = copy.deepcopy(model)
+    fx_quant.compile(model, ALL)
+    for edit in edits:
+        found = [(y := each(x, edit)[1], *torch.autograd.grad(y.sum(), each.bare)) for each in (model, stock)]
+        torch.testing.assert_close(*found)
+    assert len(rewritten(fx_quant.report(model))) == 10
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_repeats_a_linear_outside_the_blocks_in_fp8(reentrant):
     def gradient(call):

@@ -323,6 +323,20 @@ def test_a_callback_finds_the_callers_cache_up_to_date(llama):
     assert seen == [9, 10, 11]
 
 
+@pytest.mark.filterwarnings("ignore:fx_quant. generate.. runs without")
+@torch.inference_mode()
+def test_a_callback_may_keep_hold_of_a_layer(llama):
+    for cache in (DynamicCache(config=llama.config), transformers.StaticCache(llama.config, 20)):
+        layer, seen = cache.layers[0], []
+
+        def note(ids, scores, layer=layer, seen=seen):
+            seen.append(int(layer.get_seq_length()))
+            return scores
+
+        llama.generate(**prompt(llama), max_new_tokens=4, past_key_values=cache, logits_processor=[note])
+        assert seen == [9, 10, 11, 12] and cache.layers[0] is layer
+
+
 def test_the_callers_cache_is_whole_when_the_stream_ends(llama, caplog):
     cache, streamer = DynamicCache(), Streamer()
     streamer.end = lambda: streamer.seen.append(cache.get_seq_length())
@@ -567,7 +581,7 @@ def test_the_launches_of_a_block(batch, monkeypatch):
     graphs = ([launch.kind for launch, _ in find_launches(source)] for source in backend.sources)
     prefill, decode = (kinds for kinds in graphs if "attention" in kinds)
     after = ["quantize", "scaled_mm", "rmsnorm_fp8", "scaled_mm", "activation_fp8", "scaled_mm"]
-    assert prefill == ["rmsnorm_fp8", "scaled_mm", *["pointwise"] * 2, "attention", *after]
+    assert prefill == ["rmsnorm_fp8", "scaled_mm", *["pointwise"] * 3, "attention", *after]
     if batch == 1:  # One row's gate is applied in its product.
         after[3:5] = "gated_mm", "quantize"
     assert decode == ["rmsnorm_fp8", "scaled_mm", *["pointwise"] * 3, "attention", "attention", *after]

@@ -1,17 +1,25 @@
 """A step is replayed from a CUDA graph only if it is seen to repeat."""
 
+import contextvars
+import dataclasses
+import functools
 import gc
 import itertools
+import os
+import threading
 import types
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import fx_quant
 from fx_quant import Config, Rule
+from fx_quant._base.torch_api.tensors import is_marked
 from fx_quant.runtime import in_place
+from fx_quant.runtime.cache import watch
 from fx_quant.runtime.replay import Deviation, Replays, Trace
 from tests.support import ALL, Module
 from tests.test_blocks import side_by_side, stack
@@ -85,6 +93,64 @@ def test_a_change_between_requests_or_by_a_callback_is_followed(caplog, monkeypa
 
     inputs["logits_processor"] = [turn]
     assert_same(fast(model, caplog, **inputs), lambda: own_loop(model, **inputs))
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    gain: float = 1.0
+
+
+def test_state_that_is_held_in_any_way_is_followed(caplog, monkeypatch):
+    variable, local, array, slotted = contextvars.ContextVar("gain"), threading.local(), np.ones(1), Slotted()
+    local.gain = 1.0
+    model, _, inputs = steered(lambda m, x: x)
+    inner = model.model.forward
+
+    def forward(*args, **kwargs):  # It runs eagerly, between the blocks.
+        outputs = inner(*args, **kwargs)
+        gain = variable.get(1.0) * local.gain * float(array[0]) * slotted.gain
+        outputs.last_hidden_state = outputs.last_hidden_state * gain * float(os.environ.get("GAIN", 1))
+        return outputs
+
+    model.model.forward = forward
+    fast(model, caplog, **inputs)
+    monkeypatch.setenv("GAIN", "-1")
+    assert_same(fast(model, caplog, **inputs), lambda: own_loop(model, **inputs))
+    weight = model.model.layers[0].mlp.down_proj.weight
+    original = weight.detach().clone()
+    for change in (
+        variable.set,
+        functools.partial(setattr, local, "gain"),
+        array.fill,
+        functools.partial(setattr, slotted, "gain"),
+        lambda gain: weight.data.copy_(9 * gain * original),
+    ):
+        results = []
+        for run in (functools.partial(fast, model, caplog), functools.partial(own_loop, model)):
+            change(1.0)
+            results.append(run(**inputs, streamer=Turning(change)))
+        assert_same(results[0], lambda results=results: results[1])
+
+
+class Turning:
+    def __init__(self, change):
+        self.change, self.count = change, 0
+
+    def put(self, tokens):
+        self.count += 1
+        if self.count == 6:
+            self.change(-1.0)
+
+    def end(self):
+        pass
+
+
+def test_a_capture_finds_no_mark_on_a_tied_embedding(caplog, monkeypatch):
+    monkeypatch.setattr(watch, "can_read_marked", lambda weight: False)
+    model = build(num_hidden_layers=1, tie_word_embeddings=True)
+    fx_quant.compile(model, ALL)
+    fast(model, caplog, **prompt(model, 1), max_new_tokens=6, min_new_tokens=6)
+    assert not is_marked(model.lm_head.weight) and is_marked(model.model.layers[0].mlp.up_proj.weight)
 
 
 def counting(module, x):

@@ -64,7 +64,6 @@ def test_a_compressed_tensors_checkpoint_that_transformers_opened(products, tmp_
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     expected = model(TOKENS).logits
     backend = fx_quant.compile(model)
-    with pytest.warns(fx_quant.FallbackWarning, match="a graph break left its layers outside"):
-        assert all(error(model(TOKENS).logits, expected) < 0.08 for _ in range(2))
+    assert all(error(model(TOKENS).logits, expected) < 0.08 for _ in range(2))
     assert len(backend.report().layers) == 8  # Its scales are matrices too, but are no layers.
-    assert bool(products) == bool(rewritten(backend.report()))
+    assert len(products) == 2 * len(rewritten(backend.report())) == 14

@@ -18,7 +18,7 @@ from torch import nn
 import fx_quant
 from fx_quant.graph.effects import can_repeat
 from fx_quant.runtime.cache import entries as weight_cache
-from fx_quant.runtime.cache import inputs as cached_inputs
+from fx_quant.runtime.cache import watch
 from tests.support import (
     ALL,
     EagerBackend,
@@ -332,7 +332,7 @@ def test_a_weight_that_cannot_be_marked_is_not_requantized_on_every_call(device,
 
 
 def test_a_weight_that_the_graph_reads_is_not_marked_where_a_capture_would_raise(monkeypatch, refreshes):
-    monkeypatch.setattr(cached_inputs, "can_read_marked", lambda weight: False)
+    monkeypatch.setattr(watch, "can_read_marked", lambda weight: False)
     model = Module(lambda m, x: m.head(x) + m.head.weight[0, 0], head=nn.Linear(32, 48))
     compiled = torch.compile(model, backend=EagerBackend())
     with torch.no_grad():

@@ -23,6 +23,7 @@ from fx_quant.runtime.replay import Trace, flat
 _PRODUCTS = {"linear", "conv1d", "conv2d", "conv3d", "einsum", "mm", "addmm", "matmul"}
 _PREPARING = CASTS | VIEWS | {"data", "clone", "cat", "add", "radd", "sub", "mul", "rmul", "div", "neg"}
 _IN_PLACE = re.compile(r".*[^_]_|__i\w+__|__setitem__")
+_FACTS = int, float, torch.Size, torch.dtype, torch.device
 _ATTENTION = nn.functional.scaled_dot_product_attention
 
 
@@ -59,6 +60,7 @@ class Between(TorchFunctionMode):
     def __init__(self, compiled: Callable[..., Any], trace: Trace | None) -> None:
         self._compiled, self._trace = compiled, trace
         self._weights: dict[int, tuple[Tensor, Weight]] = {}
+        self._sources: set[int] = set()  # The ids of what those were made from.
         self._has_gradients = torch.is_grad_enabled()
 
     @dynamo.never_compile_alone
@@ -79,14 +81,18 @@ class Between(TorchFunctionMode):
             operands = tree_map_only(Tensor, self._described, ((func, *args), kwargs))
             return self._compiled((func, *(each.shape for each in weights)), *operands)
         result = func(*args, **kwargs) if self._trace is None else self._trace.run_op(func, args, kwargs)
-        if weights and _IN_PLACE.fullmatch(name) and tensors[0] is weights[0]:
-            self._weights.clear()
+        is_pure = name.strip("_") in _PREPARING and not (_IN_PLACE.fullmatch(name) or "out" in kwargs)
         # A cast takes only the type of its other operand.
         sources = tensors[:1] if name in CASTS else tensors
-        if weights and name.strip("_") in _PREPARING and all(map(self._is_weight, sources)):
+        if is_pure and weights and all(map(self._is_weight, sources)):
             function: Any = getattr if is_property else func if func is getattr(torch, name, None) else name
             operands = ((*args, name) if is_property else args), kwargs
+            self._sources.update(map(id, sources))
             self._remember(result, Weight(function, *tree_map_only(Tensor, self._described, operands)))
+        elif not isinstance(result, _FACTS) and any(
+            id(each) in self._weights or id(each) in self._sources for each in tensors
+        ):
+            self._weights.clear()  # It may have written to one, hooked it, or given away a view of it.
         return result
 
     def _remember(self, result: Any, weight: Weight) -> None:

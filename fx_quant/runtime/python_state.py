@@ -4,14 +4,17 @@ import functools
 import itertools
 import operator
 import sys
+import threading
 import types
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
+import numpy
 from torch import Tensor, nn
 
-from fx_quant._base.torch_api.tensors import has_own_dispatch, storage_address, version_of
+from fx_quant._base.torch_api.tensors import has_own_dispatch, is_marked, storage_address, version_of
 from fx_quant.model.libraries import LIBRARIES
 from fx_quant.runtime.cache.watch import picker
 
@@ -23,6 +26,11 @@ _OPAQUE = frozenset([*sys.stdlib_module_names, "torch", "numpy", "fx_quant"]) - 
     "types",
     "argparse",
     "__main__",
+}
+_HOLDERS: dict[type, Callable[[Any], Iterable[Any]]] = {
+    ContextVar: lambda variable: [variable.get(None)],
+    threading.local: lambda local: vars(local).values(),
+    numpy.ndarray: lambda array: [array.flat[:_LONGEST].tobytes()],
 }
 
 
@@ -40,6 +48,7 @@ class PythonState:
     def __init__(self, *roots: Any) -> None:
         self._views: list[Iterable[Any]] = []
         self.has_iterators = False  # Nothing shows whether one has advanced.
+        self.has_own_code = False  # Code of no known library may read what is not watched, such as a file.
         seen, queue = set(), deque((root, 0) for root in roots)
         while queue:
             value, depth = queue.popleft()
@@ -82,6 +91,9 @@ class PythonState:
             is_long = len(value) > _LONGEST
             self._views.append(_Live(lambda: [len(value)]) if is_long else items)
             return () if is_long else list(items)
+        if read := next((read for kind, read in _HOLDERS.items() if isinstance(value, kind)), None):
+            self._views.append(_Live(read, value))
+            return list(read(value))
         if isinstance(value, types.MethodType):
             return value.__func__, value.__self__
         if isinstance(value, functools.partial):
@@ -99,7 +111,9 @@ class PythonState:
             isinstance(value, Tensor) or _package(value) in _OPAQUE
         )
         if is_open and not (isinstance(value, types.ModuleType) and _is_a_librarys(value)):
-            return getattr(value, "__dict__", None), type(value)
+            if names := getattr(type(value), "__slots__", ()):
+                self._views.append(_Live(_attributes, value, names))
+            return getattr(value, "__dict__", None), type(value), *_attributes(value, names)
         return ()
 
     def _watch_function(self, function: Any) -> Iterable[Any]:
@@ -111,6 +125,7 @@ class PythonState:
         self._views += [cells, names]
         if any(package in library.packages for library in LIBRARIES):
             return [each for each in cells if callable(each)]
+        self.has_own_code = True
         return *cells, *names, function.__defaults__
 
 
@@ -129,6 +144,10 @@ def _names_in(code: types.CodeType) -> list[str]:
     return [*code.co_names, *(name for each in inner for name in _names_in(each))]
 
 
+def _attributes(value: Any, names: Iterable[str]) -> list[Any]:
+    return [getattr(value, name, None) for name in names]
+
+
 def _contents(cells: Iterable[types.CellType]) -> list[Any]:
     return [each.cell_contents for each in cells if each != types.CellType()]
 
@@ -137,9 +156,9 @@ def _is_same(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) and type(first) in _PLAIN and first == second)
 
 
-def _identity(tensor: Tensor) -> tuple[int, int | None]:
+def _identity(tensor: Tensor) -> tuple[int, object]:
     """A step reads a quantized copy of a parameter, which a write leaves behind."""
-    return id(tensor), version_of(tensor) if type(tensor) is nn.Parameter else None
+    return id(tensor), (version_of(tensor), is_marked(tensor)) if type(tensor) is nn.Parameter else None
 
 
 def _address(tensor: Tensor) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.func import debug_unwrap
 
 from fx_quant._base.cuda_graphs import Recorder
 from fx_quant._base.torch_api.tensors import has_own_dispatch, storage_address
@@ -54,13 +55,14 @@ class Trace:
             raise Deviation("a step does something else each time")
         self.events.append(event)
         result = function(*args, **kwargs)
-        made = {storage_address(each) for each in flat([result]) if _has_memory(each)}
+        made = {storage_address(debug_unwrap(each)) for each in flat([result]) if _has_memory(each)}
         self._made |= made - self.held.keys()
         return result
 
     def _described(self, operand: Any) -> object:
         if not isinstance(operand, Tensor):
             return operand if isinstance(operand, int | torch.dtype | None) else repr(operand)
+        operand = debug_unwrap(operand)  # Under vmap, as in some masks.
         is_made = not _has_memory(operand) or (address := storage_address(operand)) in self._made
         # Dynamo passes a Python float as a new scalar on the CPU, which a kernel takes by value.
         if operand.device != self.device and (

@@ -4,7 +4,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fx_quant._base.torch_api.tensors import is_marked
 from fx_quant.runtime import replay
+from fx_quant.runtime.cache import watch
 from fx_quant.runtime.python_state import PythonState
 from fx_quant.runtime.replay import Deviation, Replays, Trace
 
@@ -59,6 +61,10 @@ class Step:
         trace, states = Trace(self._replays.device), (PythonState(self._model), PythonState(self._cache))
         result = self._run(trace)
         self._tries += 1
+        for weight in filter(
+            is_marked, trace.held.values()
+        ):  # Such as an embedding tied to a quantized head.
+            watch.let_captures_read(weight)
         if trace.obstacle:
             self.obstacle = trace.obstacle
         elif self._tries > _MOST_TRIES or states[0].has_iterators:
@@ -82,7 +88,9 @@ class Proofs:
 
     def keep(self, name: Hashable, proof: Proof, in_place: Callable[[], Sequence[int]]) -> None:
         """`in_place` gives the addresses that `name` vouches for, besides those of the model's tensors."""
-        if self._proofs.get(name) is not proof and proof.read <= {0, *proof.state.addresses, *in_place()}:
+        if self._proofs.get(name) is proof or proof.state.has_own_code:
+            return
+        if proof.read <= {0, *proof.state.addresses, *in_place()}:
             if len(self._proofs) == _MOST_PROOFS:
                 self._proofs.clear()
             self._proofs[name] = proof

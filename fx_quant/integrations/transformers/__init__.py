@@ -24,7 +24,7 @@ _LOOP = (
 
 
 class Transformers(Library):
-    packages = "transformers", "peft"
+    packages = "transformers", "peft", "kernels"
     has_standard_layouts = True
     index_attribute = "layer_idx"
 

@@ -45,7 +45,7 @@ class Decoder:
     ) -> None:
         """`most` is the length that `cache` may reach. Callbacks are the caller's code between the steps."""
         self.model, self.cache, self._workspace, self._most = model, cache, workspace, most
-        self._has_callbacks, self.copies_logits = has_callbacks, True
+        self.has_callbacks, self.copies_logits = has_callbacks, True
         self._compiler: Any = in_place.compiler_of(model)
         self._mask_name = library_of(model).mask_argument(model)
         self._first: Any = None  # The first call. Its graphs and weights went through all checks.
@@ -84,7 +84,7 @@ class Decoder:
 
     @property
     def can_undo(self) -> bool:
-        return self._loans[0].has_only_keys and not self._has_callbacks
+        return self._loans[0].has_only_keys and not self.has_callbacks
 
     def undo(self) -> None:
         """Take the last token out of the cache."""
@@ -94,7 +94,7 @@ class Decoder:
     def step_on(self, tokens: Tensor) -> Any:
         """The last step on these tokens, one position on. None if that takes a call of the model."""
         loan, (_, step, inputs) = self._loans[0], self._steps[1]
-        if self._has_callbacks:
+        if self.has_callbacks:
             step.check()
         if step.proof is None or not loan.has_room(1) or loan.length >= loan.limit:
             return None
@@ -209,7 +209,7 @@ class Decoder:
             step = Step(run, workspace.replays, self.model, self._stepped)
             self._steps[count] = (key, checked, *(each.shapes for each in self._loans)), step, inputs
             workspace.proofs.recall(self._steps[count][0], step)
-        elif self._has_callbacks:
+        elif self.has_callbacks:
             self._steps[count][1].check()
         return self._steps[count][:2]
 

@@ -73,7 +73,8 @@ class Loan:
 
     def __init__(self, cache: Any, arena: Arena, replays: Replays, config: Any = None, most: int = 0) -> None:
         """`most` is how many tokens may still come. A cache for cross-attention is given no `config`."""
-        self._cache, self._own, self._arena, self._replays = cache, cache.layers, arena, replays
+        self._cache, self._lent, self._arena, self._replays = cache, cache.layers, arena, replays
+        self._own = list(map(copy.copy, self._lent))
         self.stepped = step_cache.like(cache, list(map(copy.copy, self._own)))
         filled = [
             each for each in self._own if isinstance(each, CacheLayerMixin) and each.is_initialized and config
@@ -101,6 +102,8 @@ class Loan:
             for name, state in self._states(index):
                 vars(layer)[name] = _mapped(functools.partial(self._moved, index, name), state)
         self.shapes = tuple(each.shape for index in range(len(self._own)) for each in self._rows(index))
+        for layer in self._lent:
+            layer.__class__, layer.__dict__ = _lent(layer.__class__), {"_loan": self}
         del vars(cache)["layers"]
         vars(cache)["_loan"], cache.__class__ = self, _stand_in(cache.__class__)
 
@@ -179,8 +182,9 @@ class Loan:
             self._reordering = Step(functools.partial(_reorder, self._order, tensors), self._replays)
         if order.shape != self._order.shape:
             return False
-        self._order.copy_(order)
-        self._reordering()
+        with torch.inference_mode(False):
+            self._order.copy_(order)
+            self._reordering()
         return True
 
     def end(self, *, gives_back: bool = True) -> None:
@@ -188,7 +192,7 @@ class Loan:
         cache = self._cache
         del vars(cache)["_loan"]
         cache.__class__ = type(cache).__base__
-        vars(cache).update(vars(self.stepped), layers=self._own)
+        vars(cache).update(vars(self.stepped), layers=self._lent)
         for index, own in enumerate(self._own):
             if gives_back:
                 vars(own).update(
@@ -196,7 +200,8 @@ class Loan:
                 )
                 if index in self._growing:
                     _put_back(own, self._held(index), self.length)
-        self._own += self.stepped.layers[len(self._own) :]
+            self._lent[index].__class__, self._lent[index].__dict__ = type(own), vars(own)
+        self._lent += self.stepped.layers[len(self._own) :]
 
     def _states(self, index: int) -> Iterator[tuple[str, Any]]:
         """All that a layer holds, but for keys and values that grow."""
@@ -291,6 +296,18 @@ def _stand_in(plain: Any) -> type:
 
     StandIn.__name__ = plain.__name__
     return StandIn
+
+
+@functools.cache
+def _lent(plain: Any) -> type:
+    """For a layer that the caller has kept hold of."""
+
+    def look_up(layer: Any, name: str) -> Any:
+        if name != "__class__":
+            object.__getattribute__(layer, "_loan").end()
+        return object.__getattribute__(layer, name)
+
+    return type(plain.__name__, (plain,), {"__getattribute__": look_up, "_layer_type": None})
 
 
 def _capacity(layer: Any) -> Any:

@@ -65,6 +65,8 @@ def sample(
     stops, host = _Stops(stopping_criteria, private.pad_token(config), prompt), _HostCopy(prompt)
     outputs = private.prefill(model, prompt, config, arguments)
     calls, found, is_ahead = _Calls(decoder, arguments, outputs), outputs.logits, False
+    # The caller's streamer runs after the step that is ahead, and may change the model.
+    is_unobserved = not (is_cache_visible or (decoder.has_callbacks and streamer is not None))
     with private.decoding_settings(model):
         try:
             while True:
@@ -79,7 +81,7 @@ def sample(
                 sequences = torch.cat([sequences, tokens], -1)
                 is_last = stops.update(sequences, tokens, kept.get("scores"))
                 host.start(stops.finished, None if streamer is None else tokens)
-                if not is_last and decoder.is_replaying and (decoder.can_undo or not is_cache_visible):
+                if not is_last and decoder.is_replaying and (decoder.can_undo or is_unobserved):
                     found, is_ahead = calls.logits_after(sequences), True
                 is_finished, on_host = host.wait()
                 if streamer is not None:

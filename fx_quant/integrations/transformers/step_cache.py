@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import CacheLayerMixin, DynamicCache, EncoderDecoderCache
+from transformers.cache_utils import CacheLayerMixin, DynamicCache, EncoderDecoderCache, StaticLayer
 
 from fx_quant._base.torch_api.tensors import no_torch_function
 
@@ -130,7 +130,10 @@ def is_new(cache: Any) -> bool:
     """Whether it holds no tensor yet."""
     layers = (layer for half in self_and_cross(cache) for layer in getattr(half, "layers", ()))
     return not any(
-        getattr(each, "keys", None) is not None or getattr(each, "device", None) for each in layers
+        isinstance(each, StaticLayer)
+        or getattr(each, "keys", None) is not None
+        or getattr(each, "device", None)
+        for each in layers
     )
 
 

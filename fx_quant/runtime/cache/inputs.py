@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fx_quant._base import cuda_graphs
-from fx_quant._base.torch_api.tensors import can_read_marked, extent
+from fx_quant._base.torch_api.tensors import extent
 from fx_quant.model.naming import Slot
 from fx_quant.runtime import calls
 from fx_quant.runtime.cache import entries, joins, watch
@@ -130,9 +130,7 @@ class CachedInputs:
         for position in shared:
             watch.stamp(args[position])
         for position in self._also_read:
-            if not can_read_marked(args[position]):
-                watch.memory_of(args[position]).is_markable = False
-                watch.unmark(args[position])
+            watch.let_captures_read(args[position])
         steps = [(entry, [args[position] for position in positions]) for entry, positions in self._steps]
         self._results = [entry.tensors if entry else [joins.joined(weights)] for entry, weights in steps]
         sources = {entry: weights for entry, weights in steps if entry}

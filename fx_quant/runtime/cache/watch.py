@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fx_quant._base.torch_api.tensors import (
+    can_read_marked,
     extent,
     is_marked,
     local_shard,
@@ -137,6 +138,13 @@ def mark_again(weight: Tensor) -> None:
 def unmark(weight: Tensor) -> None:
     """For a capture that will read `weight`, which newer versions of torch refuse while it is marked."""
     local_shard(weight).data_ptr()
+
+
+def let_captures_read(weight: Tensor) -> None:
+    """Do without its mark, where torch refuses to capture a read of a marked tensor."""
+    if not can_read_marked(weight):
+        memory_of(weight).is_markable = False
+        unmark(weight)
 
 
 def checksum(weight: Tensor) -> int:
