@@ -8,9 +8,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers import cache_utils
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from fx_quant.integrations.transformers.step_cache import self_and_cross
+from fx_quant.integrations.transformers import step_cache
 
 
 class _Focused:
@@ -43,9 +44,12 @@ class _Focused:
 def focus(cache: Any, index: int, undo: ExitStack) -> list[Tensor]:
     """Until `undo` closes. Returns the tensors of the block's own layers."""
     tensors = []
-    for half in filter(lambda each: type(getattr(each, "layers", None)) is list, self_and_cross(cache)):
+    for half in filter(
+        lambda each: type(getattr(each, "layers", None)) is list, step_cache.self_and_cross(cache)
+    ):
         # A model's own class of cache may go by how many layers it has so far.
-        if type(half) is DynamicCache and (kind := half.layer_class_to_replicate) is not None:
+        is_usual = type(half).__module__ in (cache_utils.__name__, step_cache.__name__)
+        if is_usual and (kind := getattr(half, "layer_class_to_replicate", None)) is not None:
             half.layers += [kind() for _ in range(len(half.layers), index + 1)]
             undo.callback(setattr, half, "layer_class_to_replicate", kind)
             half.layer_class_to_replicate = None  # Or the block would guard on the length of the list.
