@@ -11,6 +11,7 @@ from benchmarks import timing
 from benchmarks.output import Row
 from benchmarks.variants import VARIANTS, Model
 from benchmarks.workloads import WORKLOADS
+from fx_quant.cli.timing import race as race_calls
 
 LARGEST_ERROR_RATIO = 1.1
 
@@ -40,8 +41,12 @@ def by_block(name: str) -> Iterator[Row]:
     workload = WORKLOADS[name]
     whole, cut, x = VARIANTS["fx_quant"](workload.model()), workload.model(), workload.input()
     fx_quant.compile(cut, progress=False)
-    times = timing.race({"whole µs": [lambda: whole(x)], "by block µs": [lambda: cut(x)]})
-    yield {"workload": name, **times, "relative speed": times["whole µs"] / times["by block µs"]}
+    calls = {"whole µs": lambda: whole(x), "by block µs": lambda: cut(x)}
+    for call in calls.values():
+        call()
+    for way in ("called", "replayed"):
+        times = race_calls(calls) if way == "called" else timing.race({k: [c] for k, c in calls.items()})
+        yield {"workload": name, "way": way, **times, "speed": times["whole µs"] / times["by block µs"]}
 
 
 def profile(name: str, variant: str) -> Iterator[Row]:
