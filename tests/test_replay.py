@@ -61,13 +61,14 @@ def steered(change, *, is_in_a_block=False):
 
 @pytest.mark.version_dependent
 def test_a_later_request_calls_the_blocks_only_for_its_prompt(caplog):
-    gc.collect()  # Freeing any model's weights makes the next request look again.
-    model = build(num_hidden_layers=3)
+    model, calls = build(num_hidden_layers=3), []
     fx_quant.compile(model, ALL)
-    for length, calls in ((9, 3), (20, 1), (5, 1)):
+    for length in (9, 9, 20, 5):
+        gc.collect()  # Freeing any model's weights makes the next request look again, as the second may.
         with mock.patch.object(in_place, "run_call", wraps=in_place.run_call) as run_call:
             fast(model, caplog, **prompt(model, 1, length), max_new_tokens=6, min_new_tokens=6)
-        assert run_call.call_count == calls
+        calls.append(run_call.call_count)
+    assert calls in ([3, 1, 1, 1], [3, 2, 1, 1])
 
 
 @pytest.mark.parametrize("is_in_a_block", [False, True])
