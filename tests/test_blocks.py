@@ -248,6 +248,18 @@ def test_a_weight_that_is_edited_between_the_blocks_is_used_as_it_then_is():
     assert len(rewritten(fx_quant.report(model))) == 10
 
 
+def test_the_gradient_of_a_weight_that_a_graph_makes_again_is_refused():
+    def forward(m, x, observe):
+        observe(y := side_by_side(m, x) @ (weight := m.bare * 2), weight)
+        return y
+
+    model = stack(forward=forward, bare=nn.Parameter(torch.randn(32, 32)))
+    fx_quant.compile(model, ALL)
+    for observe in (lambda y, w: w.register_hook(torch.neg), lambda y, w: torch.autograd.grad(y.sum(), w)):
+        with pytest.raises(RuntimeError, match="no gradient reaches it"):
+            model(torch.randn(4, 32), observe)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_repeats_a_linear_outside_the_blocks_in_fp8(reentrant):
     def gradient(call):

@@ -24,6 +24,11 @@ _PRODUCTS = {"linear", "conv1d", "conv2d", "conv3d", "einsum", "mm", "addmm", "m
 _PREPARING = CASTS | VIEWS | {"data", "clone", "cat", "add", "radd", "sub", "mul", "rmul", "div", "neg"}
 _IN_PLACE = re.compile(r".*[^_]_|__i\w+__|__setitem__")
 _FACTS = int, float, torch.Size, torch.dtype, torch.device
+_OBSERVERS = Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad
+_BYPASSED = (
+    "A compiled product has made this weight again from its parameters, so no gradient reaches it. "
+    "Call register_hook() or retain_grad() on it before the product, which then runs in its own precision."
+)
 _ATTENTION = nn.functional.scaled_dot_product_attention
 
 
@@ -61,6 +66,7 @@ class Between(TorchFunctionMode):
         self._compiled, self._trace = compiled, trace
         self._weights: dict[int, tuple[Tensor, Weight]] = {}
         self._sources: set[int] = set()  # The ids of what those were made from.
+        self._bypassed: dict[int, Tensor] = {}  # No gradient reaches these, as a graph made them again.
         self._has_gradients = torch.is_grad_enabled()
 
     @dynamo.never_compile_alone
@@ -70,6 +76,10 @@ class Between(TorchFunctionMode):
             return func(*args, **kwargs)
         if self._has_gradients != torch.is_grad_enabled():  # Made again now, a weight would differ in that.
             self._has_gradients, self._weights = torch.is_grad_enabled(), {}
+        if self._bypassed and func in _OBSERVERS:
+            observed = args[1:] if func is torch.autograd.grad else args[:1]
+            if any(id(each) in self._bypassed for each in flat([*observed, *kwargs.values()])):
+                raise RuntimeError(_BYPASSED)
         if not self._may_have_a_weight(args) and not (kwargs and self._may_have_a_weight(kwargs.values())):
             return func(*args, **kwargs) if self._trace is None else self._trace.run_op(func, args, kwargs)
         is_property = getattr(func, "__name__", "") == "__get__"
@@ -79,6 +89,9 @@ class Between(TorchFunctionMode):
         is_depthwise = name.startswith("conv") and all(each.shape[1] == 1 for each in weights)
         if weights and name.strip("_") in _PRODUCTS and not is_depthwise:
             operands = tree_map_only(Tensor, self._described, ((func, *args), kwargs))
+            self._bypassed |= {
+                id(each): each for each in weights if each.grad_fn and id(each) in self._weights
+            }
             return self._compiled((func, *(each.shape for each in weights)), *operands)
         result = func(*args, **kwargs) if self._trace is None else self._trace.run_op(func, args, kwargs)
         is_pure = name.strip("_") in _PREPARING and not (_IN_PLACE.fullmatch(name) or "out" in kwargs)
