@@ -211,6 +211,48 @@ def test_memory_is_linear_in_what_a_request_needs():
 
 
 @pytest.mark.slow
+@pytest.mark.version_dependent
+@pytest.mark.parametrize(
+    ("family", "settings", "capacity"),
+    [
+        ("gpt2", {"n_positions": 16}, 0),
+        ("llama", {}, 16),
+        ("phi3", {"original_max_position_embeddings": 16}, 0),
+    ],
+)
+def test_a_request_may_end_just_where_another_step_would_not_fit(family, settings, capacity):
+    def is_full(ids, scores):
+        return torch.full((len(ids),), ids.shape[1] == 17)
+
+    models = twins(build(family, num_hidden_layers=1, **settings))
+    inputs, results = prompt(models[0], 1) | WITH_OUTPUTS | {"max_new_tokens": 50}, []
+    tokens = models[0].generate(**inputs, stopping_criteria=[is_full], eos_token_id=None).sequences[0]
+    for model in models:
+        # The 17th token is the end. A processor of our own would keep the loop from running ahead.
+        end = {"eos_token_id": 1, "sequence_bias": [[[*tokens[9:16].tolist(), 1], 1e4]], "min_new_tokens": 7}
+        cache = {private.CACHE: transformers.StaticCache(model.config, capacity)} if capacity else {}
+        results.append(model.generate(**inputs, **end, **cache))
+        assert results[-1].sequences.shape[1] == 17 and results[-1][private.CACHE].get_seq_length() == 16
+    assert torch.equal(*(each.sequences for each in results))
+
+
+@pytest.mark.filterwarnings("ignore:fx_quant. generate.. runs without")
+def test_a_callback_may_reset_the_callers_cache():
+    models, caches = twins(build(num_hidden_layers=1)), []
+    inputs = prompt(models[0], 1) | {"max_new_tokens": 11, "min_new_tokens": 11}
+
+    def reset(ids, scores):
+        if ids.shape[1] == 15:
+            caches[-1].reset()
+        return scores
+
+    for model in models:
+        caches.append(transformers.DynamicCache(config=model.config))
+        model.generate(**inputs, **{private.CACHE: caches[-1]}, logits_processor=[reset])
+    torch.testing.assert_close(*(each.layers[0].keys for each in caches))
+
+
+@pytest.mark.slow
 def test_each_row_may_name_its_adapter():
     lora = partial(peft.LoraConfig, task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=64)
     stock = peft.get_peft_model(build(num_hidden_layers=1), lora())

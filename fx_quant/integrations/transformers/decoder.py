@@ -83,6 +83,10 @@ class Decoder:
         return self._last is not None and self._last.proof is not None and self._loans[0].is_open
 
     @property
+    def can_run_ahead(self) -> bool:
+        return self.is_replaying and self._loans[0].has_a_spare_step
+
+    @property
     def can_undo(self) -> bool:
         return self._loans[0].has_only_keys and not self.has_callbacks
 

@@ -21,6 +21,7 @@ from fx_quant.runtime.steps import Step
 # A band has room for this many new tokens, and is laid out anew when that is used up.
 _HEADROOM, _SLIDING_HEADROOM = 1024, 256
 _FEWEST_SLOTS = 1024  # In all rows together, so that short requests share one CUDA graph.
+_LARGEST_FIRST_POSITION = 4  # RoBERTa's is 2.
 _OF_KEYS = "keys", "values", "cumulative_length", "_sliding_window_tensor"
 
 
@@ -101,7 +102,7 @@ class Loan:
                     own.keys = own.values = None  # So that each is freed as it is moved.
             for name, state in self._states(index):
                 vars(layer)[name] = _mapped(functools.partial(self._moved, index, name), state)
-        self.shapes = tuple(each.shape for index in range(len(self._own)) for each in self._rows(index))
+        self.shapes = *self._growing, *(each.shape for i in range(len(self._own)) for each in self._rows(i))
         for layer in self._lent:
             layer.__class__, layer.__dict__ = _lent(layer.__class__), {"_loan": self}
         del vars(cache)["layers"]
@@ -122,6 +123,12 @@ class Loan:
     def has_room(self, count: int) -> bool:
         end = self.length + count
         return not self.grows or all(end - each.start <= each.capacity for each in self._bands.values())
+
+    @property
+    def has_a_spare_step(self) -> bool:
+        """Whether a step that may not be wanted stays inside the cache, and any table of positions."""
+        is_at_the_tables_end = 0 <= self._table - self.length <= _LARGEST_FIRST_POSITION
+        return self.has_room(1) and self.length < self.limit and not is_at_the_tables_end
 
     def lay_out(self, rows: int, count: int) -> None:
         """Make room for `count` more tokens. A sliding layer drops the keys that have left its window."""

@@ -18,12 +18,12 @@ class _Calls:
     def __init__(self, decoder: Decoder, arguments: dict[str, Any], outputs: Any) -> None:
         self._decoder, self.arguments, self._outputs, self._pending = decoder, arguments, outputs, 1
         # All that transformers' own methods do for the next token is to move it on by one position.
-        self._moves_on = private.prepares_as_usual(decoder.model) and "token_type_ids" not in arguments
+        self.moves_on = private.prepares_as_usual(decoder.model) and "token_type_ids" not in arguments
 
     def logits_after(self, sequences: Tensor) -> Tensor:
         decoder, model = self._decoder, self._decoder.model
         if (
-            self._moves_on
+            self.moves_on
             and decoder.is_replaying
             and (outputs := decoder.step_on(sequences[:, -1:])) is not None
         ):
@@ -57,7 +57,7 @@ def sample(
 ) -> Any:
     """Processors, criteria and the generator see just what they would in transformers' own loop.
 
-    The only work done ahead of time is a replayed step.
+    The next step is started early only where nobody can tell if it turns out not to be wanted.
     """
     model, config, sequences, decoder.copies_logits = decoder.model, generation_config, prompt, False
     wanted = [name for name in ("scores", "logits") if getattr(config, f"output_{name}")]
@@ -81,7 +81,12 @@ def sample(
                 sequences = torch.cat([sequences, tokens], -1)
                 is_last = stops.update(sequences, tokens, kept.get("scores"))
                 host.start(stops.finished, None if streamer is None else tokens)
-                if not is_last and decoder.is_replaying and (decoder.can_undo or is_unobserved):
+                # A model that prepares its own inputs may replace its cache, which cannot be undone.
+                if (
+                    not is_last
+                    and decoder.can_run_ahead
+                    and (is_unobserved or (decoder.can_undo and calls.moves_on))
+                ):
                     found, is_ahead = calls.logits_after(sequences), True
                 is_finished, on_host = host.wait()
                 if streamer is not None:
