@@ -44,8 +44,8 @@ def by_block(name: str) -> Iterator[Row]:
     calls = {"whole µs": lambda: whole(x), "by block µs": lambda: cut(x)}
     for call in calls.values():
         call()
-    for way in ("called", "replayed"):
-        times = race_calls(calls) if way == "called" else timing.race({k: [c] for k, c in calls.items()})
+    ways = {"called": race_calls(calls), "replayed": timing.race({k: [c] for k, c in calls.items()})}
+    for way, times in ways.items():
         yield {"workload": name, "way": way, **times, "speed": times["whole µs"] / times["by block µs"]}
 
 

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fx_quant
 from fx_quant import Config
 from fx_quant.integrations.transformers import generation, kv_cache, private
-from fx_quant.runtime import between
+from fx_quant.runtime.eager_attention import WithoutPlans
 from tests import families
 from tests.support import ALL, error, reasons, tiny_lm
 from tests.test_generate import WITH_OUTPUTS, along, build, prompt, slowly
@@ -146,7 +146,7 @@ def test_a_towers_attention_needs_no_plan():
     query, key, value = torch.randn(3, 2, 4, 37, 64, device="cuda", dtype=torch.bfloat16)
     masked = {"attn_mask": torch.rand(37, 37, device="cuda") > 0.3}
     for options in ({}, {"is_causal": True, "scale": 0.3}, masked):
-        with FlopCounterMode(display=False) as counter, between.WithoutPlans():
+        with FlopCounterMode(display=False) as counter, WithoutPlans():
             actual = attend(query, key, value, **options)
         assert error(actual, attend(query, key, value, **options)) < 0.01
         assert ("flash" in str(counter.get_flop_counts())) == (options is not masked)

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.overrides import TorchFunctionMode
 
 from fx_quant._base.torch_api import dynamo
-from fx_quant._base.torch_api.operators import flash_attention, pop_function_mode, top_function_mode
+from fx_quant._base.torch_api.operators import pop_function_mode, top_function_mode
 from fx_quant._base.torch_api.tensors import tree_map_only
 from fx_quant.graph.nodes import CASTS, VIEWS
 from fx_quant.model.read_only import ReadOnly
@@ -29,7 +28,6 @@ _BYPASSED = (
     "A compiled product has made this weight again from its parameters, so no gradient reaches it. "
     "Call register_hook() or retain_grad() on it before the product, which then runs in its own precision."
 )
-_ATTENTION = nn.functional.scaled_dot_product_attention
 
 
 @dataclass(frozen=True)
@@ -133,32 +131,6 @@ class Between(TorchFunctionMode):
         if isinstance(tensor, ReadOnly) and tensor.source is not None:
             return Weight(Storage.weight, (tensor.source,))
         return self._weights[id(tensor)][1] if id(tensor) in self._weights else tensor
-
-
-class WithoutPlans(TorchFunctionMode):
-    """Runs eager attention on the flash kernel. cuDNN takes 60 ms to plan for each new size of image."""
-
-    @dynamo.never_compile_alone
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_attend if func is _ATTENTION else func)(*args, **kwargs or {})
-
-
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    given = query, key, value, attn_mask, dropout_p, is_causal
-    is_plain = type(query) is Tensor and query.is_cuda and not torch.is_autocast_enabled("cuda")
-    if is_plain and not query.shape[-1] % 8 and can_use_flash_attention(SDPAParams(*given, enable_gqa)):
-        return flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
-    return _ATTENTION(*given, scale=scale, enable_gqa=enable_gqa)
 
 
 def stepping_out() -> contextlib.AbstractContextManager[Any]:

@@ -20,6 +20,7 @@ from fx_quant.runtime import between, calls
 from fx_quant.runtime.backend import IS_REGION, Backend
 from fx_quant.runtime.cache.on_gpu import ModelCheck
 from fx_quant.runtime.calls import Call
+from fx_quant.runtime.eager_attention import WithoutPlans
 from fx_quant.runtime.progress import Progress
 from fx_quant.runtime.regions import Outline, Region, reason_to_leave_alone
 from fx_quant.runtime.replay import GRAPH_BREAK
@@ -127,7 +128,7 @@ class Compiler:
     ) -> Any:
         """`opened` runs the region's own code eagerly, and its parts as regions."""
         if region.is_in_a_tower and self._leaves_alone(module):
-            with between.stepping_out(), between.WithoutPlans():
+            with between.stepping_out(), WithoutPlans():
                 return inner(module, *args, **kwargs)
         is_step = _are_single_tokens(args[0] if args else None)
         if not (region.has_weights or is_step):  # Such as a rotary table, which takes seconds to compile.

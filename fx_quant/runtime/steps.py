@@ -61,9 +61,7 @@ class Step:
         trace, states = Trace(self._replays.device), (PythonState(self._model), PythonState(self._cache))
         result = self._run(trace)
         self._tries += 1
-        for weight in filter(
-            is_marked, trace.held.values()
-        ):  # Such as an embedding tied to a quantized head.
+        for weight in filter(is_marked, trace.held.values()):  # Such as a quantized head's embedding.
             watch.let_captures_read(weight)
         if trace.obstacle:
             self.obstacle = trace.obstacle

@@ -100,7 +100,7 @@ class Decoder:
         loan, (_, step, inputs) = self._loans[0], self._steps[1]
         if self.has_callbacks:
             step.check()
-        if step.proof is None or not loan.has_room(1) or loan.length >= loan.limit:
+        if step.proof is None or not loan.has_a_spare_step:
             return None
         private.tokens_in(inputs).copy_(tokens)
         for positions in (each for name, each in inputs.items() if name.endswith("position_ids")):

@@ -44,9 +44,9 @@ class _Focused:
 def focus(cache: Any, index: int, undo: ExitStack) -> list[Tensor]:
     """Until `undo` closes. Returns the tensors of the block's own layers."""
     tensors = []
-    for half in filter(
-        lambda each: type(getattr(each, "layers", None)) is list, step_cache.self_and_cross(cache)
-    ):
+    for half in step_cache.self_and_cross(cache):
+        if type(getattr(half, "layers", None)) is not list:
+            continue
         # A model's own class of cache may go by how many layers it has so far.
         is_usual = type(half).__module__ in (cache_utils.__name__, step_cache.__name__)
         if is_usual and (kind := getattr(half, "layer_class_to_replicate", None)) is not None:

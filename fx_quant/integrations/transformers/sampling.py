@@ -18,12 +18,12 @@ class _Calls:
     def __init__(self, decoder: Decoder, arguments: dict[str, Any], outputs: Any) -> None:
         self._decoder, self.arguments, self._outputs, self._pending = decoder, arguments, outputs, 1
         # All that transformers' own methods do for the next token is to move it on by one position.
-        self.moves_on = private.prepares_as_usual(decoder.model) and "token_type_ids" not in arguments
+        self._moves_on = private.prepares_as_usual(decoder.model) and "token_type_ids" not in arguments
 
     def logits_after(self, sequences: Tensor) -> Tensor:
         decoder, model = self._decoder, self._decoder.model
         if (
-            self.moves_on
+            self._moves_on
             and decoder.is_replaying
             and (outputs := decoder.step_on(sequences[:, -1:])) is not None
         ):
@@ -37,6 +37,11 @@ class _Calls:
             decoder.refuse("the model replaces its cache")
         self._outputs, self._pending = model(**inputs, return_dict=True), 1
         return self._outputs.logits
+
+    @property
+    def can_undo(self) -> bool:
+        """A model that prepares its own inputs may replace its cache, which cannot be undone."""
+        return self._moves_on and self._decoder.can_undo
 
     @property
     def cache(self) -> Any:
@@ -81,12 +86,7 @@ def sample(
                 sequences = torch.cat([sequences, tokens], -1)
                 is_last = stops.update(sequences, tokens, kept.get("scores"))
                 host.start(stops.finished, None if streamer is None else tokens)
-                # A model that prepares its own inputs may replace its cache, which cannot be undone.
-                if (
-                    not is_last
-                    and decoder.can_run_ahead
-                    and (is_unobserved or (decoder.can_undo and calls.moves_on))
-                ):
+                if not is_last and decoder.can_run_ahead and (is_unobserved or calls.can_undo):
                     found, is_ahead = calls.logits_after(sequences), True
                 is_finished, on_host = host.wait()
                 if streamer is not None:
