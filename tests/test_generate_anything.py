@@ -4,7 +4,6 @@ import copy
 import itertools
 import os
 import random
-import warnings
 from functools import partial
 
 import peft
@@ -274,8 +273,7 @@ def test_settings_that_once_broke_a_step():
     assert_is_stock(stock, ours, **prompt(stock))
     stock, ours = twins(families.tiny_model("Gemma3ForConditionalGeneration"))  # Its mask may use vmap.
     inputs = prompt(stock, 1, 15)
-    with warnings.catch_warnings(action="ignore", category=fx_quant.FallbackWarning):
-        assert_is_stock(stock, ours, **inputs, token_type_ids=0 * inputs["input_ids"], prefill_chunk_size=4)
+    assert_is_stock(stock, ours, **inputs, token_type_ids=0 * inputs["input_ids"], prefill_chunk_size=4)
     stock, ours = twins(build(num_hidden_layers=1))
     with torch.autocast("cpu", torch.bfloat16):
         inputs = prompt(stock) | WITH_OUTPUTS | {"max_new_tokens": 4}

@@ -1,5 +1,6 @@
 """A step is replayed from a CUDA graph only if it is seen to repeat."""
 
+import collections
 import contextvars
 import dataclasses
 import functools
@@ -18,7 +19,7 @@ from torch import nn
 import fx_quant
 from fx_quant import Config, Rule
 from fx_quant._base.torch_api.tensors import is_marked
-from fx_quant.runtime import in_place
+from fx_quant.runtime import in_place, replay
 from fx_quant.runtime.cache import watch
 from fx_quant.runtime.replay import Deviation, Replays, Trace
 from tests.support import ALL, Module
@@ -60,15 +61,16 @@ def steered(change, *, is_in_a_block=False):
 
 
 @pytest.mark.version_dependent
-def test_a_later_request_calls_the_blocks_only_for_its_prompt(caplog):
-    model, calls = build(num_hidden_layers=3), []
+def test_a_later_request_calls_the_blocks_only_for_its_prompt(caplog, monkeypatch):
+    # Freeing any model's weights makes the next request look again, and a spare `Recording` holds some.
+    monkeypatch.setattr(replay, "_spare", collections.defaultdict(list))
+    gc.collect()
+    model = build(num_hidden_layers=3)
     fx_quant.compile(model, ALL)
-    for length in (9, 9, 20, 5):
-        gc.collect()  # Freeing any model's weights makes the next request look again, as the second may.
+    for length, calls in ((9, 3), (20, 1), (5, 1)):
         with mock.patch.object(in_place, "run_call", wraps=in_place.run_call) as run_call:
             fast(model, caplog, **prompt(model, 1, length), max_new_tokens=6, min_new_tokens=6)
-        calls.append(run_call.call_count)
-    assert calls in ([3, 1, 1, 1], [3, 2, 1, 1])
+        assert run_call.call_count == calls
 
 
 @pytest.mark.parametrize("is_in_a_block", [False, True])
@@ -131,6 +133,9 @@ def test_state_that_is_held_in_any_way_is_followed(caplog, monkeypatch):
             change(1.0)
             results.append(run(**inputs, streamer=Turning(change)))
         assert_same(results[0], lambda results=results: results[1])
+        change(1.0)  # With no cache to return, the loop is free to run ahead.
+        tokens = model.generate(**inputs | {"return_dict_in_generate": False}, streamer=Turning(change))
+        assert torch.equal(tokens, results[1].sequences)
 
 
 class Turning:
