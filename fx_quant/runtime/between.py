@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 
 from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.operators import pop_function_mode, top_function_mode
-from fx_quant._base.torch_api.tensors import tree_map_only
 from fx_quant.graph.nodes import CASTS, VIEWS
 from fx_quant.model.read_only import ReadOnly
 from fx_quant.model.storage import Storage
@@ -86,7 +85,7 @@ class Between(TorchFunctionMode):
         weights = [each for each in tensors if self._is_weight(each) and each.dim() > 1]
         is_depthwise = name.startswith("conv") and all(each.shape[1] == 1 for each in weights)
         if weights and name.strip("_") in _PRODUCTS and not is_depthwise:
-            operands = tree_map_only(Tensor, self._described, ((func, *args), kwargs))
+            operands = self._described(((func, *args), kwargs))
             self._bypassed |= {
                 id(each): each for each in weights if each.grad_fn and id(each) in self._weights
             }
@@ -99,7 +98,7 @@ class Between(TorchFunctionMode):
             function: Any = getattr if is_property else func if func is getattr(torch, name, None) else name
             operands = ((*args, name) if is_property else args), kwargs
             self._sources.update(map(id, sources))
-            self._remember(result, Weight(function, *tree_map_only(Tensor, self._described, operands)))
+            self._remember(result, Weight(function, *self._described(operands)))
         elif not isinstance(result, _FACTS) and any(
             id(each) in self._weights or id(each) in self._sources for each in tensors
         ):
@@ -127,10 +126,15 @@ class Between(TorchFunctionMode):
         is_stored = isinstance(tensor, ReadOnly) and tensor.source is not None
         return is_stored or isinstance(tensor, nn.Parameter) or id(tensor) in self._weights
 
-    def _described(self, tensor: Any) -> Any:
-        if isinstance(tensor, ReadOnly) and tensor.source is not None:
-            return Weight(Storage.weight, (tensor.source,))
-        return self._weights[id(tensor)][1] if id(tensor) in self._weights else tensor
+    def _described(self, operand: Any) -> Any:
+        """With a `Weight` in the place of each tensor that was made from parameters."""
+        if type(operand) in (list, tuple):
+            return type(operand)(map(self._described, operand))
+        if type(operand) is dict:
+            return {name: self._described(each) for name, each in operand.items()}
+        if isinstance(operand, ReadOnly) and operand.source is not None:
+            return Weight(Storage.weight, (operand.source,))
+        return self._weights[id(operand)][1] if id(operand) in self._weights else operand
 
 
 def stepping_out() -> contextlib.AbstractContextManager[Any]:

@@ -79,14 +79,15 @@ class ModelCheck:
     """Compares the weights of all a model's regions at the start of a call, so that no region has to wait."""
 
     def __init__(self) -> None:
-        self._gpu, self._entries = GpuChecks(), set[Entry]()
+        # Not a set, whose order may change in each call and so look like other weights.
+        self._gpu, self._entries = GpuChecks(), dict[Entry, None]()
         self._followed: set[Entry] = set()
         self._state: object = None
 
     def add(self, entries: set[Entry]) -> None:
         """After a call that used these."""
         with lock:
-            self._entries |= entries
+            self._entries |= dict.fromkeys(entries)
 
     def run(self) -> set[Entry]:
         """The entries that it has checked. Those that were stale are now invalid."""
@@ -96,7 +97,7 @@ class ModelCheck:
             sources = {entry: entry.weights_now() for entry in self._entries if entry.tensors}
             addresses = [storage_address(weight) for weights in sources.values() for weight in weights]
             if (watch.counts.changes, addresses) != self._state:
-                self._entries = {entry for entry, weights in sources.items() if weights}
+                self._entries = {entry: None for entry, weights in sources.items() if weights}
                 self._followed = {each for each in self._entries if not each.has_seen_a_change(sources[each])}
                 self._gpu.follow({entry: sources[entry] for entry in self._followed})
                 self._state = watch.counts.changes, addresses
