@@ -22,6 +22,7 @@ from benchmarks import (
     processes,
     recipes,
     shipping,
+    speculation,
     sweep,
     training,
     waits,
@@ -35,6 +36,8 @@ _MODES = {
     "models": "race compiled bf16, torchao and fx_quant on whole models (the default)",
     "as-called": "the same, and eager, on stock models with their own masks, experts and diffusion",
     "generate": "race generate() against transformers' static cache, on whole language models",
+    "speculation": "speculative decoding beside plain decoding, at fixed rates of right guesses",
+    "acceptance": "how many guesses are right on real weights and prompts (needs no GPU)",
     "jobs": "whole jobs beside stock: the wait, cold and on a restart, the rate and the peak memory",
     "blocks": "race fx_quant.compile, which compiles by block, against one graph of the whole model",
     "kernels": "time single kernels beside their counterparts and the copy bandwidth",
@@ -115,6 +118,11 @@ def main() -> None:
         found = list(generation.race(names, args.variants))
         output.write("generate_profile", [row for _, rows in found for row in rows], args.out)
         output.write("generate", [row for rows, _ in found for row in rows], args.out)
+    elif args.mode == "speculation":
+        output.write("speculation", speculation.speed(), args.out)
+        output.write("speculation_rounding", speculation.rounding(), args.out)
+    elif args.mode == "acceptance":
+        output.write("acceptance", speculation.acceptance(), args.out)
     elif args.mode == "jobs":
         output.write("jobs", waits.race(names, args.jobs or 1), args.out)
     elif args.mode == "blocks":

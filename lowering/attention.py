@@ -12,8 +12,9 @@ from fx_quant._base.torch_api.inductor import FloorDiv, TensorBox, V, ir
 from fx_quant.lowering import template
 from fx_quant.lowering.operands import ceil_div
 
-# With so few queries, one program takes all the rows of a KV head, and the keys are split instead.
-_MOST_DECODED_QUERIES, _MOST_DECODED_ROWS = 8, 64
+# With so few queries, a program takes the rows of all the heads that share keys, and the keys are split.
+_MOST_DECODED_QUERIES, _MOST_DECODED_ROWS = 32, 64
+_DECODED_ROWS = 32  # In a program, if only the call knows how many there are.
 _MOST_SPLITS = 16
 
 
@@ -50,10 +51,11 @@ def attention(scale: float, is_causal: bool, cap: float, **given: TensorBox | No
     }
 
     gpu, group = template.gpu(device), heads // kv_heads
-    decodes = queries.is_number and queries <= _MOST_DECODED_QUERIES and queries * group <= _MOST_DECODED_ROWS
+    decodes = V.graph.sizevars.statically_known_leq(queries, _MOST_DECODED_QUERIES)
+    decoded_rows = min(int(queries * group), _MOST_DECODED_ROWS) if queries.is_number else _DECODED_ROWS
     is_additive = "mask" in tensors and tensors["mask"].get_dtype() != torch.bool
     widest = _padded(max(width, value_width))
-    tile = tile_for(gpu, widest, int(queries * group) if decodes else None, is_additive=is_additive)
+    tile = tile_for(gpu, widest, decoded_rows if decodes else None, is_additive=is_additive)
     settings = {
         "strides": {name: strides_of(tensor) for name, tensor in inputs.items()},
         "queries": queries,
@@ -74,12 +76,13 @@ def attention(scale: float, is_causal: bool, cap: float, **given: TensorBox | No
         programs = batch * heads * ceil_div(queries, tile.rows)
         return template.run("attention", settings, inputs, layout, programs=programs, **options)
 
+    row_tiles = ceil_div(queries * group, tile.rows)
     splits = sympy.Min(FloorDiv(2 * gpu.sms - 1, batch * kv_heads) + 1, _MOST_SPLITS)
     rows = batch * queries * heads
     parts = ir.FixedLayout(device, torch.float32, [rows, splits, sympy.Integer(value_width)])
     totals = template.allocate(ir.FixedLayout(device, torch.float32, [rows, splits, sympy.Integer(2)]))
-    settings |= {"splits": splits, "most_splits": _MOST_SPLITS}
-    options |= {"programs": batch * kv_heads * splits, "also_writes": {"TOTALS": totals}}
+    settings |= {"splits": splits, "row_tiles": row_tiles, "most_splits": _MOST_SPLITS}
+    options |= {"programs": batch * kv_heads * splits * row_tiles, "also_writes": {"TOTALS": totals}}
     sinks = {"SINKS": inputs.pop("SINKS")} if "SINKS" in inputs else {}
     found = {"PARTS": template.run("attention", settings, inputs, parts, **options), "TOTALS": totals}
     joined = {name: template.contiguous(tensor) for name, tensor in found.items()}

@@ -19,6 +19,7 @@ from fx_quant.ops.arguments import Operand, summed_length
 _ALIGNMENT = 16  # The alignment in bytes that TMA and cuBLASLt need.
 # From this many rows on, decoding the operands once costs less than doing so in every tile.
 _DECODE_AHEAD_ROWS = 512
+_FEW_ROWS = 32
 _RUN = 32  # The 4-bit codes in one load, which must share a scale.
 _PREFETCHED = 1024  # Bytes of each row of the weight, by a kernel that starts early.
 # With a longer K, the library's faster main loop gains more than a fused epilogue saves.
@@ -172,6 +173,8 @@ def decoded_dtype(x: Side, result: torch.dtype) -> torch.dtype:
 def _choose(problem: _Problem) -> TensorBox:
     table = problem.table
     if not problem.m.is_number:
+        if V.graph.sizevars.statically_known_leq(problem.m, _FEW_ROWS):
+            table = [tile for tile in table if tile.m <= _FEW_ROWS] or table
         # Measuring would favour whichever batch size came first, so the kernel picks at run time.
         return _template(problem, tiles.regimes(table, problem.gpu, problem.n)).output_node()
     m = int(problem.m)

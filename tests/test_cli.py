@@ -1,3 +1,4 @@
+import copy
 import json
 import re
 import shutil
@@ -214,12 +215,18 @@ def test_bench_times_stock_and_quantized_generation_of_a_fixed_length(folder, de
         return len(timed)
 
     monkeypatch.setattr(generation, "_seconds", seconds)
-    found = generation.race(model, torch.ones(2, 12, dtype=torch.long), Config(select="all"))
-    (stock, stock_shape), (ours, our_shape) = timed
+    tokens, draft = torch.ones(2, 12, dtype=torch.long), copy.deepcopy(model)
+    draft.generation_config.assistant_confidence_threshold = 0
+    guessing = generation.Guessing(tokens[:1, :6], {"assistant_model": draft})
+    found = generation.race(model, tokens, Config(select="all"), guessing)
+    (stock, stock_shape), (ours, our_shape), *alone = timed
+    assert alone == [(ours, (1, 12))] * 2 and found["speculation"]["tokens_per_step"] > 1
     assert stock is model and stock_shape == our_shape == (2, 12)
     assert fx_quant.report(ours).coverage == 1
     assert generation.summary(found) == (
-        "generate(): 6 tokens a second against 12 in bf16 with a static cache, for 6 new tokens after 6"
+        "generate(): 6 tokens a second against 12 in bf16 with a static cache, for 6 new tokens after 6\n"
+        "With guesses, for one sequence: 2 tokens a second against 2 without, and "
+        f"{found['speculation']['tokens_per_step']:.2f} tokens a step"
     )
 
 

@@ -19,7 +19,7 @@ from transformers import DynamicCache, StaticCache
 
 import fx_quant
 from fx_quant._base.gpus import GPUS
-from fx_quant.integrations.transformers import kv_cache, private, sampling
+from fx_quant.integrations.transformers import choosing, kv_cache, private
 from fx_quant.runtime import in_place, runner
 from fx_quant.testing import generated
 from fx_quant.testing.launches import find_launches
@@ -230,7 +230,7 @@ def test_greedy_search_takes_the_first_of_equal_scores(device, vocabulary):
         9,
         torch.nan,
     )
-    assert torch.equal(sampling._choose(scores, at_random=False), scores.argmax(-1, keepdim=True))
+    assert torch.equal(choosing.choose(scores, at_random=False), scores.argmax(-1, keepdim=True))
 
 
 def test_callbacks_and_the_generator_see_no_extra_step(llama, caplog):
@@ -585,6 +585,21 @@ def test_the_launches_of_a_block(batch, monkeypatch):
     if batch == 1:  # One row's gate is applied in its product.
         after[3:5] = "gated_mm", "quantize"
     assert decode == ["rmsnorm_fp8", "scaled_mm", *["pointwise"] * 3, "attention", "attention", *after]
+
+
+@pytest.mark.slow
+@pytest.mark.version_dependent
+def test_a_step_with_guesses_has_the_kernels_of_decoding(monkeypatch):
+    backend = generated._SimulatedBackend(GPUS["sm90"], ALL, None, None)
+    monkeypatch.setattr(in_place, "backend", lambda *args, **kwargs: backend)
+    model = build(num_hidden_layers=3, hidden_size=256, intermediate_size=1024).bfloat16()
+    fx_quant.compile(model)
+    model.generate(
+        torch.arange(96).repeat(1, 2), prompt_lookup_num_tokens=4, max_new_tokens=4, eos_token_id=None
+    )
+    graphs = ([str(launch) for launch, _ in find_launches(source)] for source in backend.sources)
+    step = next(each for each in graphs if "attention (decode)" in each)
+    assert [each for each in step if "_mm" in each] == ["scaled_mm (small_m+small_m)"] * 4
 
 
 @pytest.mark.slow

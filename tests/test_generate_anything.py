@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fx_quant
 from fx_quant import Config
-from fx_quant.integrations.transformers import generation, kv_cache, private
+from fx_quant.integrations.transformers import kv_cache, private, workspaces
 from fx_quant.runtime.eager_attention import WithoutPlans
 from tests import families
 from tests.support import ALL, error, reasons, tiny_lm
@@ -191,11 +191,21 @@ def test_a_sliding_layer_holds_only_its_window(monkeypatch, cache):
     stock, ours = twins(build("gemma2", num_hidden_layers=2))
     options = {"max_new_tokens": 30, "min_new_tokens": 30, "cache_implementation": cache}
     actual, expected = assert_is_stock(stock, ours, **prompt(stock, 2, 7), **options)
-    (workspace,) = vars(ours)[generation._IDLE]
+    (workspace,) = vars(ours)[workspaces._IDLE]
     assert [workspace.arena.tensors["keys", index].shape[2] for index in (0, 1)] == [8, 48]
     for own, theirs in zip(*(each[private.CACHE].layers for each in (actual, expected)), strict=True):
         assert own.get_seq_length() == theirs.get_seq_length() and own.keys.shape == theirs.keys.shape
         assert error(own.keys[:, :, -4:], theirs.keys[:, :, -4:]) < 1e-4
+
+
+@pytest.mark.version_dependent
+def test_hooks_that_have_collected_outputs_cost_no_later_replay():
+    stock, ours = twins(build(num_hidden_layers=3, attn_implementation="eager"))
+    inputs = prompt(stock, 1)
+    for name in ("hidden_states", "attentions", "hidden_states"):
+        found = (torch.stack(each(**inputs, **{f"output_{name}": True})[name]) for each in (ours, stock))
+        torch.testing.assert_close(*found)
+        assert_is_stock(stock, ours, **inputs)
 
 
 def test_memory_is_linear_in_what_a_request_needs():
@@ -205,7 +215,7 @@ def test_memory_is_linear_in_what_a_request_needs():
     ):
         slowly(model, "hooks", **prompt(model, 1, 300), max_new_tokens=1)
     model.generate(**prompt(model, 256, 8), max_new_tokens=2, min_new_tokens=2)
-    (workspace,) = vars(model)[generation._IDLE]
+    (workspace,) = vars(model)[workspaces._IDLE]
     assert masks == [None] and workspace.arena.tensors["keys", 0].shape[2] <= 2 * 9
 
 

@@ -60,10 +60,11 @@ def _parser() -> argparse.ArgumentParser:
     report, tune, compress, bench = map(
         command, (commands.report, commands.tune, commands.compress, commands.bench)
     )
-    for each in (report, tune, compress):
+    for each in (report, tune, compress, bench):
         each.add_argument(
             "--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's help topics)"
         )
+    for each in (report, tune, compress):
         each.add_argument("--all", action="store_true", help="give every layer a line of its own")
     for each in (tune, compress):
         each.add_argument("--quiet", action="store_true", help="show no progress bars")
@@ -76,6 +77,11 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--plot", type=Path, metavar="FILE", help="draw the worst layers' errors")
     report.add_argument("--prompt", help="continue this text, with and without quantization")
     report.add_argument("--compressed", type=Path, metavar="FOLDER", help="measure what compress saved there")
+    guessing = bench.add_mutually_exclusive_group()
+    guessing.add_argument(
+        "--prompt-lookup-num-tokens", type=_positive, metavar="N", help="also time guesses from the prompt"
+    )
+    guessing.add_argument("--assistant-model", metavar="MODEL", help="also time guesses by this draft model")
     budget = tune.add_mutually_exclusive_group()
     budget.add_argument("--max-kl", type=float, metavar="NATS", help="the budget for logits, per token")
     budget.add_argument("--min-sqnr", type=float, metavar="DB", help="the budget for any other output")

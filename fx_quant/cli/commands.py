@@ -148,6 +148,7 @@ def bench(args: Namespace) -> Result:
     backend = fx_quant.backend(config)
     shape = args.sequences or args.usual_sequences, pretrained.length_for(model, args.length)
     tokens = torch.randint(model.get_input_embeddings().num_embeddings, shape)
+    guessing = _guessing(args, model, shape[1])
     inputs, calls = pretrained.arguments(model, tokens, logits_to_keep=1), {}
     with torch.cuda.device(model.device):
         for name, compiler in (("bf16", "inductor"), ("fx_quant", backend)):
@@ -156,7 +157,11 @@ def bench(args: Namespace) -> Result:
             for _ in range(_WARM_UP_CALLS):
                 calls[name]()
         times, gpu = timing.race(calls), torch.cuda.get_device_name()
-        generated = generation.race(model, tokens, config) if model.can_generate() and shape[1] > 1 else None
+        generated = (
+            generation.race(model, tokens, config, guessing)
+            if model.can_generate() and shape[1] > 1
+            else None
+        )
     speed_up = times["bf16"] / times["fx_quant"]
     data = {"card": gpu, "tokens": tokens.numel(), "microseconds": times, "speed_up": speed_up}
     summary = (
@@ -167,6 +172,23 @@ def bench(args: Namespace) -> Result:
         data["generation"] = generated
         summary += f"\n{generation.summary(generated)}"
     return Result(f"{summary_of(backend.report())}\n{summary}", data | _described(backend.report()))
+
+
+def _guessing(args: Namespace, model: Any, length: int) -> generation.Guessing | None:
+    if not (args.prompt_lookup_num_tokens or args.assistant_model):
+        if args.text is not None:
+            raise ValueError("bench reads --text only with --prompt-lookup-num-tokens or --assistant-model.")
+        return None
+    tokenizer = pretrained.tokenizer(args.model)
+    if tokenizer is None or not model.can_generate() or length < 2:
+        raise ValueError("Guesses need a language model with a tokenizer, and a --length of 2 or more.")
+    options = {"prompt_lookup_num_tokens": args.prompt_lookup_num_tokens}
+    if args.assistant_model:
+        draft = pretrained.Checkpoint(args.assistant_model).original(model.device, torch.bfloat16)
+        options = {"assistant_model": draft}
+    return generation.Guessing(
+        text.sequences(tokenizer, length - generation.new_tokens_in(length), args.text)[:1], options
+    )
 
 
 def _readers(model: nn.Module, layout: str) -> str:

@@ -3,7 +3,7 @@
 import copy
 import statistics
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,11 +16,20 @@ _WARM_UP_CALLS = 2
 _TIMED_CALLS = 3
 
 
-def race(model: Any, tokens: Tensor, config: Config) -> dict[str, Any]:
+class Guessing(NamedTuple):
+    prompt: Tensor  # Of real text, since random tokens cannot be guessed.
+    options: dict[str, Any]
+
+
+def new_tokens_in(length: int) -> int:
+    return min(_MOST_NEW_TOKENS, length // 2)
+
+
+def race(model: Any, tokens: Tensor, config: Config, guessing: Guessing | None = None) -> dict[str, Any]:
     """Greedy generation that ends at the length of `tokens`, which the model is known to take."""
     from fx_quant.integrations.transformers.private import takes_a_static_cache
 
-    new_tokens = min(_MOST_NEW_TOKENS, tokens.shape[1] // 2)
+    new_tokens = new_tokens_in(tokens.shape[1])
     prompts = tokens[:, :-new_tokens].to(model.device)
     request = {"input_ids": prompts, "attention_mask": torch.ones_like(prompts), "do_sample": False}
     request |= {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "num_beams": 1, "use_cache": True}
@@ -35,15 +44,31 @@ def race(model: Any, tokens: Tensor, config: Config) -> dict[str, Any]:
         "new_tokens": new_tokens,
         "bf16_cache": cache,
         "tokens_per_second": {name: len(prompts) * new_tokens / each for name, each in seconds.items()},
-    }
+    } | ({} if guessing is None else {"speculation": _speculation(ours, request, guessing)})
+
+
+def _speculation(model: Any, request: dict[str, Any], guessing: Guessing) -> dict[str, Any]:
+    from fx_quant.integrations.transformers.speculation import tokens_a_step
+
+    prompt = guessing.prompt.to(model.device)
+    request = request | {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
+    ways = {"plain": request, "guessing": request | guessing.options}
+    rates = {name: request["max_new_tokens"] / _seconds(model, each) for name, each in ways.items()}
+    return {"tokens_per_second": rates, "tokens_per_step": tokens_a_step.get(model)}
 
 
 def summary(found: dict[str, Any]) -> str:
     rates = found["tokens_per_second"]
-    return (
+    text = (
         f"generate(): {rates['fx_quant']:.0f} tokens a second against {rates['bf16']:.0f} in bf16 with a "
         f"{found['bf16_cache']} cache, for {found['new_tokens']} new tokens after {found['prompt']}"
     )
+    if "speculation" not in found:
+        return text
+    rates, accepted = (found["speculation"][name] for name in ("tokens_per_second", "tokens_per_step"))
+    text += f"\nWith guesses, for one sequence: {rates['guessing']:.0f} tokens a second"
+    text += f" against {rates['plain']:.0f} without"
+    return text if accepted is None else f"{text}, and {accepted:.2f} tokens a step"
 
 
 def _seconds(model: Any, request: dict[str, Any]) -> float:

@@ -53,6 +53,13 @@ class Library:
         """Tells apart the calls of a compiled module that carry state, and could not share a graph."""
         return None
 
+    def hidden_inputs(self) -> Hashable:
+        """What a region's graph depends on, and Dynamo does not guard."""
+        return None
+
+    def before_tracing(self, model: nn.Module) -> None:
+        """Called when a region of `model` is about to be traced."""
+
     def stand_in(self, module: nn.Module, kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
         """What makes this call of a compiled module, from its plain `forward`, `args` and `kwargs`."""
         return None

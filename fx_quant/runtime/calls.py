@@ -26,6 +26,8 @@ class Call:
     has_graph_break: bool = False  # In one of its regions.
     progress: Progress | None = None
     block: nn.Module | None = None  # The one that is running, if its index is symbolic.
+    # For a region, what is called in its place, with a function that runs it and its positional arguments.
+    wrappers: Mapping[nn.Module, Callable[..., Any]] = field(default_factory=dict)
     before_tracing: Callable[[], None] | None = None
     # The graphs that have run, each with whether it is a whole frame.
     runs: dict[Run, bool] = field(default_factory=dict)

@@ -38,6 +38,7 @@ _ADVICE = {
 _MOST_COPIES = 64
 # Up to this many single tokens, kernels are compiled for few rows.
 _SMALL_BATCH = 128
+LONGEST_STEP = 32  # In tokens of one sequence.
 # A region whose code takes its length for a constant gets a graph for this many lengths.
 _MOST_FIXED_LENGTHS = 2
 _NOT_COMPILED = object()
@@ -56,12 +57,12 @@ class Compiler:
         self.__setstate__((backend, options, shows_progress))
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.backend, self.options, self._shows_progress
+        return self.backend, self.options, self.shows_progress
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.backend: Backend = state[0]
         self.options: dict[str, Any] = state[1]
-        self._shows_progress = all(state[2:])  # Earlier pickles lack it.
+        self.shows_progress = all(state[2:])  # Earlier pickles lack it.
         self._functions: dict[Hashable, Callable[..., Any]] = {}
         self._missed: dict[frozenset[Run], frozenset[str]] = {}
         self._opened: dict[Hashable, bool] = {}  # Whether it was for a graph break.
@@ -78,9 +79,7 @@ class Compiler:
         self._functions = {}
 
     def new_call(self, module: nn.Module, **fields: Any) -> Call:
-        call = Call(
-            self, **fields, progress=Progress(type(module).__name__) if self._shows_progress else None
-        )
+        call = Call(self, **fields, progress=Progress(type(module).__name__) if self.shows_progress else None)
         # Inductor's CUDA graphs take each compiled call for a step of its own.
         needs_one_graph = self.options.get("fullgraph") or (
             self._settings.get("triton.cudagraphs") and not call.kind
@@ -133,9 +132,10 @@ class Compiler:
         is_step = _are_single_tokens(args[0] if args else None)
         if not (region.has_weights or is_step):  # Such as a rotary table, which takes seconds to compile.
             return inner(module, *args, **kwargs)
-        if (is_broken := self._opened.get((region.kind, is_step))) is None:
+        kind = region.kind, library_of(module).hidden_inputs()
+        if (is_broken := self._opened.get((kind, is_step))) is None:
             try:
-                return self._run_compiled(call, region, module, inner, args, kwargs)
+                return self._run_compiled(call, region, kind, module, inner, args, kwargs)
             except (*dynamo.GRAPH_BREAKS, _LengthIsFixed) as error:
                 if self.options.get("fullgraph"):
                     raise
@@ -145,7 +145,7 @@ class Compiler:
         if call.trace is not None:
             call.trace.obstacle = GRAPH_BREAK
         result = opened()
-        self._opened[region.kind, is_step] = is_broken  # Only now, since bad input also stops a trace.
+        self._opened[kind, is_step] = is_broken  # Only now, since bad input also stops a trace.
         return result
 
     def run_function(self, call: Call, function: Any, kind: Hashable, args: Any, kwargs: Any) -> Any:
@@ -172,7 +172,14 @@ class Compiler:
         return reason is not None
 
     def _run_compiled(
-        self, call: Call, region: Region, module: nn.Module, inner: Any, args: Any, kwargs: Any
+        self,
+        call: Call,
+        region: Region,
+        kind: Hashable,
+        module: nn.Module,
+        inner: Any,
+        args: Any,
+        kwargs: Any,
     ) -> Any:
         if call.progress is not None:
             call.progress.subject = type(module).__name__
@@ -185,7 +192,7 @@ class Compiler:
                 call.block = module
             if region.linears:
                 stack.enter_context(self._checked(call, module))
-            return self._run(call, region.kind, inner, (module, *args), kwargs, varying)
+            return self._run(call, kind, inner, (module, *args), kwargs, varying)
 
     def _run(
         self, call: Call, kind: Hashable, function: Any, args: Any, kwargs: Any, varying: list[Tensor]
@@ -217,6 +224,8 @@ class Compiler:
         state: list[Tensor],
     ) -> None:
         marks.enter_context(dynamo.guarding_on_defaults())
+        if isinstance(args[0], nn.Module):
+            library_of(args[0]).before_tracing(self._root_of(args[0]))
         if self.options.get("dynamic") is None or call.settings:
             _mark_lengths(marks, tree_leaves((args, kwargs)), state)
         named = {f"L['args'][{index}]": each for index, each in enumerate(args[1:])}
@@ -287,9 +296,17 @@ def _are_single_tokens(states: Any) -> bool:
 
 
 def guard_on_few_rows(tokens: Tensor) -> None:
-    """While tracing: if this is a small batch of single tokens, let the passes rely on that."""
+    """While tracing: if this is a step or a small batch of single tokens, let the passes rely on that."""
     if tokens.shape[1] == 1 and tokens.shape[0] <= _SMALL_BATCH:
         dynamo.assume(tokens.shape[0] <= _SMALL_BATCH)
+    elif _is_in_a_step() and tokens.shape[1] <= LONGEST_STEP:
+        dynamo.assume(tokens.shape[1] <= LONGEST_STEP)
+
+
+@torch.compiler.assume_constant_result
+def _is_in_a_step() -> bool:
+    """Steps have settings of their own, and so their own graphs."""
+    return bool((call := calls.current()) and call.settings)
 
 
 def _call_region(function: Callable[..., Any], first: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -99,7 +99,8 @@ def _run_part(call: Call, module: nn.Module, inner: Callable[..., Any], args: An
             _cut(module, compiler, regions.open_up)
             return compiler.run_between(call, module, inner, args, kwargs)
 
-        return compiler.run_region(call, region, module, inner, args, kwargs, opened)
+        run = functools.partial(compiler.run_region, call, region, module, inner, args, kwargs, opened)
+        return call.wrappers[module](run, args) if module in call.wrappers else run()
     if not call.is_whole:
         _cut(module, compiler)
     if call.is_whole or not has_regions(module):

@@ -103,6 +103,7 @@ def test_masks(kernels, queries, keys, heads, masks):
         (3, {"heads": 2, "kv_heads": 1, "width": 192, "value_width": 128}),
         (70, {"heads": 2, "kv_heads": 1, "width": 192, "value_width": 128}),
         (3, {"heads": 2, "kv_heads": 1, "width": 8}),
+        (19, {"heads": 7, "kv_heads": 1}),
     ],
     ids=str,
 )
@@ -123,6 +124,25 @@ def test_one_kernel_serves_every_length(kernels, queries):
 
     run = kernels(attend, *inputs(queries, 100))
     for each in (inputs(queries, 100), inputs(1 if queries == 1 else 9, 257)):
+        assert_is_sdpa(run(*each), *each)
+
+
+@pytest.mark.version_dependent
+@pytest.mark.usefixtures("few_processors")
+def test_a_step_of_several_tokens(kernels):
+    def step(query, key, value, mask):
+        torch._check(query.shape[2] <= 32)
+        return attend(query, key, value, mask)
+
+    def inputs(queries):
+        found = [*operands(queries, 150, 6, 2), causal(queries, 150, 70)]
+        for tensor in (found[0], found[3]):
+            torch._dynamo.maybe_mark_dynamic(tensor, 2)
+        return found
+
+    assert launches(step, *inputs(5))[-2:] == ["attention (decode)", "attention (join)"]
+    run = kernels(step, *inputs(5))
+    for each in map(inputs, (5, 11, 32)):
         assert_is_sdpa(run(*each), *each)
 
 

@@ -244,8 +244,14 @@ def varying(tensor: torch.Tensor, axes: Sequence[int]) -> Iterator[None]:
     """As `mark_varying`, for a tensor that may be the user's."""
     earlier = {name: copy.copy(mark) for name, mark in vars(tensor).items() if "dynamo" in name}
     mark_varying(tensor, tuple(axes))
+    base = tensor._base  # Older versions also guard on its sizes.
     try:
-        yield
+        with (
+            varying(base, axes)
+            if type(base) is torch.Tensor and base.dim() == tensor.dim()
+            else contextlib.nullcontext()
+        ):
+            yield
     finally:
         for name in [name for name in vars(tensor) if "dynamo" in name]:
             del vars(tensor)[name]

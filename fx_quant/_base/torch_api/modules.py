@@ -36,6 +36,18 @@ def compiled_inner(module: nn.Module) -> nn.Module | None:
     return module._modules.get("_orig_mod")
 
 
+def is_compiled_by_torch(module: nn.Module) -> bool:
+    return compiled_inner(module) is not None or module._compiled_call_impl is not None
+
+
+def forward_hooks_of(module: nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
+def tensor_tables(module: nn.Module) -> tuple[Any, Any]:
+    return module._parameters, module._buffers
+
+
 call_with_hooks = nn.Module._call_impl
 
 

@@ -67,12 +67,22 @@ class Transformers(Library):
         kind: tuple[Any, ...] = (type(cache), *state, *ones)
         return kind
 
+    def hidden_inputs(self) -> Hashable:
+        from fx_quant.integrations.transformers import private
+
+        return private.collected_outputs()
+
+    def before_tracing(self, model: nn.Module) -> None:
+        from fx_quant.integrations.transformers import collectors
+
+        collectors.hide_idle_hooks(model)
+
     def stand_in(self, module: nn.Module, kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
         if not hasattr(module, "get_compiled_call"):
             return None
-        from fx_quant.integrations.transformers import generation
+        from fx_quant.integrations.transformers import workspaces
 
-        return generation.stand_in(module, kwargs)
+        return workspaces.stand_in(module, kwargs)
 
     def focus(self, state: Any, index: int, undo: ExitStack) -> list[Tensor]:
         if not hasattr(state, "get_seq_length"):

@@ -7,7 +7,8 @@ lie in memory that stays in place.
 import contextlib
 import copy
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,13 +22,12 @@ from fx_quant.integrations.transformers import obstacles, private, step_cache
 from fx_quant.integrations.transformers.kv_cache import Arena, Loan
 from fx_quant.lowering.template import DEPENDENT_LAUNCH
 from fx_quant.model.libraries import library_of
-from fx_quant.runtime import in_place
+from fx_quant.runtime import in_place, replay, screening
 from fx_quant.runtime.cache import entries, watch
-from fx_quant.runtime.compiler import guard_on_few_rows
+from fx_quant.runtime.compiler import LONGEST_STEP, guard_on_few_rows
 from fx_quant.runtime.replay import Replays, Trace
 from fx_quant.runtime.steps import Proofs, Step
 
-_LONGEST_STEP = 32  # In tokens.
 _MOST_LOANS = 4
 
 
@@ -36,7 +36,19 @@ class Workspace:
 
     def __init__(self, device: torch.device) -> None:
         self.arena, self.replays, self.proofs = Arena(), Replays(device), Proofs()
+        self.head: list[Tensor] = []  # The memory of a screened head.
         self.finished: Any = None  # An event that follows the last request's work.
+
+
+@dataclass
+class _Fed:
+    """A step, and the inputs that it reads."""
+
+    key: Hashable  # Of the model's call.
+    name: Hashable  # Of its proof.
+    step: Step
+    inputs: dict[str, Any]
+    length: int = 0  # Of the cache, when those were last set.
 
 
 class Decoder:
@@ -50,9 +62,15 @@ class Decoder:
         self._mask_name = library_of(model).mask_argument(model)
         self._first: Any = None  # The first call. Its graphs and weights went through all checks.
         self._loans: list[Loan] = []
-        self._steps: dict[int, tuple[Hashable, Step, dict[str, Any]]] = {}  # By their number of tokens.
+        self._steps: dict[int, _Fed] = {}  # By their number of tokens.
         self._last: Step | None = None
         self._loans_made, self._is_refused = 0, False
+        self._screen: screening.Screen | None = None
+
+    def want_only_the_largest_logit(self) -> None:
+        """Before the first call. Steps may then give minus infinity for the others."""
+        if not self.has_callbacks and screening.suits(head := self.model.get_output_embeddings()):
+            self._screen = screening.Screen(head, self._workspace.head)
 
     def forward(self, inner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """``inner(model, *args, **kwargs)``."""
@@ -79,12 +97,13 @@ class Decoder:
         return self._is_refused
 
     @property
-    def is_replaying(self) -> bool:
-        return self._last is not None and self._last.proof is not None and self._loans[0].is_open
+    def may_replay_guesses(self) -> bool:
+        return not self._is_refused and replay.can_capture(self.model.device) and self._has_only_keys
 
     @property
     def can_run_ahead(self) -> bool:
-        return self.is_replaying and self._loans[0].has_a_spare_step
+        is_replaying = self._last is not None and self._last.proof is not None and self._loans[0].is_open
+        return is_replaying and self._loans[0].has_a_spare_step
 
     @property
     def can_undo(self) -> bool:
@@ -96,17 +115,21 @@ class Decoder:
             self._loans[0].crop(1)
 
     def step_on(self, tokens: Tensor) -> Any:
-        """The last step on these tokens, one position on. None if that takes a call of the model."""
-        loan, (_, step, inputs) = self._loans[0], self._steps[1]
+        """An earlier step, on these tokens at the next positions. None if that takes a call of the model."""
+        count = tokens.shape[1]
+        if (fed := self._steps.get(count)) is None or not all(each.is_open for each in self._loans):
+            return None
+        loan, step = self._loans[0], fed.step
         if self.has_callbacks:
             step.check()
-        if step.proof is None or not loan.has_a_spare_step:
+        # After a step back, a window takes in keys that the mask has hidden.
+        is_behind = loan.length <= fed.length and len(loan.bands) > 1
+        if step.proof is None or is_behind or not (loan.has_a_spare_step and loan.has_room(count)):
             return None
-        private.tokens_in(inputs).copy_(tokens)
-        for positions in (each for name, each in inputs.items() if name.endswith("position_ids")):
-            positions.add_(1)
-        loan.length += 1
-        return step()
+        private.tokens_in(fed.inputs).copy_(tokens)
+        for positions in (each for name, each in fed.inputs.items() if name.endswith("position_ids")):
+            positions.add_(loan.length - fed.length)
+        return self._outputs_of(fed, count)
 
     def finish(self, *, gives_back: bool = True) -> None:
         for loan in self._loans:
@@ -116,6 +139,7 @@ class Decoder:
 
     def _run_as_it_is(self, inner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         call = self._compiler.new_call(self.model, kind=library_of(self.model).call_kind(args, kwargs))
+        call.wrappers = {} if self._screen is None else {self._screen.head: self._screen.watch}
         with contextlib.ExitStack() as stack:
             if self._first is None and step_cache.is_new(self.cache):
                 stack.enter_context(_without_gradients())
@@ -124,9 +148,15 @@ class Decoder:
                     stack.enter_context(dynamo.varying(each, (0, 1)))
             outputs = in_place.run_call(call, self.model, inner, args, kwargs)
         self._first = self._first or call
+        if self._screen is not None and not self._screen.gave(getattr(outputs, "logits", None)):
+            self._screen = None
         if call.has_graph_break and not private.declares_a_static_cache(self.model):
             self.refuse("its blocks have a graph break")  # Such code may read the mask's values.
         return outputs
+
+    @property
+    def _has_only_keys(self) -> bool:
+        return self._loans[0].has_only_keys if self._loans else step_cache.has_only_keys(self.cache)
 
     def _can_step(self, tokens: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         if self.refuse("the model is not given its tokens by name" if tokens is None or args else None):
@@ -134,8 +164,7 @@ class Decoder:
         count, mask = tokens.shape[1], kwargs.get(self._mask_name)
         if not all(loan.is_open for loan in self._loans):
             self.finish()
-        has_only_keys = self._loans[0].has_only_keys if self._loans else step_cache.has_only_keys(self.cache)
-        if count > (_LONGEST_STEP if has_only_keys else 1) or not (self._loans or self._lend(tokens)):
+        if count > (LONGEST_STEP if self._has_only_keys else 1) or not (self._loans or self._lend(tokens)):
             return False
         loan = self._loans[0]
         shape = len(tokens), loan.length + count if loan.grows else getattr(mask, "shape", [0])[-1]
@@ -157,6 +186,7 @@ class Decoder:
         )
         arena, replays = self._workspace.arena, self._workspace.replays
         with _without_gradients():
+            self._screen = self._screen if self._screen and self._screen.encode() else None
             self._loans = [Loan(own, arena, replays, config, self._most)]
             self._loans[0].lay_out(*tokens.shape[:2])
             self._loans += [] if cross is None else [Loan(cross, arena, replays)]
@@ -170,22 +200,33 @@ class Decoder:
             if not loan.has_room(count):
                 loan.lay_out(rows, count)
                 self._steps = {}
-            name, step = self._fed(inner, count, kwargs)
-            outputs = copy.copy(step())
-        loan.length += count
+            fed = self._fed(inner, count, kwargs)
+            outputs, step = self._outputs_of(fed, count), fed.step
         if step.proof is not None:
-            self._workspace.proofs.keep(name, step.proof, self._addresses_in_place)
+            self._workspace.proofs.keep(fed.name, step.proof, self._addresses_in_place)
+            if self.copies_logits and "logits" in outputs:
+                outputs["logits"] = outputs["logits"].clone()
         elif step.obstacle:
             obstacles.announce(self.model, step.obstacle)
-        for field, each in list(outputs.items()):
-            if each is self._stepped or hasattr(each, "get_seq_length"):
-                outputs[field] = self.cache
-            elif field == "logits" and self.copies_logits and step.proof is not None:
-                outputs[field] = each.clone()
-        self._last = step if count == 1 else None
         return outputs
 
-    def _fed(self, inner: Any, count: int, kwargs: dict[str, Any]) -> tuple[Hashable, Step]:
+    def _outputs_of(self, fed: _Fed, count: int) -> Any:
+        """Runs the step. Its outputs hold the caller's cache, and keys as that would have returned them."""
+        loan, found = self._loans[0], fed.step()
+        fed.length, loan.length, self._last = (
+            loan.length,
+            loan.length + count,
+            fed.step if count == 1 else None,
+        )
+        outputs = copy.copy(found)
+        for field, each in found.items():
+            if each is self._stepped or hasattr(each, "get_seq_length"):
+                outputs[field] = self.cache
+            elif isinstance(each, Mapping):
+                outputs[field] = {name: loan.as_returned(parts, count) for name, parts in each.items()}
+        return outputs
+
+    def _fed(self, inner: Any, count: int, kwargs: dict[str, Any]) -> _Fed:
         """The step for these inputs, which are copied to where it reads them."""
         loan, workspace, given = self._loans[0], self._workspace, dict(kwargs)
         mask, cache_name = given.pop(self._mask_name, None), next(n for n in given if given[n] is self.cache)
@@ -201,8 +242,8 @@ class Decoder:
             loan.show_padding(mask, count)
         described = ((each.shape, each.dtype) if isinstance(each, Tensor) else repr(each) for each in leaves)
         checked = frozenset(self._first.runs), watch.counts.changes, workspace.arena.moves
-        key = inner, loan.layout, *given, *described
-        if count in self._steps and self._steps[count][0][0] != key:  # type: ignore[index]
+        key = inner, self._screen and storage_address(workspace.head[0]), loan.layout, *given, *described
+        if count in self._steps and self._steps[count].key != key:
             self.refuse("an input of the model changes its shape or value from step to step")
             del self._steps[count]
         if count not in self._steps:
@@ -211,30 +252,37 @@ class Decoder:
             ours = {cache_name: self._stepped} | ({self._mask_name: loan.mask} if loan.grows else {})
             run = functools.partial(self._run, inner, nothing | inputs | ours, count)
             step = Step(run, workspace.replays, self.model, self._stepped)
-            self._steps[count] = (key, checked, *(each.shapes for each in self._loans)), step, inputs
-            workspace.proofs.recall(self._steps[count][0], step)
+            proof = key, checked, *(each.shapes for each in self._loans)
+            self._steps[count] = _Fed(key, proof, step, inputs)
+            workspace.proofs.recall(proof, step)
         elif self.has_callbacks:
-            self._steps[count][1].check()
-        return self._steps[count][:2]
+            self._steps[count].step.check()
+        return self._steps[count]
 
     def _run(self, inner: Any, inputs: dict[str, Any], count: int, trace: Trace | None) -> Any:
         # Combined, the rotary embedding and the two writes to the cache take one launch instead of three.
-        decodes_on_gpu = count == 1 and self._workspace.replays.device.type == "cuda"
-        settings = {DEPENDENT_LAUNCH: decodes_on_gpu, "combo_kernels": decodes_on_gpu}
+        is_on_gpu = self._workspace.replays.device.type == "cuda"
+        settings = {DEPENDENT_LAUNCH: is_on_gpu, "combo_kernels": is_on_gpu}
         kind, checked = (len(private.tokens_in(inputs)) == 1, count == 1), self._first.checked
         checked |= self._first.entries  # The weights are compared once in a request.
         call = self._compiler.new_call(self.model, kind=kind, settings=settings, trace=trace, checked=checked)
         arguments = inner, inputs, self._loans[0].mask, self._loans[0].bands
+        call.wrappers = {} if self._screen is None else {self._screen.head: self._screen}
         try:
             with _without_gradients():
-                return in_place.run_call(call, self.model, _step, arguments, {})
+                outputs = in_place.run_call(call, self.model, _step, arguments, {})
+            if self._screen is not None and not self._screen.gave(outputs.logits):
+                raise RuntimeError("The model changes its head's logits in a step, and not after the prompt.")
+            return outputs
         finally:
             checked |= call.entries
             step_cache.forget_writes(self._loans[0].stepped)
 
     def _addresses_in_place(self) -> list[int]:
         copies = (tensor for entry in entries.entries_of(self.model) for tensor in entry.tensors)
-        return list(map(storage_address, (*copies, *self._workspace.arena.tensors.values())))
+        return list(
+            map(storage_address, (*copies, *self._workspace.arena.tensors.values(), *self._workspace.head))
+        )
 
 
 def _step(model: Any, inner: Any, inputs: dict[str, Any], mask: Tensor, bands: list[Any]) -> Any:

@@ -1,11 +1,8 @@
-"""What a compiled model's `generate()` gains: a `Decoder` under each loop, and a quicker sampling loop."""
+"""What a compiled model's `generate()` gains: a `Decoder` under each loop, and quicker loops."""
 
-import contextlib
 import functools
 import inspect
-import threading
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,28 +10,9 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, GenerationMixin, StaticCache
 
 from fx_quant._base.torch_api import dynamo
-from fx_quant.integrations.transformers import obstacles, private, sampling
-from fx_quant.integrations.transformers.decoder import Decoder, Workspace
+from fx_quant.integrations.transformers import obstacles, private, sampling, speculation, workspaces
 from fx_quant.runtime import in_place
-
-_IDLE = "_fx_quant_workspaces"
-_LARGEST_KEPT = 2**31  # Bytes. A request that needs more takes long enough to capture its steps again.
-_lock = threading.Lock()
-_decoders: dict[int, Decoder] = {}  # By the id of the request's cache.
-
-
-class _Idle(list[Workspace]):
-    """A model's workspaces that no request is using. Threads that overlap each get their own."""
-
-    def __init__(self, model: Any = None) -> None:
-        # They refer to the model's attributes, which would otherwise outlive it until garbage is collected.
-        self._watcher = None if model is None else weakref.ref(model, lambda _: self.clear())
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return list, ()
-
-    def is_of(self, model: Any) -> bool:
-        return self._watcher is not None and self._watcher() is model
+from fx_quant.runtime.compiler import LONGEST_STEP
 
 
 class _HeldBackEnd:
@@ -48,11 +26,6 @@ class _HeldBackEnd:
 
     def end(self) -> None:
         self.has_ended = True
-
-
-def stand_in(model: Any, kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
-    found = (_decoders.get(id(each)) for each in kwargs.values())
-    return next((each.forward for each in found if each is not None and each.model is model), None)
 
 
 def members(plain: Any) -> dict[str, Any]:
@@ -75,7 +48,7 @@ def members(plain: Any) -> dict[str, Any]:
 
     @functools.wraps(apply)
     def move(model: Any, *args: Any, **kwargs: Any) -> Any:
-        vars(model).get(_IDLE, []).clear()  # A model that leaves the GPU leaves no KV cache there.
+        workspaces.free(model)  # A model that leaves the GPU leaves no KV cache there.
         return apply(model, *args, **kwargs)
 
     loops = {name: _served(getattr(plain, name)) for name in private.LOOPS if hasattr(plain, name)}
@@ -100,11 +73,17 @@ def _served(loop: Callable[..., Any]) -> Callable[..., Any]:
             kwargs["streamer"] = held_back = _HeldBackEnd(streamer)
         callbacks = (*kwargs["logits_processor"], *kwargs["stopping_criteria"], streamer)
         most = (kwargs["stopping_criteria"].max_length or config.max_length) - input_ids.shape[1]
-        with _decoding(
-            model, kwargs[name], most, is_visible, any(map(_is_the_callers, callbacks))
+        is_assisted = loop is getattr(GenerationMixin, private.ASSISTED)
+        most += LONGEST_STEP if is_assisted else 0
+        has_callbacks = any(map(_is_the_callers, callbacks))
+        with workspaces.decoding(
+            model, kwargs[name], most, is_visible=is_visible, has_callbacks=has_callbacks
         ) as decoder:
-            if loop is getattr(GenerationMixin, private.SAMPLE) and not kwargs.get("synced_gpus"):
+            is_alone = not kwargs.get("synced_gpus")
+            if is_alone and loop is getattr(GenerationMixin, private.SAMPLE):
                 result = sampling.sample(decoder, input_ids, is_visible, **kwargs)
+            elif is_alone and is_assisted and speculation.serves(input_ids, kwargs[name], config):
+                result = speculation.speculate(decoder, input_ids, is_visible, **kwargs)
             else:
                 result = loop(model, input_ids, **kwargs)
         if streamer is not None and held_back.has_ended:
@@ -112,29 +91,6 @@ def _served(loop: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return served
-
-
-@contextlib.contextmanager
-def _decoding(model: Any, cache: Any, most: int, is_visible: bool, has_callbacks: bool) -> Iterator[Decoder]:
-    device = model.device
-    with _lock:
-        if not (isinstance(idle := vars(model).get(_IDLE), _Idle) and idle.is_of(model)):
-            idle = vars(model)[_IDLE] = _Idle(model)
-        idle[:] = [each for each in idle if each.replays.device == device]
-        workspace = idle.pop() if idle else Workspace(device)
-    if workspace.finished is not None:  # Its last step may still be running, on another stream.
-        torch.cuda.current_stream(device).wait_event(workspace.finished)
-    decoder = _decoders[id(cache)] = Decoder(model, cache, workspace, most, has_callbacks=has_callbacks)
-    try:
-        yield decoder
-    finally:
-        _decoders.pop(id(cache), None)
-        decoder.finish(gives_back=is_visible)
-        if device.type == "cuda":
-            workspace.finished = torch.cuda.current_stream(device).record_event()
-        if workspace.arena.size() <= _LARGEST_KEPT:
-            with _lock:
-                idle.append(workspace)
 
 
 def _is_the_callers(callback: Any) -> bool:

@@ -21,7 +21,7 @@ from fx_quant.runtime.steps import Step
 # A band has room for this many new tokens, and is laid out anew when that is used up.
 _HEADROOM, _SLIDING_HEADROOM = 1024, 256
 _FEWEST_SLOTS = 1024  # In all rows together, so that short requests share one CUDA graph.
-_LARGEST_FIRST_POSITION = 4  # RoBERTa's is 2.
+LARGEST_FIRST_POSITION = 4  # RoBERTa's is 2.
 _OF_KEYS = "keys", "values", "cumulative_length", "_sliding_window_tensor"
 
 
@@ -127,7 +127,7 @@ class Loan:
     @property
     def has_a_spare_step(self) -> bool:
         """Whether a step that may not be wanted stays inside the cache, and any table of positions."""
-        is_at_the_tables_end = 0 <= self._table - self.length <= _LARGEST_FIRST_POSITION
+        is_at_the_tables_end = 0 <= self._table - self.length <= LARGEST_FIRST_POSITION
         return self.has_room(1) and self.length < self.limit and not is_at_the_tables_end
 
     def lay_out(self, rows: int, count: int) -> None:
@@ -193,6 +193,16 @@ class Loan:
             self._order.copy_(order)
             self._reordering()
         return True
+
+    def as_returned(self, parts: Any, count: int) -> Any:
+        """`parts`, or if they are a layer's keys and values, what its `update` returns for `count` tokens."""
+        is_pair = isinstance(parts, tuple) and len(parts) == 2 and isinstance(parts[0], Tensor)
+        for index, growing in self._growing.items() if is_pair else ():
+            if parts[0].is_set_to(growing.layer.keys):
+                end = self.length - growing.band.start
+                start = max(end - count - _capacity(self._own[index]) + 1, 0)
+                return tuple(each[:, :, start:end] for each in parts)
+        return parts
 
     def end(self, *, gives_back: bool = True) -> None:
         """Give the cache what transformers would have put there, unless nobody can see it."""

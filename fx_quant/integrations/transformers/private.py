@@ -1,23 +1,27 @@
 """The private and version-dependent parts of transformers that fx_quant uses."""
 
 import contextlib
+import copy
 import inspect
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from transformers import GenerationMixin, dynamic_module_utils
+from transformers.generation import GenerationMode
+from transformers.utils import output_capturing
 
 from fx_quant._base import versions
 from fx_quant.model.extensions import plain_class
 
 versions.require("transformers")
 
-# The decoding loop for greedy search and sampling, and the step that runs an encoder.
-SAMPLE = "_sample"
+# The decoding loops that we have our own for, and the step that runs an encoder.
+SAMPLE, ASSISTED = "_sample", "_assisted_decoding"
 _ENCODES = (f"_prepare_{kind}encoder_decoder_kwargs_for_generation" for kind in ("text_", ""))
 ENCODE = next(name for name in _ENCODES if hasattr(GenerationMixin, name))
 APPLY = "_apply"  # What `to`, `cpu` and their kin call.
-LOOPS = SAMPLE, "_beam_search", "_assisted_decoding"
+LOOPS = SAMPLE, "_beam_search", ASSISTED
 _PREPARING = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
 _TOKENS = "decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds"
 TOKEN_TYPES = {"token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids"}
@@ -46,6 +50,74 @@ def update_arguments(model: Any, outputs: Any, arguments: dict[str, Any], count:
         {"num_new_tokens": count} if count > 1 else {}
     )
     return model._update_model_kwargs_for_generation(outputs, arguments, **options)
+
+
+def new_cache(model: Any, config: Any, arguments: dict[str, Any]) -> Any:
+    """It is also put in `arguments`."""
+    config = copy.copy(config)
+    config.cache_implementation = config.is_assistant = None
+    model._prepare_cache_for_generation(config, arguments, GenerationMode.GREEDY_SEARCH, 1, 0)
+    return arguments.get(CACHE)
+
+
+def candidate_generator(
+    model: Any, prompt: Any, config: Any, processors: Any, arguments: dict[str, Any], options: dict[str, Any]
+) -> Any:
+    """It guesses the likeliest tokens, which are also those that sampling most often draws."""
+    config = copy.copy(config)
+    config.do_sample, config.cache_implementation = False, None
+    for name in ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"):
+        setattr(config, name, None)
+    return model._get_candidate_generator(
+        generation_config=config,
+        input_ids=prompt,
+        logits_processor=processors,
+        model_kwargs=arguments,
+        **options,
+    )
+
+
+def most_guesses(generator: Any, limit: int) -> int:
+    schedule = getattr(
+        getattr(generator, "assistant_generation_config", None), "num_assistant_tokens_schedule", ""
+    )
+    names = "num_output_tokens", "num_mtp_layers", "block_size", "num_assistant_tokens"
+    count = next(filter(None, (getattr(generator, name, None) for name in names)), limit)
+    return limit if "heuristic" in (schedule or "") else min(int(count), limit)
+
+
+def keep_schedule(generator: Any) -> None:
+    """With this schedule, the next request starts from the number of guesses that this one reached."""
+    config = getattr(getattr(generator, "assistant_model", None), "generation_config", None)
+    if getattr(config, "num_assistant_tokens_schedule", None) == "heuristic":
+        config.num_assistant_tokens = generator.num_assistant_tokens  # type: ignore[union-attr]
+
+
+def record_past(cache: Any, count: int) -> None:
+    """Have `cache` keep what it needs to remove its last `count` tokens."""
+    keeps_states = inspect.signature(cache.activate_past_recording).parameters
+    cache.activate_past_recording(**{"recurrent_states_to_keep": count} if keeps_states else {})
+    if not getattr(cache, "is_croppable", True):
+        raise ValueError("Assisted decoding needs a cache that can be cropped, and this model's cannot.")
+
+
+@contextlib.contextmanager
+def restoring_records(cache: Any) -> Iterator[None]:
+    """A layer that went on recording would hold every later token."""
+    layers = getattr(cache, "self_attention_cache", cache).layers
+    names = "record_past", "recurrent_states_to_keep"
+    earlier = [{name: vars(each).get(name, 0) for name in names} for each in layers]
+    try:
+        yield
+    finally:
+        for layer, state in zip(layers, earlier, strict=False):
+            vars(layer).update({name: each for name, each in state.items() if name in vars(layer)})
+
+
+def rotary_switches(config: Any) -> list[int]:
+    """The lengths after which a model may turn to other rotary frequencies."""
+    tables = vars(config), getattr(config, "rope_parameters", None) or {}
+    return [length for each in tables if (length := each.get("original_max_position_embeddings"))]
 
 
 def prepares_as_usual(model: Any) -> bool:
@@ -109,6 +181,15 @@ def save_own_code(model: Any, folder: Any) -> None:
     if model._auto_class is not None and os.path.isdir(folder):
         for each in (model, model.config):
             dynamic_module_utils.custom_object_save(each, folder)
+
+
+def collected_outputs() -> tuple[str, ...]:
+    """Such as "attentions", during a call that asks for them."""
+    return tuple(output_capturing._active_collector.get() or ())
+
+
+def is_collecting_hook(hook: Any) -> bool:
+    return getattr(hook, "__globals__", None) is vars(output_capturing)
 
 
 def pad_token(generation_config: Any) -> Any:
