@@ -20,7 +20,7 @@ from transformers import DynamicCache, StaticCache
 import fx_quant
 from fx_quant._base.gpus import GPUS
 from fx_quant.integrations.transformers import choosing, kv_cache, private
-from fx_quant.runtime import in_place, runner
+from fx_quant.runtime import in_place, runner, steps
 from fx_quant.testing import generated
 from fx_quant.testing.launches import find_launches
 from tests.support import ALL, error, fake_quantized, reasons, tiny_lm
@@ -570,6 +570,14 @@ def test_through_inductor(monkeypatch, caplog):
 
 
 @pytest.mark.slow
+def test_a_step_that_comes_once_in_a_request_is_replayed_in_the_next(llama, monkeypatch):
+    inputs, watched = prompt(llama, 5) | {"max_new_tokens": 2, "min_new_tokens": 2}, []
+    for _ in range(2):
+        expected = llama.generate(**inputs)
+    monkeypatch.setattr(steps.Step, "_watch", watched.append)
+    assert torch.equal(llama.generate(**inputs), expected) and not watched
+
+
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.version_dependent
 def test_the_launches_of_a_block(batch, monkeypatch):

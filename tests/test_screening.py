@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import Future
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ def assert_finds_the_largest(device, dtype, n, k):
     # In 8 bits these two rows are the same, and the second wins only by what rounding loses.
     weight[7:9] = x[0, 1].sign() * torch.tensor([[19.6], [20.4]], device=device) / 127
     weight[7:9, 0], weight[20], x[0, 3], x[0, 4, 5] = 1, 0, 0, torch.nan
-    memory = torch.empty_like(weight, dtype=torch.int8), *torch.empty(2, n, device=device)
+    memory = screening._memory_for(weight)
     screening._encode(weight, *memory)
     found, exact = screening._screened(x, weight, *memory), F.linear(x.double(), weight.double())
     assert torch.equal(memory[0][7], memory[0][8]) and found[0, 1].argmax() == 8
@@ -45,13 +46,15 @@ def test_the_kernels_in_the_interpreter():
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_kernels(dtype):
+    assert not screening._compiling(1536, dtype, torch.device("cuda", 0)).result().any()
     assert_finds_the_largest("cuda", dtype, 50_257, 1536)
 
 
 @pytest.fixture
 def screened(monkeypatch, device):
     """The inputs of each screened call, for a head of any size. A CPU keeps just the largest logit."""
-    inputs, kernels = [], screening._screened
+    inputs, kernels, done = [], screening._screened, Future()
+    done.set_result(None)
 
     def reference(x, weight, codes, *others):
         logits = F.linear(x, weight)
@@ -63,6 +66,7 @@ def screened(monkeypatch, device):
 
     monkeypatch.setattr(screening, "_FEWEST_WEIGHTS", 0)
     monkeypatch.setattr(screening, "_screened", counted)
+    monkeypatch.setattr(screening, "_compiling", lambda *_: done)
     if device == "cpu":
         for name in ("_has_kernels", "_has_room", "_encode"):
             monkeypatch.setattr(screening, name, lambda *_: True)

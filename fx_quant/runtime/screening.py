@@ -4,8 +4,10 @@ An 8-bit copy of the weight bounds each logit. Those that may be the largest are
 itself, and all others are minus infinity.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -18,10 +20,9 @@ from fx_quant.runtime import between, calls
 from fx_quant.runtime.cache import entries
 
 _FEWEST_WEIGHTS = 2**27  # A smaller head gains little more than the further launches cost.
-_MOST_ROWS = 16
+_MOST_ROWS = 8
 _SPARE_COPIES = 4  # The copy is made only if the GPU has this many times its size free.
-# The rows of the weight that a program takes, the most columns in a step, and its stages.
-_BOUNDING, _SETTLING = (64, 256, 4), (128, 64, 4)
+_TILE, _STEP, _STAGES = 64, 256, 4  # The rows of the weight that a program takes, and its steps along them.
 
 
 def suits(head: Any) -> bool:
@@ -47,6 +48,7 @@ class Screen:
 
     def __init__(self, head: nn.Linear, memory: list[Tensor]) -> None:
         self.head, self._memory, self._is_encoded = head, memory, False
+        self._kernels = _compiling(head.in_features, head.weight.dtype, head.weight.device)
         self._result: tuple[Tensor, int | None] | None = None
 
     def watch(self, run: Callable[[], Tensor], args: Sequence[Tensor]) -> Tensor:
@@ -71,8 +73,8 @@ class Screen:
                 memory.clear()
                 if not _has_room(weight):
                     return False
-                memory.append(torch.empty_like(weight, dtype=torch.int8))
-                memory += [weight.new_empty(len(weight), dtype=torch.float32) for _ in range(2)]
+                memory += _memory_for(weight)
+            self._kernels.result()
             _encode(weight, *memory)
             self._is_encoded = True
         return self._is_encoded
@@ -94,29 +96,54 @@ class Screen:
         return logits
 
 
-def _encode(weight: Tensor, codes: Tensor, scales: Tensor, radii: Tensor) -> None:
-    from fx_quant.runtime import screening_kernels  # Triton is not installed everywhere.
+@functools.cache
+def _compiling(width: int, dtype: torch.dtype, device: torch.device) -> Future[Tensor]:
+    """The kernels, on a thread, while the model's own blocks compile."""
 
-    width = 1 << (weight.shape[1] - 1).bit_length()
+    def run() -> Tensor:
+        weight = torch.zeros(1, width, dtype=dtype, device=device)
+        _encode(weight, *(memory := _memory_for(weight)))
+        return _screened(weight, weight, *memory)
+
+    pool = ThreadPoolExecutor(1)
+    try:
+        return pool.submit(run)
+    finally:
+        pool.shutdown(wait=False)
+
+
+def _memory_for(weight: Tensor) -> list[Tensor]:
+    """The codes, the scales and the radii."""
+    return [
+        torch.empty_like(weight, dtype=torch.int8),
+        *(weight.new_empty(len(weight), dtype=torch.float32) for _ in range(2)),
+    ]
+
+
+def _for_whole_rows(k: int) -> dict[str, int]:
+    width = 1 << (k - 1).bit_length()
+    return {"K": k, "WIDTH": width, "num_warps": max(min(width // 1024, 8), 1)}
+
+
+def _encode(weight: Tensor, *memory: Tensor) -> None:
+    from fx_quant.runtime import screening_kernels as kernels  # Triton is not installed everywhere.
+
     with torch.cuda.device_of(weight):
-        launch = screening_kernels.encode[len(weight),]
-        launch(weight, codes, scales, radii, weight.shape[1], width, num_warps=max(min(width // 1024, 8), 1))
+        kernels.encode[len(weight),](weight, *memory, **_for_whole_rows(weight.shape[1]))
 
 
-def _screened(x: Tensor, weight: Tensor, codes: Tensor, scales: Tensor, radii: Tensor) -> Tensor:
-    from fx_quant.runtime import screening_kernels
-
-    def launch(kernel: Any, tiling: tuple[int, int, int], *tensors: Tensor) -> None:
-        tile, step, stages = tiling
-        kernel[math.ceil(n / tile),](
-            rows, *tensors, len(rows), n, k, tile, math.gcd(k, step), num_stages=stages
-        )
+def _screened(x: Tensor, weight: Tensor, *memory: Tensor) -> Tensor:
+    from fx_quant.runtime import screening_kernels as kernels
 
     n, k = weight.shape
-    rows, logits = x.reshape(-1, k).contiguous(), x.new_empty(*x.shape[:-1], n)
-    norms = torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float32)
-    ceilings, floors = (norms.new_empty(len(rows), each) for each in (n, math.ceil(n / _BOUNDING[0])))
+    rows, logits, tiles = x.reshape(-1, k).contiguous(), x.new_empty(*x.shape[:-1], n), math.ceil(n / _TILE)
+    count, digits = len(rows), x.new_empty(len(rows), 2, k, dtype=torch.int8)
+    facts, ceilings, floors = (x.new_empty(count, each, dtype=torch.float32) for each in (3, n, tiles))
     with torch.cuda.device_of(weight):
-        launch(screening_kernels.bound, _BOUNDING, norms, codes, scales, radii, ceilings, floors)
-        launch(screening_kernels.settle, _SETTLING, weight, ceilings, floors.amax(-1), logits)
+        kernels.split[count,](rows, digits, facts, **_for_whole_rows(k))
+        sizes = count, n, k, _TILE, math.gcd(k, _STEP)
+        kernels.bound[tiles,](digits, facts, *memory, ceilings, floors, *sizes, num_stages=_STAGES)
+        kernels.settle[tiles, count](
+            rows, weight, ceilings, floors.amax(-1), logits, n, TILE=_TILE, **_for_whole_rows(k)
+        )
     return logits

@@ -33,16 +33,9 @@ class Step:
         self._run, self._replays, self._model, self._cache = run, replays, model, cache
         self.proof: Proof | None = None
         self.obstacle: str | None = None  # Why it is never replayed.
-        self._watched: tuple[Trace, PythonState] | None = None
         self._tries, self._doubt = 0, "Python state that a step can reach keeps changing"
 
     def __call__(self) -> Any:
-        if self.proof is None and self._watched is not None:
-            trace, state = self._watched  # The trace keeps what the graph reads alive.
-            try:
-                self.proof = Proof(self._replays.of(self._run, trace), state, frozenset(trace.held))
-            except Deviation as error:
-                self._doubt, self._watched = str(error), None
         if self.proof is not None:
             return self.proof.repeat()
         return (
@@ -53,9 +46,8 @@ class Step:
 
     def check(self) -> None:
         """After other code has run, which may have changed the model."""
-        state = self.proof.state if self.proof else self._watched and self._watched[1]
-        if state and not state.holds(self.proof.read if self.proof else None):
-            self.proof = self._watched = None
+        if self.proof is not None and not self.proof.state.holds(self.proof.read):
+            self.proof = None
 
     def _watch(self) -> Any:
         trace, states = Trace(self._replays.device), (PythonState(self._model), PythonState(self._cache))
@@ -68,7 +60,11 @@ class Step:
         elif self._tries > _MOST_TRIES or states[0].has_iterators:
             self.obstacle = self._doubt
         elif all(state.holds() for state in states):
-            self._watched = trace, states[0]
+            # Now, since some steps come only once in a request. A capture does no work.
+            try:
+                self.proof = Proof(self._replays.of(self._run, trace), states[0], frozenset(trace.held))
+            except Deviation as error:
+                self._doubt = str(error)
         return result
 
 
