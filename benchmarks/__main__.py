@@ -120,7 +120,7 @@ def main() -> None:
         output.write("generate", [row for rows, _ in found for row in rows], args.out)
     elif args.mode == "speculation":
         output.write("speculation", speculation.speed(), args.out)
-        output.write("speculation_rounding", speculation.rounding(), args.out)
+        output.write("speculation_rounding", [*speculation.rounding(1), *speculation.rounding(8)], args.out)
     elif args.mode == "acceptance":
         output.write("acceptance", speculation.acceptance(), args.out)
     elif args.mode == "jobs":

@@ -88,9 +88,9 @@ def _seconds(call: Callable[..., Any], count: int) -> float:
     return seconds
 
 
-def rounding() -> Iterator[Row]:
+def rounding(layers: int) -> Iterator[Row]:
     """How far logits differ between steps of one token and of several, beside the recipe's own error."""
-    model, found = Case(llama(4096, 14336, 8)).model(), {}
+    model, found = Case(llama(4096, 14336, layers)).model(), {}
     tokens = torch.randint(1, _NEVER, (1, 128), device="cuda").repeat(1, 2)[:, :192]
 
     def repeating(sequence: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -111,7 +111,7 @@ def rounding() -> Iterator[Row]:
         ("fp8, several", "bf16"),
     ):
         error = (found[first] - found[second]).norm() / found[second].norm()
-        yield {"logits": first, "against": second, "relative error": error.item()}
+        yield {"layers": layers, "logits": first, "against": second, "relative error": error.item()}
 
 
 def _tasks() -> dict[str, list[str]]:

@@ -33,6 +33,12 @@ def assert_finds_the_largest(device, dtype, n, k):
     assert (
         torch.equal(found[0, :4].argmax(-1), exact[0, :4].to(dtype).argmax(-1)) and found[0, 4].isnan().all()
     )
+    memory[-1][8] = torch.inf  # It may be ruled out, so the next largest must be there.
+    assert screening._screened(x, weight, *memory)[0, 1].topk(2).indices.tolist() == [8, 7]
+    memory[-1][7] = torch.inf
+    assert torch.equal(
+        screening._screened(x, weight, *memory)[0, 1].topk(3).indices, exact[0, 1].topk(3).indices
+    )
     is_kept = found[0, :3].isfinite()
     assert is_kept.float().mean() < 0.1
     torch.testing.assert_close(found[0, :3][is_kept], exact[0, :3][is_kept].to(dtype))
@@ -56,9 +62,10 @@ def screened(monkeypatch, device):
     inputs, kernels, done = [], screening._screened, Future()
     done.set_result(None)
 
-    def reference(x, weight, codes, *others):
+    def reference(x, weight, codes, scales, radii):
         logits = F.linear(x, weight)
-        return logits.masked_fill(logits < logits.amax(-1, keepdim=True), -torch.inf)
+        floors = logits.masked_fill(radii.isinf(), -torch.inf).amax(-1, keepdim=True)
+        return logits.masked_fill(logits < floors, -torch.inf)
 
     def counted(x, *others):
         inputs.append(x.shape)
@@ -68,8 +75,9 @@ def screened(monkeypatch, device):
     monkeypatch.setattr(screening, "_screened", counted)
     monkeypatch.setattr(screening, "_compiling", lambda *_: done)
     if device == "cpu":
-        for name in ("_has_kernels", "_has_room", "_encode"):
+        for name in ("_has_kernels", "_has_room"):
             monkeypatch.setattr(screening, name, lambda *_: True)
+        monkeypatch.setattr(screening, "_encode", lambda *tensors: tensors[-1].zero_())
     return inputs
 
 
@@ -81,6 +89,10 @@ def test_only_a_request_that_reads_just_the_largest_logit_is_screened(screened, 
         exact = ours.generate(**inputs, **outputs)
         assert torch.stack(exact.logits).isfinite().all()
         assert torch.equal(ours.generate(**inputs), exact.sequences) and screened
+        barring = {"suppress_tokens": exact.sequences[0, -9:].tolist()}
+        assert torch.equal(
+            ours.generate(**inputs, **barring), ours.generate(**inputs, **barring, **outputs).sequences
+        )
         ours.lm_head.weight.data.neg_()
     for options in ({"do_sample": True}, {"repetition_penalty": 1.2}, {"num_beams": 2}):
         screened.clear()

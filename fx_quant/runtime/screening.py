@@ -46,8 +46,9 @@ def _has_room(weight: Tensor) -> bool:
 class Screen:
     """Serves one request, so its copy of the weight is never stale. `memory` passes from one to the next."""
 
-    def __init__(self, head: nn.Linear, memory: list[Tensor]) -> None:
-        self.head, self._memory, self._is_encoded = head, memory, False
+    def __init__(self, head: nn.Linear, memory: list[Tensor], barred: Sequence[Tensor]) -> None:
+        """The logits of `barred` tokens are always computed, and the largest of the others too."""
+        self.head, self._memory, self._barred, self._is_encoded = head, memory, barred, False
         self._kernels = _compiling(head.in_features, head.weight.dtype, head.weight.device)
         self._result: tuple[Tensor, int | None] | None = None
 
@@ -76,6 +77,10 @@ class Screen:
                 memory += _memory_for(weight)
             self._kernels.result()
             _encode(weight, *memory)
+            for tokens in self._barred:
+                memory[-1].index_fill_(
+                    0, tokens.to(weight.device, torch.long).view(-1).clamp(0, len(weight) - 1), torch.inf
+                )
             self._is_encoded = True
         return self._is_encoded
 

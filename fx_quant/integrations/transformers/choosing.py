@@ -17,6 +17,13 @@ _STATELESS = {
     *(f"{each}LogitsProcessor" for each in ("ForcedBOSToken", "ForcedEOSToken")),
     "LogitNormalization",
 }
+# These only rule out the tokens in one attribute.
+_BARRING = {
+    generation.MinLengthLogitsProcessor: "eos_token_id",
+    generation.MinNewTokensLengthLogitsProcessor: "eos_token_id",
+    generation.SuppressTokensLogitsProcessor: "suppress_tokens",
+    generation.SuppressTokensAtBeginLogitsProcessor: "begin_suppress_tokens",
+}
 
 
 def choose(scores: Tensor, at_random: bool) -> Tensor:
@@ -36,6 +43,12 @@ def _argmax(scores: Tensor) -> Tensor:
 def is_stateless(processor: Any) -> bool:
     name = type(processor).__name__
     return name in _STATELESS and type(processor) is getattr(generation, name)
+
+
+def barred_by(processors: Any) -> list[Tensor] | None:
+    """The tokens that they may rule out. None if they do anything else."""
+    only_bar = all(type(each) in _BARRING for each in processors)
+    return [getattr(each, _BARRING[type(each)]) for each in processors] if only_bar else None
 
 
 def processed(processors: Any, sequences: Tensor, scores: Tensor) -> Tensor:

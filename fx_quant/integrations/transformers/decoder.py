@@ -18,7 +18,7 @@ from transformers.masking_utils import create_bidirectional_mask
 from fx_quant._base.fallbacks import FallbackError
 from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.tensors import storage_address, tree_flatten, tree_unflatten
-from fx_quant.integrations.transformers import obstacles, private, step_cache
+from fx_quant.integrations.transformers import choosing, obstacles, private, step_cache
 from fx_quant.integrations.transformers.kv_cache import Arena, Loan
 from fx_quant.lowering.template import DEPENDENT_LAUNCH
 from fx_quant.model.libraries import library_of
@@ -67,10 +67,11 @@ class Decoder:
         self._loans_made, self._is_refused = 0, False
         self._screen: screening.Screen | None = None
 
-    def want_only_the_largest_logit(self) -> None:
-        """Before the first call. Steps may then give minus infinity for the others."""
-        if not self.has_callbacks and screening.suits(head := self.model.get_output_embeddings()):
-            self._screen = screening.Screen(head, self._workspace.head)
+    def want_only_the_largest_logit(self, processors: Any) -> None:
+        """Before the first call. Steps may then give minus infinity for logits that cannot win."""
+        barred, head = choosing.barred_by(processors), self.model.get_output_embeddings()
+        if barred is not None and not self.has_callbacks and screening.suits(head):
+            self._screen = screening.Screen(head, self._workspace.head, barred)
 
     def forward(self, inner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """``inner(model, *args, **kwargs)``."""

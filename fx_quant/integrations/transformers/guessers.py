@@ -119,8 +119,8 @@ class _Draft(Guesser):
         super().__init__(generator, prompt)
         self._decoder, self._arguments, self._processors, self._dice = decoder, arguments, processors, dice
         self._calls: Continuation | None = None
-        if not (processors or dice.at_random or generator.assistant_confidence_threshold):
-            decoder.want_only_the_largest_logit()
+        if not (dice.at_random or generator.assistant_confidence_threshold):
+            decoder.want_only_the_largest_logit(processors)
 
     def extend(self, sequence: Tensor, most: int) -> Tensor:
         generator, length = self._generator, sequence.shape[1]

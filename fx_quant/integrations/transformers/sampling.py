@@ -55,16 +55,16 @@ def sample(
     """Processors, criteria and the generator see just what they would in transformers' own loop."""
     config, sequences, results = generation_config, prompt, Results(generation_config)
     stops = Stops(stopping_criteria, private.pad_token(config), prompt)
-    reads_all = logits_processor or results.kept or config.do_sample
+    reads_all = results.kept or config.do_sample
     if not reads_all:
-        decoder.want_only_the_largest_logit()
+        decoder.want_only_the_largest_logit(logits_processor)
     calls = Continuation(decoder, prompt, config, arguments)
     found, is_ahead = calls.outputs.logits, False
     with private.decoding_settings(decoder.model):
         try:
             while True:
                 logits = found[:, -1]
-                if reads_all or logits.device != prompt.device:
+                if reads_all or logits_processor or logits.device != prompt.device:
                     logits = logits.to(prompt.device, torch.float32, copy=True)
                 scores = processed(logits_processor, sequences, logits)
                 results.add(scores, logits)

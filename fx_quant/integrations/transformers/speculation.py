@@ -47,8 +47,8 @@ def speculate(
 ) -> Any:
     model, dice = decoder.model, Dice(bool(generation_config.do_sample))
     stops, results = Stops(stopping_criteria, None, prompt), Results(generation_config)
-    if not (logits_processor or results.kept or dice.at_random):
-        decoder.want_only_the_largest_logit()
+    if not (results.kept or dice.at_random):
+        decoder.want_only_the_largest_logit(logits_processor)
     with contextlib.ExitStack() as stack:
         guesser = guessers.made_for(
             model, prompt, generation_config, logits_processor, arguments, dice, stack
