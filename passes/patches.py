@@ -33,21 +33,19 @@ def _embeds_patches(node: Node) -> bool:
         len(sides) == len(patch)
         and value(image).dtype == value(node).dtype in (torch.float16, torch.bfloat16)
         and is_contiguous(node)
-        and all(isinstance(length, int) for length in (*patch, *sides))
+        and all(isinstance(length, int) for length in patch)
         and (on_each_axis(stride), set(on_each_axis(dilation)), groups) == (patch, {1}, 1)
         and set(on_each_axis(padding)) <= {0, "valid"}
         and set(patch) != {1}
-        and not any(side % length for side, length in zip(sides, patch, strict=True))
     )
 
 
 def _unfold(node: Node) -> None:
     grid, weight, bias = arguments(node, *CONVOLUTION[:3])
     build, patch = Builder(node), value(weight).shape[2:]
-    for axis in reversed(range(len(patch))):
-        grid = build.call("unflatten", grid, 2 + axis, (-1, patch[axis]))
-    axes = range(value(grid).dim())
-    patches = build.call("flatten", build.call("permute", grid, *axes[::2], *axes[1::2]), 1 + len(patch))
+    for axis, length in enumerate(patch, 2):  # As a convolution does, it drops a remainder.
+        grid = build.call("unfold", grid, axis, length, length)
+    patches = build.call("flatten", build.call("movedim", grid, 1, 1 + len(patch)), 1 + len(patch))
     product = build.linear(patches, build.call("flatten", weight, 1), bias)
     product.meta[LEFT_ALONE] = True  # The model has no such linear, so the report lists none.
     replace(node, build.call("contiguous", build.call("movedim", product, -1, 1)))

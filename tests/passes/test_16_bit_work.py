@@ -10,7 +10,7 @@ import fx_quant
 from benchmarks.workloads import Workload
 from fx_quant._base.gpus import GPUS
 from fx_quant.testing import generated_code
-from tests.support import EagerBackend, Module, error, rewrite, rewritten
+from tests.support import ALL, EagerBackend, Module, error, rewrite, rewritten
 
 
 @pytest.mark.slow
@@ -46,7 +46,7 @@ def test_stored_tables_leave_the_result_as_it_was():
         ({"kernel_size": 4, "stride": 4, "padding": "valid", "bias": False}, 8, True),
         ({"kernel_size": (1, 2, 4), "stride": (1, 2, 4)}, 8, True),
         ({"kernel_size": (2, 2, 4), "stride": (1, 2, 4)}, 8, False),
-        ({"kernel_size": 4, "stride": 4}, 9, False),
+        ({"kernel_size": 4, "stride": 4}, 9, True),
         ({"kernel_size": 4, "stride": 2}, 8, False),
         ({"kernel_size": 4, "stride": 4, "padding": 2}, 8, False),
         ({"kernel_size": 2, "stride": 2, "dilation": 2}, 8, False),
@@ -70,3 +70,16 @@ def test_a_patch_embedding_becomes_a_16_bit_product(options, side, unfolds):
     assert [layer.name for layer in backend.report().layers] == rewritten(backend.report()) == ["fc"]
     gradients = (torch.autograd.grad(y.square().sum(), model.embed.weight)[0] for y in (result, expected))
     assert error(*gradients) < 0.01
+
+
+@pytest.mark.version_dependent
+def test_patches_of_images_of_any_size(kernels):
+    model = Module(
+        lambda m, x: m.fc(m.embed(x).flatten(2).mT), embed=nn.Conv2d(3, 32, 4, 4), fc=nn.Linear(32, 16)
+    )
+    model, images = model.bfloat16(), [torch.randn(2, 3, *sides).bfloat16() for sides in ((12, 20), (19, 9))]
+    torch._dynamo.maybe_mark_dynamic(images[0], (2, 3))
+    assert "extern (convolution)" not in map(str, generated_code(model, images[0], config=ALL).launches)
+    run = kernels(model, images[0])
+    for image in images:
+        assert error(run(image), model(image)) < 0.06
