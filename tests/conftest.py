@@ -60,12 +60,9 @@ def pytest_configure():
 def pytest_collection_modifyitems(items):
     """For `--dist loadgroup` on a GPU: long tests start first, and a shared model is compiled once."""
     for item in items:
-        if (
-            item.get_closest_marker("gpu")
-            and "llama" in item.fixturenames
-            and not item.get_closest_marker("slow")
-        ):
-            item.add_marker(pytest.mark.xdist_group("llama"))
+        if item.get_closest_marker("gpu") and not item.get_closest_marker("slow"):
+            for name in {"llama", "models"}.intersection(item.fixturenames):
+                item.add_marker(pytest.mark.xdist_group(name))
     if torch.cuda.is_available():
         items.sort(key=lambda item: item.path.name not in WHOLE_MODELS)
 

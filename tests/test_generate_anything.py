@@ -6,6 +6,7 @@ import os
 import random
 from functools import partial
 
+import numpy
 import peft
 import pytest
 import torch
@@ -206,6 +207,39 @@ def test_hooks_that_have_collected_outputs_cost_no_later_replay():
         found = (torch.stack(each(**inputs, **{f"output_{name}": True})[name]) for each in (ours, stock))
         torch.testing.assert_close(*found)
         assert_is_stock(stock, ours, **inputs)
+
+
+class Stateful(transformers.LlamaForCausalLM):
+    def prepare_inputs_for_generation(self, input_ids, **kwargs):
+        self.favourite = self.favour(input_ids.shape[1])
+        return super().prepare_inputs_for_generation(input_ids, **kwargs)
+
+    def forward(self, input_ids, attention_mask=None, **kwargs):
+        outputs = super().forward(input_ids, attention_mask, **kwargs)
+        outputs.logits[..., 50 if self.draw() < self.odds else self.favourite] += 100
+        return outputs
+
+
+@pytest.mark.filterwarnings("ignore:fx_quant. generate.. runs without")
+@pytest.mark.parametrize(
+    ("favour", "odds", "generator"),
+    [
+        (lambda length: length, 0, None),
+        (lambda length: 5 + (length > 16), 0, None),
+        (lambda length: 5, 0.3, lambda: random.seed(3) or random.random),
+        (lambda length: 5, 0.3, lambda: numpy.random.seed(3) or numpy.random.rand),
+        (lambda length: 5, 0.3, lambda: numpy.random.default_rng(3).random),
+        (lambda length: 5, 0.3, lambda: random.Random(3).random),
+    ],
+    ids=["each step", "late", "random", "numpy", "a Generator", "a Random"],
+)
+def test_a_models_own_code_may_change_what_a_step_does(favour, odds, generator):
+    stock, results = build(num_hidden_layers=1), []
+    stock.__class__, inputs = Stateful, prompt(stock, 1)
+    for model in twins(stock):
+        model.favour, model.odds, model.draw = favour, odds, generator() if generator else lambda: 1
+        results.append(model.generate(**inputs, max_new_tokens=14, eos_token_id=None))
+    assert torch.equal(*results) and len(results[0][0, 9:].unique()) > 1
 
 
 def test_memory_is_linear_in_what_a_request_needs():

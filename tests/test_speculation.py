@@ -3,8 +3,11 @@
 import copy
 import gc
 import itertools
+import pickle
+import threading
 import weakref
 
+import peft
 import pytest
 import torch
 import transformers
@@ -185,6 +188,61 @@ def test_a_callers_cache_goes_on_from_request_to_request(models):
         inputs |= {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
 
+def test_an_error_in_a_processor_leaves_the_cache_as_plain_decoding_does(models):
+    stock, ours, draft = models
+    inputs = request(stock) | {"logits_processor": [lambda ids, scores: scores * (1 // (ids.shape[1] < 13))]}
+    cache = DynamicCache(config=stock.config)
+    with pytest.raises(ZeroDivisionError):
+        ours.generate(**inputs, assistant_model=draft, **{private.CACHE: cache})
+    assert cache.get_seq_length() == 13
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:fx_quant. generate.. runs without")
+@pytest.mark.parametrize(
+    "adapter",
+    [
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        peft.LoraConfig(
+            task_type="CAUSAL_LM", alora_invocation_tokens=[7], init_lora_weights=False, lora_alpha=64
+        ),
+    ],
+    ids=["prompt tuning", "an activated LoRA"],
+)
+def test_an_adapter_that_cannot_take_guesses_gets_none(adapter):
+    stock, ours = twins(peft.get_peft_model(build(num_hidden_layers=1), adapter).eval())
+    tokens = torch.tensor([[*range(8, 96), 7, 9]])
+    inputs = {
+        "input_ids": tokens[:, -30:],
+        "attention_mask": torch.ones_like(tokens[:, -30:]),
+        "max_new_tokens": 12,
+    }
+    with pytest.warns(fx_quant.FallbackWarning, match="makes no guesses"):
+        actual = ours.generate(**inputs, assistant_model=noisy(build(num_hidden_layers=1)))
+    assert torch.equal(actual, stock.generate(**inputs))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:fx_quant. generate.. runs without")
+def test_a_drafts_later_changes_count():
+    stock, calls = build(num_hidden_layers=1), []
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=512)
+    ours, draft, inputs = (
+        twins(stock)[1],
+        peft.get_peft_model(noisy(stock, 3, noise=0), lora).eval(),
+        request(stock, 17),
+    )
+    draft.lock = threading.Lock()  # It cannot be copied.
+    assert_is_plain(stock, ours, {"assistant_model": draft}, **inputs)
+    assert speculation.tokens_a_step[ours] < 3
+    with draft.disable_adapter():
+        assert_is_plain(stock, ours, {"assistant_model": draft}, **inputs)
+    assert speculation.tokens_a_step[ours] == 4
+    draft.lm_head.register_forward_hook(lambda *_: calls.append(1))
+    assert_is_plain(stock, ours, {"assistant_model": draft}, **inputs)
+    assert len(calls) > 12
+
+
 def chi_square(ours, draft, odds):
     """Of the second and third new tokens of many requests, whose odds are known."""
     torch.manual_seed(0)
@@ -239,6 +297,7 @@ def test_a_draft_model_is_quantized_like_the_target_and_stays_as_it_was(device):
     assert type(draft) is transformers.LlamaForCausalLM and torch.equal(draft(**inputs).logits, before)
     assert all(a is b for a, b in zip(twin.parameters(), draft.parameters(), strict=True))
     assert drafts.compiled_like(target, twin) is twin
+    assert b"fx_quant." not in pickle.dumps(draft)
     weight = weakref.ref(draft.lm_head.weight)
     del draft, twin, before
     gc.collect()

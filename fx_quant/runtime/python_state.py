@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+import random
 import sys
 import threading
 import types
@@ -31,7 +32,16 @@ _HOLDERS: dict[type, Callable[[Any], Iterable[Any]]] = {
     ContextVar: lambda variable: [variable.get(None)],
     threading.local: lambda local: vars(local).values(),
     numpy.ndarray: lambda array: [array.flat[:_LONGEST].tobytes()],
+    random.Random: lambda generator: [hash(random.Random.getstate(generator))],
+    numpy.random.Generator: lambda generator: [repr(generator.bit_generator.state)],
+    numpy.random.RandomState: lambda generator: [repr(generator.get_state()[2:])],
 }
+
+
+def shared_generators() -> object:
+    """The state of those that any code can draw from."""
+    _, key, *others = numpy.random.get_state()
+    return random.getstate(), bytes(key), others  # type: ignore[arg-type]
 
 
 class _Live:
@@ -96,6 +106,8 @@ class PythonState:
             return list(read(value))
         if isinstance(value, types.MethodType):
             return value.__func__, value.__self__
+        if isinstance(value, types.BuiltinMethodType):
+            return [value.__self__]
         if isinstance(value, functools.partial):
             return value.func, value.args, value.keywords
         if isinstance(value, types.FunctionType):

@@ -7,7 +7,7 @@ from typing import Any
 from fx_quant._base.torch_api.tensors import is_marked
 from fx_quant.runtime import replay
 from fx_quant.runtime.cache import watch
-from fx_quant.runtime.python_state import PythonState
+from fx_quant.runtime.python_state import PythonState, shared_generators
 from fx_quant.runtime.replay import Deviation, Replays, Trace
 
 _MOST_TRIES = 4  # A model's first steps may set things up.
@@ -51,7 +51,8 @@ class Step:
 
     def _watch(self) -> Any:
         trace, states = Trace(self._replays.device), (PythonState(self._model), PythonState(self._cache))
-        result = self._run(trace)
+        generators, result = shared_generators(), self._run(trace)
+        has_drawn = states[0].has_own_code and generators != shared_generators()
         self._tries += 1
         for weight in filter(is_marked, trace.held.values()):  # Such as a quantized head's embedding.
             watch.let_captures_read(weight)
@@ -59,7 +60,7 @@ class Step:
             self.obstacle = trace.obstacle
         elif self._tries > _MOST_TRIES or states[0].has_iterators:
             self.obstacle = self._doubt
-        elif all(state.holds() for state in states):
+        elif not has_drawn and all(state.holds() for state in states):
             # Now, since some steps come only once in a request. A capture does no work.
             try:
                 self.proof = Proof(self._replays.of(self._run, trace), states[0], frozenset(trace.held))

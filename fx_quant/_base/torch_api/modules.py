@@ -44,10 +44,7 @@ def forward_hooks_of(module: nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 
 
-def tensor_tables(module: nn.Module) -> tuple[Any, Any]:
-    return module._parameters, module._buffers
-
-
+CHILDREN = "_modules"  # The attribute that holds them.
 call_with_hooks = nn.Module._call_impl
 
 

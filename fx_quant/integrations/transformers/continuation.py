@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from fx_quant.integrations.transformers import private
+from fx_quant.integrations.transformers import obstacles, private
 from fx_quant.integrations.transformers.decoder import Decoder
 from fx_quant.integrations.transformers.kv_cache import LARGEST_FIRST_POSITION
 from fx_quant.runtime.compiler import LONGEST_STEP
@@ -37,10 +37,16 @@ class Continuation:
         return self._moves_on and self.decoder.can_undo
 
     def logits_after(self, sequences: Tensor) -> Tensor:
-        """For each token that the model has not seen. The next call may overwrite them."""
+        """For each token that the model has not seen, or just the first. The next call may overwrite them."""
         count = sequences.shape[1] - self.length
         outputs = self.decoder.step_on(sequences[:, -count:]) if self._moves_on else None
-        self.outputs = self._call(sequences, count) if outputs is None else outputs
+        if outputs is None:
+            inputs = self._prepared(sequences, count)
+            if count > 1 and private.tokens_in(inputs).shape[1] != count:
+                self._refuse_guesses("the model takes only one new token at a time")
+                inputs, count = self._prepared(sequences[:, : self.length + 1], 1), 1
+            outputs = self._call(inputs)
+        self.outputs = outputs
         self.length += count
         return self.outputs.logits[:, -count:]
 
@@ -60,6 +66,8 @@ class Continuation:
         unseen = int(self.cache.get_seq_length()) - self.length  # In a caller's cache, or as embeddings.
         end = table - LARGEST_FIRST_POSITION
         self._edges = sorted(min(each, end) - unseen for each in (*private.rotary_switches(config), end))
+        if private.counts_from_the_end(self.decoder.model):
+            self._refuse_guesses("an activated LoRA would skip some of them")
 
     @property
     def room(self) -> int:
@@ -76,13 +84,21 @@ class Continuation:
         count, self.length = max(self.length - length, 0), min(length, self.length)
         self.cache.crop(-count)
 
-    def _call(self, sequences: Tensor, count: int) -> Any:
-        decoder, model = self.decoder, self.decoder.model
+    def _refuse_guesses(self, reason: str) -> None:
+        self._edges = [-math.inf]
+        obstacles.warn(self.decoder.model, f"generate() makes no guesses, because {reason}.")
+
+    def _prepared(self, sequences: Tensor, count: int) -> dict[str, Any]:
+        model = self.decoder.model
         arguments = self._longer(self.arguments_at(self.length + 1), count - 1)
         new = count if arguments.get("use_cache", True) else None
         inputs = model.prepare_inputs_for_generation(sequences, next_sequence_length=new, **arguments)
         if count > 1 and "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = 0  # All of them, with no number that a graph would depend on.
+        return inputs
+
+    def _call(self, inputs: dict[str, Any]) -> Any:
+        decoder, model = self.decoder, self.decoder.model
         if not any(each is decoder.cache for each in inputs.values()):
             decoder.finish()
             decoder.refuse("the model replaces its cache")

@@ -49,6 +49,7 @@ class _Fed:
     step: Step
     inputs: dict[str, Any]
     length: int = 0  # Of the cache, when those were last set.
+    is_checked: bool = False  # Whether its proof has outlasted the library's own code between two steps.
 
 
 class Decoder:
@@ -256,8 +257,9 @@ class Decoder:
             proof = key, checked, *(each.shapes for each in self._loans)
             self._steps[count] = _Fed(key, proof, step, inputs)
             workspace.proofs.recall(proof, step)
-        elif self.has_callbacks:
+        elif self.has_callbacks or not self._steps[count].is_checked:
             self._steps[count].step.check()
+            self._steps[count].is_checked = self._steps[count].step.proof is not None
         return self._steps[count]
 
     def _run(self, inner: Any, inputs: dict[str, Any], count: int, trace: Trace | None) -> Any:

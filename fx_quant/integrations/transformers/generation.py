@@ -75,7 +75,9 @@ def _served(loop: Callable[..., Any]) -> Callable[..., Any]:
         most = (kwargs["stopping_criteria"].max_length or config.max_length) - input_ids.shape[1]
         is_assisted = loop is getattr(GenerationMixin, private.ASSISTED)
         most += LONGEST_STEP if is_assisted else 0
-        has_callbacks = any(map(_is_the_callers, callbacks))
+        has_callbacks = any(map(_is_the_callers, callbacks)) or private.has_own_code_between_steps(
+            model, loop
+        )
         with workspaces.decoding(
             model, kwargs[name], most, is_visible=is_visible, has_callbacks=has_callbacks
         ) as decoder:

@@ -21,10 +21,14 @@ _LAYERS = {f"{kind}Layer" for kind in (*_KINDS, *(f"LinearAttentionAnd{each}Atte
 
 def announce(model: Any, reason: str) -> None:
     message = f"generate() runs without CUDA graphs, and so more slowly, because {reason}."
-    compiler = in_place.compiler_of(model)
-    if compiler is not None and replay.can_capture(model.device):
-        compiler.backend.ledger.announce.warn(message)
+    if replay.can_capture(model.device):
+        warn(model, message)
     log.info(message)
+
+
+def warn(model: Any, message: str) -> None:
+    if (compiler := in_place.compiler_of(model)) is not None:
+        compiler.backend.ledger.announce.warn(message)
 
 
 def of_request(model: Any, cache: Any, arguments: dict[str, Any]) -> str | None:

@@ -120,6 +120,19 @@ def rotary_switches(config: Any) -> list[int]:
     return [length for each in tables if (length := each.get("original_max_position_embeddings"))]
 
 
+def has_own_code_between_steps(model: Any, loop: Any) -> bool:
+    functions = loop, *(getattr(model, name) for name in _PREPARING)
+    return not all(
+        getattr(each, "__module__", "").startswith(("transformers.", "peft.")) for each in functions
+    )
+
+
+def counts_from_the_end(model: Any) -> bool:
+    """An activated LoRA applies to a call's last few tokens, however many the call has."""
+    configs = getattr(model, "peft_config", {}).values()
+    return any(getattr(each, "alora_invocation_tokens", None) for each in configs)
+
+
 def prepares_as_usual(model: Any) -> bool:
     methods = (
         (getattr(getattr(model, name), "__func__", None), getattr(GenerationMixin, name))

@@ -58,7 +58,7 @@ def speculate(
         stack.enter_context(private.restoring_records(decoder.cache))
         stack.callback(decoder.finish, gives_back=is_cache_visible)
         calls.allow_taking_back(guesser.most)
-        stack.callback(lambda: calls.crop(max(loop.length - 1, prompt.shape[1])))
+        stack.callback(lambda: calls.crop(loop.cached))
         with private.decoding_settings(model):
             steps = loop.run(calls, guesser)
         guesser.finish()
@@ -82,6 +82,7 @@ class _Loop:
     ) -> None:
         self.sequence, self._processors, self._dice, self._stops = prompt, processors, dice, stops
         self._results, self._streamer, self._is_cache_visible = results, streamer, is_cache_visible
+        self.cached = self.length  # The tokens that the plain loop's cache would hold by now.
         self._ends, self._is_finished = stops.end_tokens, False
         # Other processors see only tokens that are sure to stay, which costs a wait for each.
         self._chooses_at_once = all(map(is_stateless, processors))
@@ -122,7 +123,7 @@ class _Loop:
         """Add tokens up to the first that was not guessed. With `calls`, the next step may be started."""
         accepted = []
         for rows in [found] if self._chooses_at_once else found.split(1):
-            first = self.length
+            first = self.cached = self.length
             logits, scores = self._scores(guessed, rows)
             tokens = self._dice.choose(scores, first).view(1, -1)
             grown = torch.cat([self.sequence, tokens], -1)
@@ -152,7 +153,7 @@ class _Loop:
         if token == NO_TOKEN:
             raise RuntimeError("No token can be drawn, since the scores are NaN or rule out every token.")
         self._dice.forget(self.length)
-        self.sequence, stops = sequence, self._stops
+        self.cached, self.sequence, stops = self.length, sequence, self._stops
         is_stopped = stops.ask_others(sequence, self._results.kept.get("scores")) and bool(stops.finished)
         self._is_finished = is_stopped or token in self._ends or self.length >= stops.longest
         if self._streamer is not None:
