@@ -14,7 +14,19 @@ from fx_quant.runtime import replay
 from fx_quant.runtime.backend import Backend
 from tests import support
 
-WHOLE_MODELS = {f"test_{each}.py" for each in ("blocks", "cli", "diffusers", "export", "generate", "models")}
+WHOLE_MODELS = {
+    f"test_{each}.py"
+    for each in (
+        "blocks",
+        "cli",
+        "diffusers",
+        "export",
+        "generate",
+        "generate_anything",
+        "models",
+        "speculation",
+    )
+}
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # The workers already fill the cores, and spinning threads would starve them.

@@ -19,7 +19,7 @@ from transformers import DynamicCache, StaticCache
 
 import fx_quant
 from fx_quant._base.gpus import GPUS
-from fx_quant.integrations.transformers import choosing, kv_cache, private
+from fx_quant.integrations.transformers import choosing, decoder, kv_cache, private, workspaces
 from fx_quant.runtime import in_place, runner, steps
 from fx_quant.testing import generated
 from fx_quant.testing.launches import find_launches
@@ -570,6 +570,17 @@ def test_through_inductor(monkeypatch, caplog):
 
 
 @pytest.mark.slow
+def test_another_requests_end_is_no_change_to_the_model(llama, caplog):
+    inputs = prompt(llama) | {"max_new_tokens": 12, "min_new_tokens": 12}
+
+    def interrupt(ids, scores):
+        idle = vars(llama)[workspaces._IDLE]
+        idle.clear() if idle else idle.append(decoder.Workspace(llama.device))
+        return scores
+
+    assert torch.equal(fast(llama, caplog, **inputs, logits_processor=[interrupt]), llama.generate(**inputs))
+
+
 def test_a_step_that_comes_once_in_a_request_is_replayed_in_the_next(llama, monkeypatch):
     inputs, watched = prompt(llama, 5) | {"max_new_tokens": 2, "min_new_tokens": 2}, []
     for _ in range(2):

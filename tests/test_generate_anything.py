@@ -242,6 +242,21 @@ def test_a_models_own_code_may_change_what_a_step_does(favour, odds, generator):
     assert torch.equal(*results) and len(results[0][0, 9:].unique()) > 1
 
 
+class CountsInItsCache(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask=None, **kwargs):
+        outputs, cache = super().forward(input_ids, attention_mask, **kwargs), kwargs[private.CACHE]
+        cache.calls = getattr(cache, "calls", 0) + 1
+        outputs.logits[..., 10 + cache.calls // 4] += 100
+        return outputs
+
+
+@pytest.mark.filterwarnings("ignore:fx_quant. generate.. runs without")
+def test_a_model_may_keep_a_count_in_its_cache():
+    stock = build(num_hidden_layers=1)
+    stock.__class__, inputs = CountsInItsCache, prompt(stock, 1) | {"max_new_tokens": 12}
+    assert torch.equal(*(model.generate(**inputs) for model in twins(stock)))
+
+
 def test_memory_is_linear_in_what_a_request_needs():
     model, masks = twins(build(num_hidden_layers=1))[1], []
     with model.model.layers[0].register_forward_pre_hook(

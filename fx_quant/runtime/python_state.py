@@ -96,6 +96,8 @@ class PythonState:
 
     def _watch(self, value: Any) -> Iterable[Any]:
         """Returns what to look into next."""
+        if _package(type(value)) == "fx_quant" and not isinstance(value, nn.Module):
+            return ()  # Such as the workspaces that other threads take and leave.
         if isinstance(value, dict | types.MappingProxyType | list | set | deque | tuple):
             items = value.values() if isinstance(value, dict | types.MappingProxyType) else value
             is_long = len(value) > _LONGEST

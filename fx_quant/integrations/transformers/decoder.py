@@ -253,7 +253,8 @@ class Decoder:
             nothing = {name: None for name in kwargs if name not in inputs}
             ours = {cache_name: self._stepped} | ({self._mask_name: loan.mask} if loan.grows else {})
             run = functools.partial(self._run, inner, nothing | inputs | ours, count)
-            step = Step(run, workspace.replays, self.model, self._stepped)
+            caches = [vars(each) for each in (self._stepped, *(loan.stepped for loan in self._loans))]
+            step = Step(run, workspace.replays, self.model, caches)
             proof = key, checked, *(each.shapes for each in self._loans)
             self._steps[count] = _Fed(key, proof, step, inputs)
             workspace.proofs.recall(proof, step)
