@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 
+import peft
 import pytest
 import torch
 import transformers
@@ -37,6 +38,14 @@ def run(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+def test_an_adapter_alone_is_reported_on_its_base(run, folder, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    peft.get_peft_model(base, peft.LoraConfig(target_modules=["up_proj"])).save_pretrained(tmp_path)
+    status, out, err = run("report", tmp_path, *SHORT)
+    assert status == 0 and "lora_A" in out and "over 64 tokens" in out, err
+    assert "has an adapter" in run("compress", tmp_path, "--out", tmp_path / "out")[2]
 
 
 @pytest.mark.version_dependent

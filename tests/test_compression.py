@@ -359,6 +359,32 @@ def test_it_takes_a_lora(family, preset, device):
     assert compressed(model.unload())
 
 
+@pytest.mark.parametrize(
+    ("family", "preset", "options"),
+    [("llama", "int8", {}), ("gpt2", "fp8_rowwise", {"safe_merge": True}), ("llama", "fp8_blockwise", {})],
+)
+@pytest.mark.version_dependent
+def test_a_final_merge_is_rounded_again(family, preset, options):
+    lora = peft.LoraConfig(
+        target_modules="all-linear", init_lora_weights=False, fan_in_fan_out=family == "gpt2"
+    )
+    base = compress(tiny_lm(family, num_hidden_layers=1), Config(recipe=preset))
+    compiled = torch.no_grad()(torch.compile(base, backend=EagerBackend(None)))
+    before, names = compiled(TOKENS).logits, compressed(base)
+    model = peft.get_peft_model(base, lora).eval()
+    expected, merged = model(TOKENS).logits, model.merge_and_unload(**options)
+    assert set(compressed(merged)) == set(names)
+    assert error(merged(TOKENS).logits, expected) < 0.1 * error(before, expected)
+    assert error(compiled(TOKENS).logits, expected) < 0.2 * error(before, expected)
+
+
+def test_a_merge_that_rounding_would_undo_is_announced():
+    lora = peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False, lora_alpha=0.01)
+    model = peft.get_peft_model(compress(tiny_lm(num_hidden_layers=1), Config(recipe="nf4")), lora)
+    with pytest.warns(fx_quant.FallbackWarning, match="more than half the adapter's change"):
+        model.merge_and_unload()
+
+
 @pytest.mark.parametrize("preset", ["fp8_rowwise", "nf4"])
 def test_the_backward_kernels_work_from_the_storage(preset):
     model, x = compress(mlp(), Config(recipe=preset)), torch.randn(8, 32, requires_grad=True)

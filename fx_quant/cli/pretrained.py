@@ -28,16 +28,19 @@ class Checkpoint:
         _check_is_folder_or_hub_name(name)
         transformers, self.source = _transformers(), _source(name)
         self._options: dict[str, Any] = {"use_safetensors": True, **self.source.options}
-        self.is_diffusion = "_class_name" in read_json(self.source.folder / CONFIG)
+        self._base = self.source.base()
+        self.is_diffusion = "_class_name" in read_json(self._base.folder / CONFIG)
         if self.is_diffusion:
             self._kind = _diffusers().AutoModel
         else:
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(
+                self._base.name, trust_remote_code=False, **self._base.options
+            )
             # The checkpoint's own class keeps its head, whatever the task.
             kind = getattr(transformers, (config.architectures or [""])[0], None)
             is_known = transformers.PreTrainedModel in getattr(kind, "__mro__", ())
             self._kind = kind if is_known else transformers.AutoModel
-        self.is_quantized = self.source.fetch_if_quantized()
+        self.is_quantized = self._base.fetch_if_quantized()
 
     def original(self, device: torch.device, dtype: torch.dtype | str) -> Any:
         if self.is_quantized:
@@ -46,7 +49,7 @@ class Checkpoint:
             raise ValueError(
                 "This command feeds text, and a diffusion model takes latents. Use the Python API."
             )
-        self.source.check_has_no_codes()
+        self._base.check_has_no_codes()
         options = self._options | {"dtype": dtype, "trust_remote_code": False, "output_loading_info": True}
         return self._whole(*self._kind.from_pretrained(self.source.name, **options)).to(device)
 
@@ -63,7 +66,11 @@ class Checkpoint:
 
 
 def tokenizer(name: str) -> Any:
-    """None if the model has none."""
+    """None if the model has none. An adapter may have its own."""
+    return _tokenizer_in(name) or _tokenizer_in(_source(name).base().name)
+
+
+def _tokenizer_in(name: str) -> Any:
     try:
         found = _transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError, KeyError, TypeError):
@@ -126,7 +133,7 @@ def _source(name: str) -> Source:
     errors = []
     for subfolder in (None, "transformer", "unet"):
         try:
-            return Source(name, {"subfolder": subfolder} if subfolder else {})
+            return Source(name, {"subfolder": subfolder} if subfolder else {}, ADAPTER_CONFIG)
         except FileNotFoundError as error:
             errors.append(error)
     raise errors[0]

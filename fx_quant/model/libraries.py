@@ -26,7 +26,7 @@ class Library:
     """The default behaviour, for a module that comes from no known library."""
 
     packages: tuple[str, ...] = ()  # A model's class or one of its bases comes from these.
-    marker = "config.json"  # A file that each of the library's folders has.
+    marker = "config.json"  # A file that a folder of the library's may have in the place of a config.
     has_standard_layouts = False  # Whether its own loader reads the hub's quantized layouts.
     index_attribute = ""  # Where a block's modules keep its place in the model.
 

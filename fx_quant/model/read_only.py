@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fx_quant._base.torch_api.operators import schema_of
 from fx_quant._base.torch_api.tensors import no_torch_function, tree_leaves, tree_map_only, wrapper_like
+from fx_quant.model import libraries
 
 REFUSAL = (
     "A compressed weight cannot be changed, since rounding would lose the change. Change the original "
@@ -28,6 +29,7 @@ class ReadOnly(Tensor):
     compute: Callable[[], Tensor]
     geometry: Tensor
     source: object = None  # What it is the whole weight of. A view has none.
+    store: Callable[[Tensor], None] | None = None  # Rounds another whole weight into its place.
     compute_part: Callable[[int], Tensor] | None = None  # So that a loop over experts decodes each once.
     __torch_function__ = no_torch_function
 
@@ -68,11 +70,25 @@ class ReadOnly(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        alias: Any = self.detach()
+        alias.store = self.store
+        return alias
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        _refuse(self)
+        # Only a merge that is final, since nothing could undo its rounding.
+        if self.store is None or next(libraries.callers("merge_and_unload"), None) is None:
+            _refuse(self)
+        if getattr(value, "store", None) != self.store:
+            self.store(value)
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
+        self.data = other
+        return self
+
+    def __iadd__(self, other: Any) -> Tensor:  # type: ignore[misc]
+        self.data = self.compute().float() + other
+        return self
 
     @property
     def requires_grad(self) -> bool:

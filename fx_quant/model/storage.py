@@ -5,6 +5,7 @@ shows the stored tensors, which the passes hand straight to the GEMM.
 """
 
 import functools
+import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fx_quant import ops
+from fx_quant._base.fallbacks import FallbackWarning
 from fx_quant._base.torch_api.modules import own_children, own_parameters
 from fx_quant.config.calibration import FIELDS, Calibration, effects_of
 from fx_quant.model import extensions, libraries
@@ -26,6 +28,10 @@ from fx_quant.recipes import Recipe
 
 SUFFIX = "_storage"
 PARTS = ("data", "scale", "mean", "offset", "balance")
+_ROUNDED_AWAY = (
+    "fx_quant: rounding a merged weight again gave an error of more than half the adapter's change. To keep "
+    "that change, leave the adapter unmerged, or merge it into the original model and compress that."
+)
 
 Quantize = Callable[[Tensor, Spec], quantization.Quantized]
 
@@ -132,7 +138,24 @@ class Storage(nn.Module):
         geometry = self._as_the_parameter(self.packing.padded(self.packing.blank(dtype)))
         weight = ReadOnly(compute, geometry, device)
         weight.source, weight.compute_part = self, compute if self.packing.is_stack else None
+        weight.store = None if self.data.is_meta else self._store
         return weight
+
+    @torch.no_grad()
+    def _store(self, weight: Tensor) -> None:
+        before, given = self.dequantized().float(), weight.float()
+        calibration = {name: each for name, each in self.calibration.items() if name in FIELDS}
+        parts = self.packing.pack(given, calibration)
+        if "offset" in parts:  # It holds the exact weight's response, so it takes only the change's.
+            change = given - before
+            parts["offset"] = self.calibration["offset"] + response_to(
+                calibration["mean"], change.mT if self.packing.is_transposed else change
+            )
+        for name, part in parts.items():
+            setattr(self, name, part.to(getattr(self, name).dtype))
+        self.loads += bool(calibration)
+        if (self.dequantized() - given).norm() > (given - before).norm() / 2:
+            warnings.warn(_ROUNDED_AWAY, FallbackWarning, stacklevel=1)
 
     def _reader(self) -> tuple[Callable[[str], Tensor], torch.device]:
         for offloader in libraries.offloaders_of(self) if self.data.is_meta else ():

@@ -13,7 +13,7 @@ from fx_quant.deploy.checkpoints.hub import layers, schemes
 _DOWNLOAD_OPTIONS = "cache_dir", "force_download", "local_files_only", "revision", "token"
 _IN_PLACE_OF_A_MODEL = {
     "model_index.json": " For a pipeline, name its model, as in subfolder='transformer'.",
-    ADAPTER_CONFIG: " It holds an adapter. Load its base model, and then call that model's load_adapter.",
+    ADAPTER_CONFIG: " It holds an adapter. Load its base model, and then add the adapter to that.",
 }
 
 
@@ -47,6 +47,18 @@ class Source:
 
     def table(self, file: str) -> dict[str, Any] | None:
         return files.read_json(path) if (path := self.fetch(file)) else None
+
+    def base(self) -> "Source":
+        """The source of the model, which is another if this one holds only an adapter."""
+        if self.fetch(CONFIG):
+            return self
+        adapter = self.table(ADAPTER_CONFIG) or {}
+        if not isinstance(name := adapter.get("base_model_name_or_path"), str) or not name:
+            raise FileNotFoundError(f"{self} holds an adapter, and its {ADAPTER_CONFIG} names no base model.")
+        options = {key: each for key, each in self.options.items() if key not in ("revision", "subfolder")}
+        return Source(
+            name, options | {"revision": adapter["revision"]} if adapter.get("revision") else options
+        )
 
     def names(self) -> list[str]:
         """The names of all its files, with those in folders."""

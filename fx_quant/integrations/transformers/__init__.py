@@ -25,6 +25,7 @@ _LOOP = (
 
 class Transformers(Library):
     packages = "transformers", "peft", "kernels"
+    marker = "adapter_config.json"
     has_standard_layouts = True
     index_attribute = "layer_idx"
 

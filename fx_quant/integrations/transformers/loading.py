@@ -34,6 +34,11 @@ _FOR_THE_MODEL = *_DTYPE_OPTIONS, "attn_implementation", "experts_implementation
 
 def load(kind: Any, source: Source, config: Config | None, options: dict[str, Any]) -> tuple[Any, Any]:
     options = {"trust_remote_code": False} | options
+    if (base := source.base()) is not source:
+        adapter_name = options.pop("adapter_name", "default")
+        model, info = load(kind, base, config, options)
+        model.load_adapter(source.name, adapter_name, adapter_kwargs=dict(source.options))
+        return model, info
     if not source.fetch_if_quantized():
         return _quantizing(kind, source, or_default(config), options)
     contents = reading.read(source.folder, torch.float32)
