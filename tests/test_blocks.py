@@ -19,6 +19,7 @@ import fx_quant
 from fx_quant import Config, Rule
 from fx_quant.runtime import runner
 from fx_quant.runtime.backend import Backend
+from tests import families
 from tests.support import ALL, Module, error, fake_quantized, reasons, reference, rewritten, tiny_lm
 from tests.test_generate import WITH_OUTPUTS, along, fast, own_loop, prompt
 
@@ -418,3 +419,25 @@ def test_the_other_tools_take_a_model_that_is_compiled_by_block():
     assert fx_quant.compare(model, [x], ALL).sqnr == before
     assert torch.equal(fx_quant.export(model, (x,)).module()(x), model(x))
     assert torch.equal(torch.compile(model, backend=fx_quant.backend(ALL), fullgraph=True)(x), model(x))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("references_on_a_cpu")
+@pytest.mark.parametrize("names", [["experts.down_proj"], ["experts.gate_up_proj", "experts.down_proj"]])
+def test_an_adapter_that_parametrizes_experts_during_its_call_trains(names):
+    lora = peft.LoraConfig(target_modules=[], target_parameters=names, init_lora_weights=False, r=2)
+    stock = peft.get_peft_model(families.tiny_model("Qwen3MoeForCausalLM"), lora).train()
+    ours = copy.deepcopy(stock)
+    fx_quant.compile(ours, Config(recipe="int8", rules=[Rule("*.o_proj", "int8"), Rule("*", None)]))
+    with pytest.warns(fx_quant.FallbackWarning, match="its weights are parametrized"):
+        ours(input_ids=torch.ones(2, 5).long(), use_cache=False)
+    counters.clear()
+    for length in (9, 12):
+        x, found = torch.randint(3, 99, (2, length)), []
+        for model in (ours, stock):
+            trained = [each for each in model.parameters() if each.requires_grad]
+            loss = model(input_ids=x, labels=x, use_cache=False).loss
+            found.append(torch.cat([each.flatten() for each in torch.autograd.grad(loss, trained)]))
+        assert error(*found) < 0.1
+    assert sum(each.rewritten for each in fx_quant.report(ours).layers) == 4
+    assert counters["stats"]["unique_graphs"] <= 1  # The loss.

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from fx_quant._base import checks
 from fx_quant._base.fallbacks import Announcer
@@ -28,6 +29,9 @@ from fx_quant.runtime.compiler import REPLACED, Compiler, call_inner
 _COMPILER, _REGION, _PLAIN_FORWARD = "_fx_quant_compiler", "_fx_quant_region", "_fx_quant_plain_forward"
 _OUTER_COMPILE = (
     "fx_quant.compile has compiled this model already. Drop the outer torch.compile, or its fullgraph=True."
+)
+_PARAMETRIZED = (
+    "{} keeps the model's own precision, because its weights are parametrized inside a graph break."
 )
 
 
@@ -93,6 +97,10 @@ def run_call(call: Call, module: nn.Module, inner: Callable[..., Any], args: Any
 
 def _run_part(call: Call, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     compiler, region = vars(module)[_COMPILER], vars(module).get(_REGION)
+    # PEFT parametrizes a module anew for each call, and each time gives it a new class.
+    if region is not None and call.has_graph_break and is_parametrized(module):
+        _announce_parametrized(compiler, [module])
+        return inner(module, *args, **kwargs)
     if region is not None:
 
         def opened() -> Any:
@@ -106,6 +114,11 @@ def _run_part(call: Call, module: nn.Module, inner: Callable[..., Any], args: An
     if call.is_whole or not has_regions(module):
         return compiler.run_whole(call, module, inner, args, kwargs)
     return compiler.run_between(call, module, inner, args, kwargs)
+
+
+def _announce_parametrized(compiler: Compiler, modules: list[nn.Module]) -> None:
+    for module in filter(is_parametrized, modules) if compiler.backend.config.recipe else ():
+        compiler.backend.ledger.announce(_PARAMETRIZED.format(type(module).__name__))
 
 
 def compiled_beside(model: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -128,6 +141,7 @@ def _cut(model: nn.Module, compiler: Compiler, cut: Callable[..., Any] = regions
             found, between = cut(model)
             for module in between[1:]:
                 vars(module).pop(_REGION, None)
+            _announce_parametrized(compiler, between)
             for module, region in found.items():
                 _adopt(module, compiler, is_one_op=regions.is_one_op(module))
                 vars(module)[_REGION] = region

@@ -80,7 +80,8 @@ def open_up(region: nn.Module) -> tuple[dict[nn.Module, Region], list[nn.Module]
     described, regions, between = _described(region), {}, [region]
     for module in between:
         for child in (each for each in module.children() if not isinstance(each, Storage)):
-            if _has_code(child) and described[child].linears and not is_one_op(child):
+            has_own_code = _has_code(child) and not is_one_op(child)
+            if has_own_code and described[child].linears and not is_parametrized(child):  # As in `cut`.
                 regions[child] = replace(described[child], index=_symbolic_index(child))
             else:
                 between.append(child)
