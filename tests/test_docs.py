@@ -37,7 +37,7 @@ def stand_ins(tmp_path, monkeypatch):
     """transformers takes a folder before a name on the hub, so the code runs unchanged on a tiny model."""
     monkeypatch.chdir(tmp_path)
     for name in ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"):
-        save_tiny_lm(tmp_path / name, max_position_embeddings=64)
+        save_tiny_lm(tmp_path / name, max_position_embeddings=128, use_cache=True)
 
 
 def test_every_block_is_of_a_kind_that_is_run_here():
