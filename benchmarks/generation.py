@@ -4,7 +4,6 @@ import copy
 import functools
 import multiprocessing
 import random
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -18,6 +17,7 @@ from torch._inductor.utils import fresh_cache
 import fx_quant
 from benchmarks.models import kernel_times
 from benchmarks.output import Row
+from benchmarks.timing import timed
 from benchmarks.workloads import QWEN3_30B_A3B
 
 _SHORT, _LONG, _ROUNDS = 16, 272, 2
@@ -81,8 +81,8 @@ def race(names: Sequence[str], variants: Sequence[str] | None) -> Iterator[tuple
     chosen = {name: variants or CASES[name].variants for name in names}
     # What a process does once belongs to the first call, so stock's is timed in a new process, as ours is.
     with ProcessPoolExecutor(len(names), context) as pool:
-        timed = [name for name in names if "stock" in chosen[name]]
-        stocks = dict(zip(timed, pool.map(_first_call_of_stock, timed), strict=True))
+        raced = [name for name in names if "stock" in chosen[name]]
+        stocks = dict(zip(raced, pool.map(_first_call_of_stock, raced), strict=True))
     with context.Manager() as manager, ProcessPoolExecutor(len(names), context) as pool:
         compiled, turn = manager.Barrier(len(names)), manager.Lock()
         for job in [pool.submit(_measure, *case, stocks, compiled, turn) for case in chosen.items()]:
@@ -169,8 +169,4 @@ def _timed(
 
 
 def _seconds(call: Generate, tokens: int, **options: Any) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    call(max_new_tokens=tokens, **options)
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return timed(lambda: call(max_new_tokens=tokens, **options))[1]

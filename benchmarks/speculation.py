@@ -5,7 +5,6 @@ import inspect
 import json.decoder
 import random
 import textwrap
-import time
 from collections.abc import Callable, Iterator
 from pydoc_data.topics import topics
 from typing import Any
@@ -17,6 +16,7 @@ import fx_quant
 from benchmarks.generation import LLAMA_8B, Case, llama
 from benchmarks.output import Row
 from benchmarks.processes import gpu_lock
+from benchmarks.timing import timed
 from fx_quant.integrations.transformers.speculation import tokens_a_step
 
 _GUESSES, _SHORT, _LONG, _PROMPT, _ROUNDS = 4, 17, 273, 560, 3
@@ -79,10 +79,7 @@ def speed() -> Iterator[Row]:
 
 
 def _seconds(call: Callable[..., Any], count: int) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    tokens = call(max_new_tokens=count)[0, -count:].tolist()
-    seconds = time.perf_counter() - start
+    tokens, seconds = timed(lambda: call(max_new_tokens=count)[0, -count:].tolist())
     if tokens != list(range(_FIRST + 1, _FIRST + 1 + count)):
         raise RuntimeError("The model did not count, so the rate of right guesses is not the one stated.")
     return seconds

@@ -1,6 +1,8 @@
 """The method: variants race in one process, replayed from CUDA graphs, in shuffled order."""
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -27,4 +29,13 @@ def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
 def race(variants: Mapping[str, Sequence[Call]], rounds: int = timing.ROUNDS) -> dict[str, float]:
     """Each variant's median microseconds per call. A variant is a list of calls that do equal work."""
     times = timing.race({name: capture(calls).replay for name, calls in variants.items()}, rounds)
-    return {name: time / len(variants[name]) for name, time in times.items()}
+    return {name: each / len(variants[name]) for name, each in times.items()}
+
+
+def timed(call: Callable[[], Any]) -> tuple[Any, float]:
+    """The result of one call, and its seconds with the GPU's work included."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    result = call()
+    torch.cuda.synchronize()
+    return result, time.perf_counter() - start

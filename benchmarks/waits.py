@@ -5,7 +5,6 @@ import itertools
 import multiprocessing
 import os
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,6 +15,7 @@ from torch._dynamo.utils import counters
 from benchmarks.jobs import JOBS, Requests
 from benchmarks.output import Row
 from benchmarks.processes import gpu_lock
+from benchmarks.timing import timed
 
 VARIANTS = "stock", "fx_quant"
 _MOST_SECONDS, _MOST_TIMED_SECONDS = 300, 4
@@ -61,7 +61,7 @@ def cold(name: str, variant: str) -> Iterator[Row]:
             request()
         torch.cuda.reset_peak_memory_stats()
         for request in itertools.islice(requests, _TIMED_REQUESTS):
-            count, more = _timed(request)
+            count, more = timed(request)
             tokens, seconds = tokens + count, seconds + more
             if seconds > _MOST_TIMED_SECONDS:
                 break
@@ -85,14 +85,6 @@ def _report(run: Callable[[], Iterator[Row]], cache: str, found: Any) -> None:
 def _started(name: str, variant: str) -> tuple[Requests, list[float]]:
     """The later requests, and the time of each of the first. The call that compiles the model counts too."""
     job = JOBS[name]
-    requests, setup = _timed(functools.partial(job.start, job.model(), variant))
-    first, *others = (_timed(each)[1] for each in itertools.islice(requests, job.first))
+    requests, setup = timed(functools.partial(job.start, job.model(), variant))
+    first, *others = (timed(each)[1] for each in itertools.islice(requests, job.first))
     return requests, [setup + first, *others]
-
-
-def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    result = call()
-    torch.cuda.synchronize()
-    return result, time.perf_counter() - start

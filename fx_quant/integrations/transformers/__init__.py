@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fx_quant._base import versions
 from fx_quant.deploy import pretrained
+from fx_quant.deploy.checkpoints.files import ADAPTER_CONFIG
 from fx_quant.integrations.transformers import hub_kernels
 from fx_quant.model import extensions
 from fx_quant.model.libraries import Library, Table
@@ -25,7 +26,7 @@ _LOOP = (
 
 class Transformers(Library):
     packages = "transformers", "peft", "kernels"
-    marker = "adapter_config.json"
+    marker = ADAPTER_CONFIG
     has_standard_layouts = True
     index_attribute = "layer_idx"
 

@@ -39,14 +39,14 @@ class Continuation:
     def logits_after(self, sequences: Tensor) -> Tensor:
         """For each token that the model has not seen, or just the first. The next call may overwrite them."""
         count = sequences.shape[1] - self.length
-        outputs = self.decoder.step_on(sequences[:, -count:]) if self._moves_on else None
-        if outputs is None:
+        if self._moves_on and (outputs := self.decoder.step_on(sequences[:, -count:])) is not None:
+            self.outputs = outputs
+        else:
             inputs = self._prepared(sequences, count)
             if count > 1 and private.tokens_in(inputs).shape[1] != count:
                 self._refuse_guesses("the model takes only one new token at a time")
                 inputs, count = self._prepared(sequences[:, : self.length + 1], 1), 1
-            outputs = self._call(inputs)
-        self.outputs = outputs
+            self._call(inputs)
         self.length += count
         return self.outputs.logits[:, -count:]
 
@@ -97,7 +97,7 @@ class Continuation:
             inputs["logits_to_keep"] = 0  # All of them, with no number that a graph would depend on.
         return inputs
 
-    def _call(self, inputs: dict[str, Any]) -> Any:
+    def _call(self, inputs: dict[str, Any]) -> None:
         decoder, model = self.decoder, self.decoder.model
         if not any(each is decoder.cache for each in inputs.values()):
             decoder.finish()
@@ -107,7 +107,6 @@ class Continuation:
         if self._has_a_new_cache:
             self._recording = self.cache
             private.record_past(self.cache, self._most_taken_back)
-        return self.outputs
 
     def _longer(self, arguments: dict[str, Any], count: int) -> dict[str, Any]:
         """A model's own method may only know how to add one token."""

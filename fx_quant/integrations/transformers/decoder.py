@@ -215,11 +215,8 @@ class Decoder:
     def _outputs_of(self, fed: _Fed, count: int) -> Any:
         """Runs the step. Its outputs hold the caller's cache, and keys as that would have returned them."""
         loan, found = self._loans[0], fed.step()
-        fed.length, loan.length, self._last = (
-            loan.length,
-            loan.length + count,
-            fed.step if count == 1 else None,
-        )
+        fed.length, loan.length = loan.length, loan.length + count
+        self._last = fed.step if count == 1 else None
         outputs = copy.copy(found)
         for field, each in found.items():
             if each is self._stepped or hasattr(each, "get_seq_length"):

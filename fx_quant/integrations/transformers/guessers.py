@@ -52,11 +52,14 @@ def made_for(
 class Guesser:
     """Any of transformers' generators, such as a model's own draft heads, as it is."""
 
-    is_resting = False  # Whether it will make no guess after the next token.
-
     def __init__(self, generator: Any, prompt: Tensor) -> None:
         self._generator, self._prompt, self._right = generator, prompt, 0
         self.most = private.most_guesses(generator, LONGEST_STEP - 1)
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether it will make no guess after the next token."""
+        return False
 
     def start(self, decoder: Decoder, prompt: Tensor, config: Any, arguments: dict[str, Any]) -> Continuation:
         """Run the prompt through the model whose tokens are guessed."""
@@ -98,6 +101,10 @@ class _Lookup(Guesser):
         generator.logits_processor = generator.eos_token_id = None  # They would wait for the GPU.
         self._sequence, self._guesses, self._misses = prompt.cpu(), prompt[:, :0], 0
 
+    @property
+    def is_resting(self) -> bool:
+        return self._misses >= _PATIENCE
+
     def extend(self, sequence: Tensor, most: int) -> Tensor:
         if self.is_resting or not (most and self._guesses.numel()):
             return sequence
@@ -105,7 +112,6 @@ class _Lookup(Guesser):
 
     def learn(self, sequence: Tensor, tokens: list[int], guesses: int) -> None:
         self._misses = 0 if self._guesses[0, :1].tolist() == tokens[:1] else self._misses + 1
-        self.is_resting = self._misses >= _PATIENCE
         self._sequence = torch.cat([self._sequence, self._sequence.new_tensor([tokens])], -1)
         self._guesses = self._generator.get_candidates(self._sequence)[0][:, sequence.shape[1] :]
 

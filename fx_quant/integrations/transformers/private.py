@@ -12,6 +12,7 @@ from transformers.generation import GenerationMode
 from transformers.utils import output_capturing
 
 from fx_quant._base import versions
+from fx_quant.integrations.transformers.step_cache import self_and_cross
 from fx_quant.model.extensions import plain_class
 
 versions.require("transformers")
@@ -104,7 +105,7 @@ def record_past(cache: Any, count: int) -> None:
 @contextlib.contextmanager
 def restoring_records(cache: Any) -> Iterator[None]:
     """A layer that went on recording would hold every later token."""
-    layers = getattr(cache, "self_attention_cache", cache).layers
+    layers = self_and_cross(cache)[0].layers
     names = "record_past", "recurrent_states_to_keep"
     earlier = [{name: vars(each).get(name, 0) for name in names} for each in layers]
     try:

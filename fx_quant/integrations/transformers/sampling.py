@@ -21,6 +21,7 @@ class Results:
             name for name in ("scores", "logits") if self._is_dict and getattr(config, f"output_{name}")
         ]
         self.kept: dict[str, tuple[Tensor, ...]] = dict.fromkeys(wanted, ())
+        self.reads_all_logits = bool(wanted or config.do_sample)  # And not just the largest.
 
     def add(self, scores: Tensor, logits: Tensor) -> None:
         self.kept = {
@@ -55,8 +56,7 @@ def sample(
     """Processors, criteria and the generator see just what they would in transformers' own loop."""
     config, sequences, results = generation_config, prompt, Results(generation_config)
     stops = Stops(stopping_criteria, private.pad_token(config), prompt)
-    reads_all = results.kept or config.do_sample
-    if not reads_all:
+    if not results.reads_all_logits:
         decoder.want_only_the_largest_logit(logits_processor)
     calls = Continuation(decoder, prompt, config, arguments)
     found, is_ahead = calls.outputs.logits, False
@@ -64,7 +64,7 @@ def sample(
         try:
             while True:
                 logits = found[:, -1]
-                if reads_all or logits_processor or logits.device != prompt.device:
+                if results.reads_all_logits or logits_processor or logits.device != prompt.device:
                     logits = logits.to(prompt.device, torch.float32, copy=True)
                 scores = processed(logits_processor, sequences, logits)
                 results.add(scores, logits)

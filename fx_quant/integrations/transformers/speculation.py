@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from fx_quant.integrations.transformers import guessers, private, step_cache
 from fx_quant.integrations.transformers.choosing import NO_TOKEN, Dice, Stops, is_stateless, processed
@@ -22,14 +23,12 @@ from fx_quant.integrations.transformers.sampling import Results, may_run_ahead
 log = logging.getLogger("fx_quant")
 
 _NARROWEST = 4  # A step with guesses is padded to this many tokens, or the next power of two.
-tokens_a_step: weakref.WeakKeyDictionary[Any, float] = (
-    weakref.WeakKeyDictionary()
-)  # In a model's last request.
+tokens_a_step = weakref.WeakKeyDictionary[Any, float]()  # In a model's last request.
 
 
 def serves(prompt: Tensor, cache: Any, config: Any) -> bool:
     """An ensemble changes the result on purpose. transformers' loop runs or refuses the other cases."""
-    is_dynamic = type(step_cache.self_and_cross(cache)[0]).__name__ == "DynamicCache"
+    is_dynamic = type(step_cache.self_and_cross(cache)[0]) is DynamicCache
     return len(prompt) == 1 and is_dynamic and getattr(config, "assistant_ensemble_weight", None) is None
 
 
@@ -47,7 +46,7 @@ def speculate(
 ) -> Any:
     model, dice = decoder.model, Dice(bool(generation_config.do_sample))
     stops, results = Stops(stopping_criteria, None, prompt), Results(generation_config)
-    if not (results.kept or dice.at_random):
+    if not results.reads_all_logits:
         decoder.want_only_the_largest_logit(logits_processor)
     with contextlib.ExitStack() as stack:
         guesser = guessers.made_for(
@@ -142,7 +141,7 @@ class _Loop:
         return accepted
 
     def _scores(self, guessed: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-        if self._processors or self._results.kept or self._dice.at_random or logits.device != guessed.device:
+        if self._results.reads_all_logits or self._processors or logits.device != guessed.device:
             logits = logits.to(guessed.device, torch.float32, copy=True)
         if not self._processors:
             return logits, logits
