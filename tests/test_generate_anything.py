@@ -228,10 +228,21 @@ class Stateful(transformers.LlamaForCausalLM):
         (lambda length: 5 + (length > 16), 0, None),
         (lambda length: 5, 0.3, lambda: random.seed(3) or random.random),
         (lambda length: 5, 0.3, lambda: numpy.random.seed(3) or numpy.random.rand),
+        (lambda length: 5, 0.3, lambda: random.seed(3) or (lambda: random.uniform(0, 1))),
+        (lambda length: 5, 0.3, lambda: numpy.random.seed(3) or (lambda: numpy.random.uniform(0, 1))),
         (lambda length: 5, 0.3, lambda: numpy.random.default_rng(3).random),
         (lambda length: 5, 0.3, lambda: random.Random(3).random),
     ],
-    ids=["each step", "late", "random", "numpy", "a Generator", "a Random"],
+    ids=[
+        "each step",
+        "late",
+        "random",
+        "numpy",
+        "random by name",
+        "numpy by name",
+        "a Generator",
+        "a Random",
+    ],
 )
 def test_a_models_own_code_may_change_what_a_step_does(favour, odds, generator):
     stock, results = build(num_hidden_layers=1), []

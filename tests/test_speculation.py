@@ -126,6 +126,21 @@ def test_a_draft_model_changes_no_token(models, options):
         assert 1.5 < speculation.tokens_a_step[ours] < 6
 
 
+def test_a_draft_with_a_window_sees_all_of_it_after_wrong_guesses(models, monkeypatch):
+    stock, ours, draft = models
+    errors, logits_after = [], guessers.Continuation.logits_after
+
+    def compared(calls, sequence):
+        logits = logits_after(calls, sequence)
+        if calls.decoder.model is not ours:
+            errors.append(error(logits[:, -1], draft(sequence).logits[:, -1]))
+        return logits
+
+    monkeypatch.setattr(guessers.Continuation, "logits_after", compared)
+    ours.generate(**request(stock, 40), assistant_model=draft)
+    assert len(errors) > 40 and max(errors) < 1e-3
+
+
 def test_a_perfect_draft_is_always_right_even_when_sampling(models):
     stock, ours, _ = models
     draft = copy.deepcopy(stock)

@@ -275,7 +275,7 @@ def test_an_adapter_beside_the_weights_is_loaded(tmp_path, recipe):
         model.save_pretrained(tmp_path / folder)
     loaded = from_pretrained(AutoModelForCausalLM, tmp_path / "both")
     assert error(logits(loaded), logits(model)) < 0.01 < error(before, logits(model)) / 5
-    with pytest.raises((FileNotFoundError, ValueError), match="names no base model"):
+    with pytest.raises(FileNotFoundError, match="names no base model"):
         from_pretrained(AutoModelForCausalLM, tmp_path / "alone")
     (compress(copy.deepcopy(original), config) if recipe else original).save_pretrained(tmp_path / "base")
     model.peft_config["default"].base_model_name_or_path = str(tmp_path / "base")
