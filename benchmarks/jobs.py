@@ -11,6 +11,7 @@ import torch
 import transformers
 
 import fx_quant
+from benchmarks import variants
 from benchmarks.generation import LLAMA_1B, LLAMA_8B, llama
 from benchmarks.workloads import QWEN3_30B_A3B
 
@@ -31,6 +32,7 @@ class Job:
     # What stock's `generate()` is also given. With None, stock is the model under `torch.compile`.
     stock_options: dict[str, Any] | None = None
     base_recipe: str | None = None  # Ours compresses the base model to this.
+    contestants: tuple[str, ...] = ("stock", "fx_quant")
 
     def model(self) -> Any:
         torch.manual_seed(0)
@@ -42,7 +44,11 @@ class Job:
             if self.base_recipe:
                 fx_quant.compress(model, fx_quant.Config(recipe=self.base_recipe))
             fx_quant.compile(model, progress=False)
+        elif variant == "unquantized":
+            fx_quant.compile(model, fx_quant.Config(recipe=None), progress=False)
         elif self.stock_options is None:
+            if variant == "torchao":
+                variants.convert_for_training(model.model)
             model.compile()
         return self.requests(model, self.options | ((self.stock_options or {}) if variant == "stock" else {}))
 
@@ -107,22 +113,37 @@ def _batches_of_prompts(model: Any, options: dict[str, Any]) -> Requests:
         yield _counted(128 * _NEW_TOKENS, model.generate_batch, inputs=prompts, generation_config=settings)
 
 
-def _steps(low: int, high: int) -> Callable[[Any, dict[str, Any]], Requests]:
+def _padded_rows(low: int, high: int) -> Iterator[tuple[int, dict[str, torch.Tensor]]]:
+    lengths = _sizes(low, high)
+    while rows := list(itertools.islice(lengths, 4)):
+        inputs = _padded(rows)
+        yield sum(rows), inputs | {"labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)}
+
+
+def _packed_rows(low: int, high: int) -> Iterator[tuple[int, dict[str, torch.Tensor]]]:
+    """Each row is full of documents, the last of which is cut short."""
+    lengths = _sizes(low, high)
+    while True:
+        rows = (itertools.chain.from_iterable(map(range, lengths)) for _ in range(4))
+        positions = torch.tensor([list(itertools.islice(row, 2048)) for row in rows], device="cuda")
+        tokens = _tokens(*positions.shape)
+        labels = tokens.masked_fill(positions == 0, -100)
+        yield tokens.numel(), {"input_ids": tokens, "position_ids": positions, "labels": labels}
+
+
+def _steps(batches: Callable[..., Any], *lengths: int) -> Callable[[Any, dict[str, Any]], Requests]:
     def requests(model: Any, options: dict[str, Any]) -> Requests:
         trained = [each for each in model.train().parameters() if each.requires_grad]
-        optimizer, lengths = torch.optim.AdamW(trained, lr=1e-5, fused=True), _sizes(low, high)
+        optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)
 
         def step(**inputs: torch.Tensor) -> None:
-            labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
             with torch.autocast("cuda", torch.bfloat16, enabled=hasattr(model, "peft_config")):
-                loss = model(**inputs, labels=labels, use_cache=False).loss
+                loss = model(**inputs, use_cache=False).loss
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
 
-        while True:
-            rows = list(itertools.islice(lengths, 4))
-            yield _counted(sum(rows), step, **_padded(rows))
+        return (_counted(count, step, **inputs) for count, inputs in batches(*lengths))
 
     return requests
 
@@ -181,6 +202,8 @@ _EXPERTS = transformers.Qwen3MoeConfig(**QWEN3_30B_A3B, num_hidden_layers=2, voc
 _BERT_LARGE = transformers.BertConfig(
     hidden_size=1024, intermediate_size=4096, num_hidden_layers=24, num_attention_heads=16
 )
+_FULL_ROWS, _RAGGED_ROWS = _steps(_padded_rows, 2048, 2048), _steps(_padded_rows, 600, 1500)
+_TUNERS = "stock", "fx_quant", "unquantized"
 JOBS = {
     "chat": _chat(LLAMA_1B),
     "chat-8b": _chat(LLAMA_8B),
@@ -194,10 +217,12 @@ JOBS = {
     "beams": _chat(LLAMA_1B, num_beams=4),
     "lookup": _chat(LLAMA_1B, prompt_lookup_num_tokens=8),
     "many-requests": Job(_model(LLAMA_1B), _batches_of_prompts, stock_options={}),
-    "full-tuning": Job(_model(LLAMA_1B), _steps(2048, 2048), 1),
-    "lora": Job(_with_a_lora, _steps(600, 1500), 4),
-    "qlora": Job(_with_a_lora, _steps(600, 1500), 4, base_recipe="nf4"),
-    "moe-tuning": Job(_model(_EXPERTS), _steps(2048, 2048), 1),
+    "full-tuning": Job(_model(LLAMA_1B), _FULL_ROWS, 1, contestants=(*_TUNERS, "torchao")),
+    "packed-tuning": Job(_model(LLAMA_1B), _steps(_packed_rows, 100, 1500), 1, contestants=_TUNERS),
+    "lora": Job(_with_a_lora, _RAGGED_ROWS, 4, contestants=_TUNERS),
+    "qlora-nf4": Job(_with_a_lora, _RAGGED_ROWS, 4, base_recipe="nf4", contestants=("fx_quant",)),
+    "qlora-int4": Job(_with_a_lora, _RAGGED_ROWS, 4, base_recipe="int4", contestants=("fx_quant",)),
+    "moe-tuning": Job(_model(_EXPERTS), _FULL_ROWS, 1, contestants=_TUNERS),
     "documents": Job(_model(_BERT_LARGE, transformers.AutoModel), _documents, 10),
     "queries": Job(_model(transformers.BertConfig(), transformers.AutoModel), _queries),
     "flux": Job(_flux, _denoising_steps, 1),

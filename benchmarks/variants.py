@@ -26,10 +26,14 @@ def torchao(model: nn.Module) -> Model:
     return torch.compile(model, dynamic=False)
 
 
-def torchao_for_training(model: nn.Module) -> Model:
+def convert_for_training(model: nn.Module) -> None:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     convert_to_float8_training(model, config=Float8LinearConfig.from_recipe_name("rowwise"))
+
+
+def torchao_for_training(model: nn.Module) -> Model:
+    convert_for_training(model)
     return torch.compile(model, dynamic=False)
 
 

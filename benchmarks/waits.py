@@ -17,7 +17,6 @@ from benchmarks.output import Row
 from benchmarks.processes import gpu_lock
 from benchmarks.timing import timed
 
-VARIANTS = "stock", "fx_quant"
 _MOST_SECONDS, _MOST_TIMED_SECONDS = 300, 4
 _WARMING_REQUESTS, _TIMED_REQUESTS = 4, 26
 _WAITS = "first request s", "wait s", "on a restart s"
@@ -27,7 +26,8 @@ _COLUMNS = "job", "variant", *_WAITS, "later graphs", "tokens a second", "peak G
 def race(names: Sequence[str], at_once: int) -> Iterator[Row]:
     """Runs that are side by side share the host while they compile, and take turns to measure their rates."""
     with ThreadPoolExecutor(at_once) as pool:
-        yield from pool.map(lambda case: measure(*case), itertools.product(names, VARIANTS))
+        cases = [(name, variant) for name in names for variant in JOBS[name].contestants]
+        yield from pool.map(lambda case: measure(*case), cases)
 
 
 def measure(name: str, variant: str) -> Row:

@@ -1,4 +1,4 @@
-"""The lowering of `attention`."""
+"""The lowerings of `attention`, and of its forward and backward passes in training."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import sympy
 import torch
 
 from fx_quant._base.gpus import Gpu
-from fx_quant._base.torch_api.inductor import FloorDiv, TensorBox, V, ir
+from fx_quant._base.torch_api.inductor import FloorDiv, TensorBox, V, ir, lowering
 from fx_quant.lowering import template
 from fx_quant.lowering.operands import ceil_div
 
@@ -16,6 +16,7 @@ from fx_quant.lowering.operands import ceil_div
 _MOST_DECODED_QUERIES, _MOST_DECODED_ROWS = 32, 64
 _DECODED_ROWS = 32  # In a program, if only the call knows how many there are.
 _MOST_SPLITS = 16
+_OPERANDS = "query", "key", "value", "result", "grad"
 
 
 @dataclass(frozen=True)
@@ -38,55 +39,113 @@ def tile_for(gpu: Gpu, width: int, decoded_rows: int | None, *, is_additive: boo
     return AttentionTile(64 if is_additive else 128, 64, 4, 3)  # An additive mask's tile takes registers too.
 
 
-def attention(scale: float, is_causal: bool, cap: float, **given: TensorBox | None) -> TensorBox:
-    tensors = {name: tensor for name, tensor in given.items() if tensor is not None}
-    query, key, value = (tensors[name] for name in ("query", "key", "value"))
-    device, static = query.get_device_or_error(), V.graph.sizevars.guard_int
-    batch, heads, queries, width = query.get_size()
-    heads, kv_heads, width, value_width = map(static, (heads, key.get_size()[1], width, value.get_size()[3]))
-    layout = ir.FixedLayout(device, query.get_dtype(), sympy.sympify([batch, queries, heads, value_width]))
-    inputs = {
-        name.upper(): realized(tensor, is_operand=name in ("query", "key", "value"))
-        for name, tensor in tensors.items()
-    }
+def backward_tiles(gpu: Gpu, width: int) -> tuple[AttentionTile, AttentionTile]:
+    """For the queries' gradients, and for those of the keys and values. Measured on sm90."""
+    if width > 128 or gpu.shared_memory < 227 * 1024:
+        short, warps = (32, 4) if width <= 128 else (16, 8)
+        return AttentionTile(64, short, warps, 2), AttentionTile(short, 64, warps, 2)
+    if width > 64:
+        return AttentionTile(128, 64, 8, 3), AttentionTile(64, 128, 8, 3)
+    return AttentionTile(128, 64, 8, 3), AttentionTile(64, 64, 4, 3)
 
-    gpu, group = template.gpu(device), heads // kv_heads
-    decodes = V.graph.sizevars.statically_known_leq(queries, _MOST_DECODED_QUERIES)
-    decoded_rows = min(int(queries * group), _MOST_DECODED_ROWS) if queries.is_number else _DECODED_ROWS
-    is_additive = "mask" in tensors and tensors["mask"].get_dtype() != torch.bool
-    widest = _padded(max(width, value_width))
-    tile = tile_for(gpu, widest, decoded_rows if decodes else None, is_additive=is_additive)
-    settings = {
-        "strides": {name: strides_of(tensor) for name, tensor in inputs.items()},
-        "queries": queries,
-        "keys": key.get_size()[2],
-        "heads": heads,
-        "group": group,
-        "widths": {"QUERY": width, "KEY": width, "VALUE": value_width},
-        "padded": _padded,
-        "scale": float(cap or scale) * math.log2(math.e),
-        "before_cap": cap and 2 * math.log2(math.e) * float(scale) / float(cap),
-        "is_causal": is_causal,
-        "is_additive": is_additive,
-        "decodes": decodes,
-        "tile": tile,
-    }
-    options: dict[str, Any] = {"warps": tile.warps, "stages": tile.stages}
-    if not decodes:
-        programs = batch * heads * ceil_div(queries, tile.rows)
-        return template.run("attention", settings, inputs, layout, programs=programs, **options)
 
-    row_tiles = ceil_div(queries * group, tile.rows)
-    splits = sympy.Min(FloorDiv(2 * gpu.sms - 1, batch * kv_heads) + 1, _MOST_SPLITS)
-    rows = batch * queries * heads
-    parts = ir.FixedLayout(device, torch.float32, [rows, splits, sympy.Integer(value_width)])
-    totals = template.allocate(ir.FixedLayout(device, torch.float32, [rows, splits, sympy.Integer(2)]))
-    settings |= {"splits": splits, "row_tiles": row_tiles, "most_splits": _MOST_SPLITS}
-    options |= {"programs": batch * kv_heads * splits * row_tiles, "also_writes": {"TOTALS": totals}}
-    sinks = {"SINKS": inputs.pop("SINKS")} if "SINKS" in inputs else {}
-    found = {"PARTS": template.run("attention", settings, inputs, parts, **options), "TOTALS": totals}
-    joined = {name: template.contiguous(tensor) for name, tensor in found.items()}
-    return template.run("attention_join", settings, joined | sinks, layout, programs=rows, warps=4)
+class _Attention:
+    """What the kernels of one call share."""
+
+    def __init__(self, scale: float, is_causal: bool, cap: float, **given: TensorBox | None) -> None:
+        self.inputs = {
+            name.upper(): realized(tensor, is_operand=name in _OPERANDS)
+            for name, tensor in given.items()
+            if tensor is not None
+        }
+        query, key, value = (self.inputs[name] for name in ("QUERY", "KEY", "VALUE"))
+        self.device, self.dtype = query.get_device_or_error(), query.get_dtype()
+        self.gpu, self.keys = template.gpu(self.device), key.get_size()[2]
+        self.batch, heads, self.queries, width = query.get_size()
+        self.heads, self.kv_heads, self.width, self.value_width = map(
+            V.graph.sizevars.guard_int, (heads, key.get_size()[1], width, value.get_size()[3])
+        )
+        self.group, self.widest = self.heads // self.kv_heads, _padded(max(self.width, self.value_width))
+        self.is_additive = "MASK" in self.inputs and self.inputs["MASK"].get_dtype() != torch.bool
+        self.settings = {name: getattr(self, name) for name in ("queries", "keys", "heads", "group", "is_additive")}
+        self.settings |= {
+            "strides": {name: strides_of(tensor) for name, tensor in self.inputs.items()},
+            "widths": dict.fromkeys(["QUERY", "KEY"], self.width)
+            | dict.fromkeys(["VALUE", "RESULT", "GRAD"], self.value_width),
+            "padded": _padded,
+            "query_scale": float(scale),
+            "scale": float(cap or scale) * math.log2(math.e),
+            "before_cap": cap and 2 * math.log2(math.e) * float(scale) / float(cap),
+            "is_causal": is_causal,
+            "decodes": False,
+        }
+
+    def layout(self, *sizes: Any, dtype: torch.dtype | None = None) -> ir.FixedLayout:
+        return ir.FixedLayout(self.device, dtype or self.dtype, sympy.sympify(list(sizes)))
+
+    def run(self, name: str, tile: AttentionTile, layout: ir.FixedLayout, **launch: Any) -> TensorBox:
+        """By default, a program takes a tile of one head's queries."""
+        launch.setdefault("programs", self.batch * self.heads * ceil_div(self.queries, tile.rows))
+        settings = self.settings | {"tile": tile}
+        return template.run(name, settings, self.inputs, layout, warps=tile.warps, stages=tile.stages, **launch)
+
+    def prefill(self, **also_writes: TensorBox) -> TensorBox:
+        tile = tile_for(self.gpu, self.widest, None, is_additive=self.is_additive)
+        layout = self.layout(self.batch, self.queries, self.heads, self.value_width)
+        return self.run("attention", tile, layout, also_writes=also_writes)
+
+    def decode(self) -> TensorBox:
+        shared = self.queries * self.group
+        most_rows = min(int(shared), _MOST_DECODED_ROWS) if shared.is_number else _DECODED_ROWS
+        tile = tile_for(self.gpu, self.widest, most_rows, is_additive=self.is_additive)
+        row_tiles, rows = ceil_div(shared, tile.rows), self.batch * self.queries * self.heads
+        splits = sympy.Min(FloorDiv(2 * self.gpu.sms - 1, self.batch * self.kv_heads) + 1, _MOST_SPLITS)
+        self.settings |= {"decodes": True, "splits": splits, "row_tiles": row_tiles, "most_splits": _MOST_SPLITS}
+        sinks = {"SINKS": self.inputs.pop("SINKS")} if "SINKS" in self.inputs else {}
+        totals = template.allocate(self.layout(rows, splits, 2, dtype=torch.float32))
+        parts = self.run(
+            "attention",
+            tile,
+            self.layout(rows, splits, self.value_width, dtype=torch.float32),
+            programs=self.batch * self.kv_heads * splits * row_tiles,
+            also_writes={"TOTALS": totals},
+        )
+        inputs = {"PARTS": template.contiguous(parts), "TOTALS": template.contiguous(totals)} | sinks
+        layout = self.layout(self.batch, self.queries, self.heads, self.value_width)
+        return template.run("attention_join", self.settings, inputs, layout, programs=rows, warps=4)
+
+
+def attention(**given: Any) -> TensorBox:
+    call = _Attention(**given)
+    decodes = V.graph.sizevars.statically_known_leq(call.queries, _MOST_DECODED_QUERIES)
+    return call.decode() if decodes else call.prefill()
+
+
+def attention_forward(**given: Any) -> tuple[TensorBox, TensorBox]:
+    call = _Attention(**given)
+    totals = template.allocate(call.layout(call.batch, call.heads, call.queries, 2, dtype=torch.float32))
+    return call.prefill(TOTALS=totals), totals
+
+
+def attention_backward(grad: TensorBox, result: TensorBox, **given: Any) -> tuple[TensorBox, ...]:
+    """Each gradient is summed by the one program that stores it, so a result never varies between runs."""
+    grad, result = (lowering.permute(each, [0, 2, 1, 3]) for each in (grad, result))
+    call = _Attention(grad=grad, result=result, **given)
+    batch, (for_queries, for_keys) = call.batch, backward_tiles(call.gpu, call.widest)
+    by_row = call.layout(batch, call.heads, call.queries, dtype=torch.float32)
+    found = {name: template.allocate(by_row) for name in ("MEANS", "LOGS", "D_SINKS")}
+    layout = call.layout(batch, call.queries, call.heads, call.width)
+    d_query = call.run("attention_queries_gradient", for_queries, layout, also_writes=found)
+    call.inputs |= {name: template.contiguous(found[name]) for name in ("MEANS", "LOGS")}
+    d_value = template.allocate(call.layout(batch, call.keys, call.kv_heads, call.value_width))
+    d_key = call.run(
+        "attention_keys_gradient",
+        for_keys,
+        call.layout(batch, call.keys, call.kv_heads, call.width),
+        programs=batch * call.kv_heads * ceil_div(call.keys, for_keys.keys),
+        also_writes={"D_VALUE": d_value},
+    )
+    return d_query, d_key, d_value, found["D_SINKS"]
 
 
 def _padded(size: int) -> int:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
 import torch
 
-from fx_quant._base.torch_api.inductor import TensorBox, V, ir
+from fx_quant._base.torch_api.inductor import TensorBox, V, ir, lowering
 from fx_quant.lowering import encoders, inlining, template
 from fx_quant.lowering.operands import Side, ceil_div
 from fx_quant.numerics import quantization
@@ -49,6 +49,8 @@ class _Grid:
     length: sympy.Expr
     padded: sympy.Expr
     width: int
+    is_stack: bool = False  # Each sequence's transpose is a matrix of its own, and not part of a wider one.
+    rows: TensorBox | None = None  # Those of the input, if it is not read in order.
 
     @property
     def bands(self) -> Any:
@@ -63,16 +65,18 @@ class _Grid:
         fills = (
             V.graph.sizevars.statically_known_multiple_of(self.length, _BLOCK) and self.width % _BLOCK == 0
         )
-        sizes = {name: getattr(self, name) for name in ("width", "length", "padded", "bands", "stripes")}
+        sizes = {name: getattr(self, name) for name in ("width", "length", "padded", "bands", "stripes", "is_stack")}
         return sizes | {"block": _BLOCK, "is_ragged": not fills or self.padded != self.length}
 
     def copy(self, encoding: Encoding, *, is_transposed: bool) -> _Copy:
-        width, seed = self.sequences * self.padded if is_transposed else self.width, encoding.seed
+        beside = 1 if self.is_stack else self.sequences
+        width, seed = beside * self.padded if is_transposed else self.width, encoding.seed
         pointer = None if seed is None else f"{_prefix(is_transposed)}SEED"
         side = Side("x", encoding.spec, width, pointer)
         is_local = all(each and _BLOCK % each == 0 for each in (side.across, side.along))
         if is_transposed:
-            return _Copy(True, side, seed, [self.width], self.sequences * self.bands, is_local)
+            leading = [*(self.leading[:-1] if self.is_stack else ()), self.width]
+            return _Copy(True, side, seed, leading, beside * self.bands, is_local)
         is_local &= side.across == 1 or self.sequences == 1
         return _Copy(False, side, seed, self.leading, self.stripes, is_local)
 
@@ -80,6 +84,22 @@ class _Grid:
 def quantize_transposed(x: TensorBox, hadamard: bool, encoding: Encoding, **padding: Any) -> Any:
     grid = _grid(x, **padding)
     return _lower("quantize_transposed", x, grid, hadamard, [grid.copy(encoding, is_transposed=True)])
+
+
+def is_turned_stack(x: TensorBox, encoding: Encoding) -> bool:
+    """Whether `x` is a stack of matrices that lie column by column, which a row kernel would read slowly."""
+    size, spec = x.get_size(), encoding.spec
+    if len(size) != 3 or not all(each.is_number for each in size) or not ir.is_storage_and_layout(x):
+        return False
+    is_plain = encoding.mean is encoding.balance is spec.rotation is None
+    is_turned = x.get_stride()[1] == 1 != x.get_stride()[2]
+    return is_plain and is_turned and size[1] % (spec.tile[0] or 1) == 0
+
+
+def quantize_turned_stack(x: TensorBox, encoding: Encoding) -> Any:
+    stored = lowering.permute(x, [0, 2, 1])
+    grid = replace(_grid(stored, 1, per_sequence=True), is_stack=True)
+    return _lower("quantize", stored, grid, False, [grid.copy(encoding, is_transposed=True)])
 
 
 def quantize_both(
@@ -98,6 +118,7 @@ def _lower(
     if spread and len(inlining.Input(x).buffer_names) > 1:
         x.realize()  # It is read twice, which costs more than storing it.
     operand = inlining.Input(x)
+    order = {} if grid.rows is None else {"ROWS": template.contiguous(grid.rows)}
     settings = {"kind": kind, "x": operand, "hadamard": hadamard, "signs": quantization.HADAMARD_SIGNS}
     settings |= grid.settings | encoders.SETTINGS | {"column_rank": 2}
 
@@ -105,7 +126,7 @@ def _lower(
         (_, first), *others = layouts.items()
         written = {name: template.allocate(layout) for name, layout in others}
         own = {"copies": these, "finds_peaks": these is spread}
-        inputs, programs = inlining.buffers_of([operand]) | given, grid.sequences * grid.bands * grid.stripes
+        inputs, programs = inlining.buffers_of([operand]) | order | given, grid.sequences * grid.bands * grid.stripes
         options: dict[str, Any] = {"programs": programs, "warps": _WARPS, "also_writes": written}
         return [template.run("blocks", settings | own, inputs, first, **options), *written.values()]
 
@@ -120,12 +141,13 @@ def _lower(
     return tuple(launch(copies, given, dict(zip(names, outputs, strict=True))))
 
 
-def _grid(x: TensorBox, multiple: int, per_sequence: bool) -> _Grid:
+def _grid(x: TensorBox, multiple: int, per_sequence: bool, rows: TensorBox | None = None) -> _Grid:
     *leading, width = x.get_size()
+    leading = leading if rows is None else list(rows.get_size())
     split = max(len(leading) - 1, 0) if per_sequence else 0
     sequences, length = (math.prod(sizes, start=sympy.S.One) for sizes in (leading[:split], leading[split:]))
     padded = ceil_div(length, multiple) * multiple
-    return _Grid(leading, sequences, length, padded, V.graph.sizevars.guard_int(width))
+    return _Grid(leading, sequences, length, padded, V.graph.sizevars.guard_int(width), rows=rows)
 
 
 def _peaks_layout(copy: _Copy, device: torch.device) -> ir.FixedLayout:

@@ -20,6 +20,7 @@ _ALIGNMENT = 16  # The alignment in bytes that TMA and cuBLASLt need.
 # From this many rows on, decoding the operands once costs less than doing so in every tile.
 _DECODE_AHEAD_ROWS = 512
 _FEW_ROWS = 32
+_USUAL_ROWS = 4096  # Stands for a number of rows that only the call knows.
 _RUN = 32  # The 4-bit codes in one load, which must share a scale.
 _PREFETCHED = 1024  # Bytes of each row of the weight, by a kernel that starts early.
 # With a longer K, the library's faster main loop gains more than a fused epilogue saves.
@@ -87,9 +88,16 @@ class _Problem:
 
     @property
     def may_use_library(self) -> bool:
-        return isinstance(self.k, int) and not (
-            self.gate or V.graph.current_node.meta.get(template.TEMPLATES_ONLY) or V.graph.cpp_wrapper
-        )
+        return not (self.gate or V.graph.current_node.meta.get(template.TEMPLATES_ONLY) or V.graph.cpp_wrapper)
+
+    @property
+    def is_static(self) -> bool:
+        return self.m.is_number and isinstance(self.k, int)
+
+    @property
+    def expects_many_rows(self) -> bool:
+        """Training has no decoding steps. The library then serves any size, and takes no time to compile."""
+        return not self.is_static and not V.graph.is_inference
 
 
 def scaled_mm(
@@ -171,14 +179,18 @@ def decoded_dtype(x: Side, result: torch.dtype) -> torch.dtype:
 
 
 def _choose(problem: _Problem) -> TensorBox:
-    table = problem.table
+    table, decodes = problem.table, problem.method.decodes_on(problem.gpu)
+    if problem.expects_many_rows and decodes and _suits_plain_library(problem):
+        return _decoded_ahead(problem)
+    if problem.expects_many_rows and _suits_library(problem):
+        return _by_library(problem)
     if not problem.m.is_number:
         if V.graph.sizevars.statically_known_leq(problem.m, _FEW_ROWS):
             table = [tile for tile in table if tile.m <= _FEW_ROWS] or table
         # Measuring would favour whichever batch size came first, so the kernel picks at run time.
         return _template(problem, tiles.regimes(table, problem.gpu, problem.n)).output_node()
     m = int(problem.m)
-    if problem.method.decodes_on(problem.gpu) and m >= _DECODE_AHEAD_ROWS and _suits_plain_library(problem):
+    if decodes and m >= _DECODE_AHEAD_ROWS and _suits_plain_library(problem):
         return _decoded_ahead(problem)
     if (config.max_autotune or config.max_autotune_gemm) and isinstance(problem.k, int):
         choices = [_template(problem, [Regime(tile)]) for tile in table if m <= 64 * tile.m or tile.m >= 64]
@@ -187,11 +199,15 @@ def _choose(problem: _Problem) -> TensorBox:
             choices.append(_library(problem))
         return fastest("fx_quant_gemm", choices, list(problem.inputs.values()), problem.layout)
     if _library_wins(problem):
-        is_exact_by_row = not (problem.fast_accum or problem.method.scales_each_step)
-        if is_exact_by_row and inlining.is_read_inline(V.graph.current_node):
-            return _scaled_by_readers(problem)
-        return _library(problem).output_node()
+        return _by_library(problem)
     return _template(problem, [Regime(tiles.pick(table, problem.gpu, m, problem.n))]).output_node()
+
+
+def _by_library(problem: _Problem) -> TensorBox:
+    is_exact_by_row = not (problem.fast_accum or problem.method.scales_each_step)
+    if is_exact_by_row and inlining.is_read_inline(V.graph.current_node):
+        return _scaled_by_readers(problem)
+    return _library(problem).output_node()
 
 
 def _library_wins(problem: _Problem) -> bool:
@@ -201,8 +217,9 @@ def _library_wins(problem: _Problem) -> bool:
 
 
 def _is_faster_unfused(problem: _Problem) -> bool:
-    is_long = problem.may_use_library and problem.k > _LONGEST_FUSED_SUM
-    return is_long and problem.m.is_number and _library_wins(problem)
+    if problem.expects_many_rows:
+        return _suits_plain_library(problem) if problem.method.decodes_on(problem.gpu) else _suits_library(problem)
+    return problem.is_static and problem.k > _LONGEST_FUSED_SUM and _library_wins(problem)
 
 
 def _template(problem: _Problem, regimes: list[Regime]) -> Any:
@@ -234,7 +251,8 @@ def _template(problem: _Problem, regimes: list[Regime]) -> Any:
 
 def _suits_plain_library(problem: _Problem) -> bool:
     dtypes = {problem.inputs["BIAS"].get_dtype()} if "BIAS" in problem.inputs else set()
-    return problem.may_use_library and dtypes | {problem.layout.dtype} == {problem.decoded_dtype}
+    is_decodable = problem.may_use_library and isinstance(problem.k, int)
+    return is_decodable and dtypes | {problem.layout.dtype} == {problem.decoded_dtype}
 
 
 def _decoded_ahead(problem: _Problem) -> TensorBox:
@@ -276,7 +294,8 @@ def _suits_library(problem: _Problem) -> bool:
     dtypes = {name: tensor.get_dtype() for name, tensor in problem.inputs.items()}
     # A tensor's one scale can serve as each row's.
     found: Any = tuple((side.across or 1, side.along) for side in (problem.x, problem.weight))
-    shape, formats = (int(problem.m), problem.n, problem.k), (dtypes["X"], dtypes["WEIGHT"])
+    m, k = (int(size) if sympy.sympify(size).is_number else _USUAL_ROWS for size in (problem.m, problem.k))
+    shape, formats = (m, problem.n, k), (dtypes["X"], dtypes["WEIGHT"])
     return (
         problem.may_use_library
         and library.is_safe_on(problem.gpu)
@@ -284,7 +303,7 @@ def _suits_library(problem: _Problem) -> bool:
         and problem.is_aligned
         and problem.n % _ALIGNMENT == 0
         and problem.method.needs_fp8_units
-        and (not problem.method.scales_each_step or _fills_blocks(problem))
+        and (not problem.method.scales_each_step or (problem.is_static and _fills_blocks(problem)))
         and found in library.TILES
         and torch.float8_e4m3fn in formats
         and dtypes["X_SCALE"] == dtypes["WEIGHT_SCALE"] == torch.float32

@@ -1,4 +1,4 @@
-"""The lowering of `grouped_mm`."""
+"""The lowerings of `grouped_mm`, and of the ops that give its weights their gradient."""
 
 import math
 import weakref
@@ -7,9 +7,10 @@ from typing import Any
 import sympy
 import torch
 
-from fx_quant._base.torch_api.inductor import CeilDiv, TensorBox, V, ir, lowering
+from fx_quant._base.torch_api.inductor import CeilDiv, FloorDiv, TensorBox, V, ir, lowering
 from fx_quant.lowering import gemm, template, tiles
 from fx_quant.ops.arguments import Operand, by_name, summed_length
+from fx_quant.ops.grouped_backward import RUN
 
 # Up to this many rows fit in one tile, so they need no sort.
 _MOST_UNSORTED = 16
@@ -76,6 +77,41 @@ def grouped_mm(
         stages=tile.stages,
         may_start_early=False,
     )
+
+
+def sort_by_expert(experts: TensorBox, count: int, multiple: int) -> tuple[TensorBox, TensorBox]:
+    device, m = experts.get_device_or_error(), sympy.sympify(experts.get_size()[0])
+    count, multiple = map(V.graph.sizevars.guard_int, (count, multiple))
+    if multiple % RUN:
+        raise ValueError(f"sort_by_expert pads to a multiple of {RUN}; got {multiple}.")
+    length = (FloorDiv(m + multiple - 1, multiple) + count) * multiple
+    ends = template.allocate(ir.FixedLayout(device, torch.int32, [sympy.Integer(count)]))
+    order = template.run(
+        "grouped_order",
+        {"m": m, "count": count, "multiple": multiple, "run": RUN},
+        _sorted(experts, m, count),
+        ir.FixedLayout(device, torch.int32, [length]),
+        programs=FloorDiv(length, RUN),
+        warps=4,
+        also_writes={"ENDS": ends},
+    )
+    return order, ends
+
+
+def grouped_sums(x: Operand, weight: Operand, ends: TensorBox, out_dtype: Any, fast_accum: Any) -> TensorBox:
+    device, k = ends.get_device_or_error(), summed_length(x, weight)
+    count, m, n = (V.graph.sizevars.guard_int(each.get_size()[0]) for each in (ends, x.data, weight.data))
+    gpu = template.gpu(device)
+    method, left, right = gemm.sides(gpu, x, weight, int(k) if k.is_number else k)
+    tensors = gemm.pointers(x, weight, None) | {"ENDS": ends}
+    inputs = {name: template.contiguous(tensor) for name, tensor in tensors.items()}
+    tile = tiles.gemm_tiles(gpu, method, gemm.tile_needs(left, right, inputs, out_dtype, fast_accum=fast_accum))[-1]
+    settings = {"m": m, "n": n, "k": k, "count": count, "x": left, "weight": right, "method": method, "tile": tile}
+    settings |= {"fast_accum": fast_accum, "dtype": gemm.decoded_dtype(left, out_dtype), "gate": None}
+    settings |= {"uses_tma": tile.tma, "is_ragged": lambda side, tile: m % tile.m or n % tile.n}
+    layout = ir.FixedLayout(device, out_dtype, sympy.sympify([count, m, n]))
+    programs = min(count * tile.count(m, n), tile.residents * gpu.sms)
+    return template.run("grouped_sums", settings, inputs, layout, programs=programs, warps=tile.warps, stages=tile.stages)
 
 
 def _gathered(inputs: dict[str, Any], settings: dict[str, Any], least_rows: int) -> Any:

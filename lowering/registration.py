@@ -22,9 +22,12 @@ _LOWERINGS: dict[object, Callable[..., Any]] = {
     ops.activation_fp8: rows.activation,
     ops.attention: attention.attention,
     ops.attention_8bit: attention_8bit.attention_8bit,
+    ops.attention_backward: attention.attention_backward,
+    ops.attention_forward: attention.attention_forward,
     ops.dequantize: dequantize.dequantize,
     ops.gated_mm: gemm.gated_mm,
     ops.grouped_mm: grouped.grouped_mm,
+    ops.grouped_sums: grouped.grouped_sums,
     ops.layernorm_fp8: functools.partial(rows.norm, "layernorm_fp8"),
     ops.quantize: rows.quantize,
     ops.quantize_both: blocks.quantize_both,
@@ -34,6 +37,7 @@ _LOWERINGS: dict[object, Callable[..., Any]] = {
     ops.rmsnorm_fp8: functools.partial(rows.norm, "rmsnorm_fp8"),
     ops.rotary: rotary.rotary,
     ops.scaled_mm: gemm.scaled_mm,
+    ops.sort_by_expert: grouped.sort_by_expert,
 }
 
 

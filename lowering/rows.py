@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from fx_quant._base.torch_api.inductor import CeilDiv, TensorBox, V, ir
-from fx_quant.lowering import encoders, inlining, template, tiles
+from fx_quant.lowering import blocks, encoders, inlining, template, tiles
 from fx_quant.lowering.operands import Side
 from fx_quant.ops.arguments import Encoding
 
@@ -20,6 +20,8 @@ _SIDE_OUTPUTS = ("SCALE", "RESULT", "TOTAL")
 
 
 def quantize(x: TensorBox | inlining.Joined, encoding: Encoding) -> Outputs:
+    if isinstance(x, TensorBox) and blocks.is_turned_stack(x, encoding):
+        return blocks.quantize_turned_stack(x, encoding)
     return _lower({"kind": "quantize"}, {"x": x}, [], encoding)
 
 

@@ -8,6 +8,7 @@ from fx_quant.passes.experts import quantize_experts
 from fx_quant.passes.fuse_activations import fuse_activations
 from fx_quant.passes.fuse_concatenations import fuse_concatenations
 from fx_quant.passes.fuse_gates import fuse_gates
+from fx_quant.passes.fuse_losses import fuse_losses
 from fx_quant.passes.fuse_norms import fuse_norms
 from fx_quant.passes.fuse_rotary import fuse_rotary
 from fx_quant.passes.identities import drop_identities
@@ -32,6 +33,7 @@ __all__ = [
     "fuse_activations",
     "fuse_concatenations",
     "fuse_gates",
+    "fuse_losses",
     "fuse_norms",
     "fuse_rotary",
     "inline_regions",
@@ -60,6 +62,7 @@ def default_passes() -> list[Pass]:
         share_inputs,
         quantize_linears,
         quantize_experts,
+        fuse_losses,
         merge_siblings,
         fuse_norms,
         fuse_gates,

@@ -21,7 +21,7 @@ def speed_up_masks(gm: GraphModule, ctx: PassContext) -> None:
     """On a GPU, drop a mask that is known to be all true or causal, and run any other on our kernels.
 
     They also take attention that is spelled out in plain ops, and a decoder's attention of varying length.
-    With gradients, dropout, fp32 or unusual shapes, the call stays as it is.
+    With dropout, a mask that is trained, fp32 or unusual shapes, the call stays as it is.
     """
     candidates = [node for node in gm.graph.nodes if sdpa.is_call(node) or op_name(node) == "matmul"]
     if not (candidates := [node for node in candidates if _has_kernels(node, ctx)]):
@@ -33,21 +33,39 @@ def speed_up_masks(gm: GraphModule, ctx: PassContext) -> None:
 
 def _replace_call(call: Node, replacer: sdpa.Replacer) -> None:
     given, build = sdpa.arguments_of(call), Builder(call)
-    if sdpa.obstacle(call) or not _are_alike(call, given["query"], given["key"], given["value"]):
+    mask, is_causal = given["attn_mask"], bool(given["is_causal"])
+    if sdpa.obstacle(call) or _is_trained(mask):
         return
-    mask, operands = given["attn_mask"], replacer.operands(call)
-    query, key, values = map(value, operands)
+    query, key, values = (value(given[name]) for name in ("query", "key", "value"))
+    if is_known := bool(mask and replacer.pattern(mask) and query.shape[3] == values.shape[3]):
+        mask, is_causal = None, replacer.pattern(mask) == CAUSAL
     if mask is None:
         # cuDNN, which the library would call, takes longer to plan for each new length than to run.
-        is_decoder = given["is_causal"] or same(query.shape[2:3], [1])
-        if is_decoder and not isinstance(key.shape[2], int) and not call.meta.get(LEFT_ALONE):
-            _attend(call, replacer, *operands, *_NO_MASK, sdpa.scale_of(call), bool(given["is_causal"]))
-    elif replacer.pattern(mask) and query.shape[3] == values.shape[3]:
-        options = {"is_causal": replacer.pattern(mask) == CAUSAL, "scale": given["scale"]}
-        options["enable_gqa"] = query.shape[1] != key.shape[1]
+        is_decoder = is_causal or same(query.shape[2:3], [1])
+        is_ours = is_decoder and not isinstance(key.shape[2], int) and not call.meta.get(LEFT_ALONE)
+    else:
+        is_ours = not _is_bias_for_many_queries(mask, given["query"])
+    if not (is_ours or is_known):
+        return
+    operands = [_autocast(each, call) for each in replacer.operands(call)]
+    if is_ours:
+        masking = _NO_MASK if mask is None else replacer.with_extents(_autocast(mask, call), call)
+        _attend(call, replacer, *operands, *masking, sdpa.scale_of(call), is_causal)
+    else:
+        options = {"is_causal": is_causal, "scale": given["scale"]}
+        options["enable_gqa"] = query.shape[1] != value(operands[1]).shape[1]
         replacer.substitute(call, build.call(F.scaled_dot_product_attention, *operands, **options))
-    elif not _is_bias_for_many_queries(mask, operands[0]):
-        _attend(call, replacer, *operands, *replacer.with_extents(mask, call), sdpa.scale_of(call))
+
+
+def _autocast(operand: Node, call: Node) -> Node:
+    """Autocast leaves no node, but shows in a result that is narrower than the query or the keys."""
+    given, dtype = sdpa.arguments_of(call), value(call).dtype
+    is_cast = value(operand).is_floating_point() and not _are_alike(call, given["query"], given["key"], given["value"])
+    return Builder(call).call("to", operand, dtype) if is_cast and value(operand).dtype != dtype else operand
+
+
+def _is_trained(mask: Node | None) -> bool:
+    return mask is not None and value(mask).requires_grad
 
 
 def _replace_spelled_out(node: Node, replacer: sdpa.Replacer) -> None:
@@ -59,6 +77,7 @@ def _replace_spelled_out(node: Node, replacer: sdpa.Replacer) -> None:
     if (
         not _are_alike(node, *tensors)
         or sdpa.unusual(*tensors, mask)
+        or _is_trained(mask)
         # Where the weights are returned, they must be computed anyway.
         or any(
             user not in steps and (user.users or user.op == "output") for s in steps[:-1] for user in s.users
@@ -78,11 +97,7 @@ def _attend(node: Node, replacer: sdpa.Replacer, *arguments: object) -> None:
 
 
 def _has_kernels(node: Node, ctx: PassContext) -> bool:
-    if (
-        not is_tensor(node)
-        or value(node).requires_grad
-        or value(node).dtype not in (torch.half, torch.bfloat16)
-    ):
+    if not is_tensor(node) or value(node).dtype not in (torch.half, torch.bfloat16):
         return False
     gpu = ctx.gpu(value(node).device)
     return gpu is not None and not gpus.obstacle(value(node).device, gpu)

@@ -70,16 +70,20 @@ def _rewrite(linear: Linear, recipe: Recipe, quantizer: Quantizer, ctx: PassCont
     erase_unused(reshapes)
 
 
+def backward_of(layer: Linear, recipe: Recipe, sequence: int | None) -> Backward:
+    needed = dataclasses.replace(recipe, wgrad=recipe.wgrad if layer.is_trained else None)
+    backward, notes = Backward.fitted(needed, layer.out_features, layer.in_features, sequence)
+    layer.node.meta[NOTES] += notes
+    return backward
+
+
 def _for_gradients(linear: Linear, x: Node, recipe: Recipe, *, is_stored: bool) -> dict[str, Any]:
     """The weight's transpose is a node, so that it can be cached.
 
     That of a compressed weight is made in each backward pass instead, and never kept.
     """
-    needed = dataclasses.replace(recipe, wgrad=recipe.wgrad if linear.is_trained else None)
     sequence = value(x).shape[-2] if value(x).dim() > 1 else 1
-    sizes = linear.out_features, linear.in_features, sequence if isinstance(sequence, int) else None
-    backward, notes = Backward.fitted(needed, *sizes)
-    linear.node.meta[NOTES] += notes
+    backward = backward_of(linear, recipe, sequence if isinstance(sequence, int) else None)
     given: dict[str, Any] = {"backward": str(backward)}
     if backward.dgrad and not is_stored:
         build = Builder(linear.node)

@@ -49,6 +49,14 @@ def op_name(node: object) -> str:
     return _SYNONYMS.get(name, name)
 
 
+def function_name(function: Any) -> str:
+    """As `op_name`, for a function that eager code calls. A property's getter has the property's name."""
+    name = getattr(function, "__name__", "")
+    name = (getattr(function.__self__, "__name__", "") if name == "__get__" else name)
+    name = name[2:-2] if name.startswith("__") else name
+    return _SYNONYMS.get(name, name)
+
+
 def arguments(node: Node, *names: str, **defaults: Any) -> list[Any]:
     """The values of the parameters `names`, in the order of the signature. Those not given are None."""
     given = defaults | dict(zip(names, node.args, strict=False)) | dict(node.kwargs)

@@ -15,10 +15,9 @@ from fx_quant.model.naming import ATTENTION, Names, Owner, Slot, closest
 from fx_quant.recipes import Recipe
 
 NEVER_RAN = "never reached the backend: it has not run, or it ran outside the compiled code"
-BACKWARD_IN_16_BITS = "its backward products keep the model's own precision"
 DYNAMIC_INPUT_SCALES = "its input gets dynamic scales, in place of the checkpoint's static one"
 # These notes only inform, so they come with no warning.
-QUIET_NOTES = BACKWARD_IN_16_BITS, DYNAMIC_INPUT_SCALES
+QUIET_NOTES = (DYNAMIC_INPUT_SCALES,)
 # `torch.compile(model)` compiles calls of the model itself, and passes any other method through.
 OTHER_METHODS = (
     "For a method other than forward, such as generate() or encode(), use fx_quant.compile(model)."

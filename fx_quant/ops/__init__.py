@@ -6,7 +6,9 @@ Called eagerly, on any device, an op runs its plain-torch reference. docs/passes
 from fx_quant.ops.attention_8bit import attention_8bit, quantize_for_attention, used_keys
 from fx_quant.ops.encoding import dequantize, quantize, quantize_both, quantize_joined, quantize_transposed
 from fx_quant.ops.grouped import grouped_mm
-from fx_quant.ops.masked_attention import attention, mask_extents
+from fx_quant.ops.grouped_backward import grouped_sums, sort_by_expert
+from fx_quant.ops.losses import head_loss
+from fx_quant.ops.masked_attention import attention, attention_backward, attention_forward, mask_extents
 from fx_quant.ops.outside import register
 from fx_quant.ops.producers import activation_fp8, layernorm_fp8, rmsnorm_fp8
 from fx_quant.ops.products import gated_mm, scaled_mm
@@ -16,9 +18,13 @@ __all__ = [
     "activation_fp8",
     "attention",
     "attention_8bit",
+    "attention_backward",
+    "attention_forward",
     "dequantize",
     "gated_mm",
     "grouped_mm",
+    "grouped_sums",
+    "head_loss",
     "layernorm_fp8",
     "mask_extents",
     "quantize",
@@ -30,5 +36,6 @@ __all__ = [
     "rmsnorm_fp8",
     "rotary",
     "scaled_mm",
+    "sort_by_expert",
     "used_keys",
 ]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fx_quant.numerics.scales import SMALLEST_SCALE
 from fx_quant.ops.arguments import check_broadcast, check_shape, is_shape_only
-from fx_quant.ops.masked_attention import NO_GRADIENT
+from fx_quant.ops.gradients import refuse_gradient
 from fx_quant.ops.table import define, define_composite
 
 KEYS_PER_SCALE, FEWEST_TILES = 128, 2
@@ -18,6 +18,7 @@ LARGEST_CODE = 127.0
 
 _BARRED = -9e3  # Models mask a key out with -1e4 or less, which bf16 rounds to -9984.
 _MOST_SCORES_AT_ONCE = 2**24
+_NO_GRADIENT = refuse_gradient("8-bit attention", "Use scaled_dot_product_attention to train.")
 
 
 @define_composite
@@ -29,7 +30,7 @@ def used_keys(mask: Tensor, kv_heads: int) -> Tensor:
     return used.unflatten(1, (kv_heads, -1)).any(2) if used.shape[1] > 1 else used
 
 
-@define(NO_GRADIENT)
+@define(_NO_GRADIENT)
 def quantize_for_attention(
     key: Tensor, value: Tensor, used: Tensor | None, reach: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -89,7 +90,7 @@ def _reordered(rows: Tensor, axes: tuple[int, int]) -> Tensor:
     return rows.unflatten(-1, (rows.shape[-1] // 16, *axes, 2)).transpose(-3, -2).flatten(-4)
 
 
-@define(NO_GRADIENT)
+@define(_NO_GRADIENT)
 def attention_8bit(
     query: Tensor,
     key: Tensor,

@@ -66,27 +66,27 @@ class Backward:
 
     def transposed_input(self, x: Tensor) -> Stored:
         assert self.wgrad is not None
-        return quantize_transposed(x, **self._layout(), **_encoding(self.wgrad.right, x))
+        return quantize_transposed(x, **self.layout(), **encoding_for(self.wgrad.right, x))
 
     def transposed_weight(self, weight: Tensor) -> Stored:
         assert self.dgrad is not None
-        return quantize_transposed(weight, **UNPADDED, **_encoding(self.dgrad.right, weight))
+        return quantize_transposed(weight, **UNPADDED, **encoding_for(self.dgrad.right, weight))
 
     def products(self, grad: Tensor, weight: Stored | None, x: Stored | None) -> list[Tensor | None]:
         """dX if given the weight's transpose, and dW if given the input's. `grad` is read once for both."""
         dgrad, wgrad = weight and self.dgrad, x and self.wgrad
         rows, columns = None, None
         if dgrad and wgrad:
-            encodings = _encoding(wgrad.left, grad, "transposed_") | _encoding(dgrad.left, grad)
-            both = quantize_both(grad, **self._layout(), **encodings)
+            encodings = encoding_for(wgrad.left, grad, "transposed_") | encoding_for(dgrad.left, grad)
+            both = quantize_both(grad, **self.layout(), **encodings)
             columns, rows = both[:2], both[2:]
         elif dgrad:
-            rows = quantize(grad, **_encoding(dgrad.left, grad))
+            rows = quantize(grad, **encoding_for(dgrad.left, grad))
         elif wgrad:
-            columns = quantize_transposed(grad, **self._layout(), **_encoding(wgrad.left, grad))
+            columns = quantize_transposed(grad, **self.layout(), **encoding_for(wgrad.left, grad))
         return [_multiply(*each, grad.dtype) for each in ((dgrad, rows, weight), (wgrad, columns, x))]
 
-    def _layout(self) -> dict[str, Any]:
+    def layout(self) -> dict[str, Any]:
         """How the summed axis is padded: so that rows are aligned, and no tile spans two sequences."""
         assert self.wgrad is not None and self.wgrad.left is not None
         lengths = [length for spec in (self.wgrad.left, self.wgrad.right) if (length := spec.tile[1])]
@@ -111,11 +111,14 @@ def _with(product: Product, left: Spec, right: Spec) -> Product:
 def _multiply(product: Any, left: Any, right: Any, dtype: torch.dtype) -> Tensor | None:
     if product is None:
         return None
-    stored = stored_as(product.left, "x_") | stored_as(product.right, "weight_")
-    return torch.ops.fx_quant.scaled_mm(*left, *right, None, dtype, product.fast_accum, **stored)
+    return torch.ops.fx_quant.scaled_mm(*left, *right, None, dtype, product.fast_accum, **formats_of(product))
 
 
-def _encoding(spec: Spec | None, tensor: Tensor, prefix: str = "") -> dict[str, Any]:
+def formats_of(product: Product) -> dict[str, Any]:
+    return stored_as(product.left, "x_") | stored_as(product.right, "weight_")
+
+
+def encoding_for(spec: Spec | None, tensor: Tensor, prefix: str = "") -> dict[str, Any]:
     return encoding_of(spec, functools.partial(quantization.new_seed, tensor.device), prefix)
 
 

@@ -75,9 +75,14 @@ def quantize_joined(
 
 
 def _transposed(
-    x: Tensor, multiple: int, per_sequence: bool, hadamard: bool, encoding: Encoding
+    x: Tensor, multiple: int, per_sequence: bool, hadamard: bool, encoding: Encoding, rows: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
+    """With `rows`, of the matrix that has these rows of `x`, and zeros for a negative one."""
     quantization.check_quantizable(x)
+    if rows is not None:
+        if (x.dim(), rows.dim()) != (2, 1):
+            raise ValueError(f"rows must list rows of a matrix; got {rows.shape} for {x.shape}.")
+        x = x[rows].where(rows[:, None] >= 0, 0)
     spec = encoding.spec
     # Padding must complete Hadamard groups and, if it is per sequence, tiles and packed bytes too.
     units = [16 if hadamard else 1, *([spec.tile[1] or 1, 8 // FORMATS[spec.format].bits] * per_sequence)]
@@ -90,7 +95,7 @@ def _transposed(
     return encode(x.new_empty(x.shape[-1], math.prod(x.shape[:split]) * padded), encoding)
 
 
-quantize_transposed = _quantizing(f"quantize_transposed({_TRANSPOSING}, {_BARE_ENCODING.format('')})")(
+quantize_transposed = _quantizing(f"quantize_transposed({_TRANSPOSING}, {_BARE_ENCODING.format('')}, Tensor? rows=None)")(
     _transposed
 )
 

@@ -1,11 +1,9 @@
-"""The product of each row with its own expert, and its gradient."""
+"""The product of each row with its own expert."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fx_quant._base.torch_api import operators
@@ -13,76 +11,8 @@ from fx_quant.numerics import references, stacks
 from fx_quant.numerics.quantization import Quantized
 from fx_quant.ops import arguments
 from fx_quant.ops.arguments import Operand, check_shape, checked_operands, is_shape_only
-from fx_quant.ops.backward import weight_stored_as
-from fx_quant.ops.encoding import dequantize
-from fx_quant.ops.gradients import Gradient, Gradients
+from fx_quant.ops.grouped_backward import BY_EXPERT
 from fx_quant.ops.table import define
-
-_ALIGNMENT = 8  # torch's grouped product needs rows of a multiple of 16 bytes.
-
-
-def _forward(ctx: Any, run: Callable[..., Tensor], *, x: Any, weight: Tensor | None, **given: Any) -> Tensor:
-    unquantized = {"x_data"} if given["x_scale"] is None and x is not None else set()
-    if ctx.needs - {"x", "weight", "bias"} - unquantized or (x is None and weight is not None):
-        raise ValueError("No gradient flows along quantized data or scales: pass x and weight to grouped_mm.")
-    ctx.repeats, ctx.count = given["repeats"], len(given["weight_data"])
-    if x is not None:
-        ctx.x_shape, ctx.stored_as = x.shape, weight_stored_as(x, given)
-    stored = given["weight_data"], given["weight_scale"], given["balance"]
-    kept = stored if weight is None else (weight, None, None)
-    ctx.save_for_backward(
-        given["experts"], x if "weight" in ctx.needs else None, *(kept if "x" in ctx.needs else [None] * 3)
-    )
-    return run(**given)
-
-
-def _backward(ctx: Any, grad: Tensor) -> Gradients:
-    experts, x, weight, weight_scale, balance = ctx.saved_tensors
-    if torch.is_grad_enabled():
-        raise RuntimeError("fx_quant does not support double backward through quantized experts.")
-    # Rows with no expert go last, where the products do not reach.
-    keys, order = experts.where(experts >= 0, ctx.count).sort(stable=True)
-    numbers = torch.arange(ctx.count, device=keys.device, dtype=keys.dtype)
-    ends = torch.searchsorted(keys, numbers, right=True, out_int32=True)
-    rows, found = grad[order], {}
-    if weight_scale is not None:
-        weight = dequantize(weight, weight_scale, dtype=grad.dtype, balance=balance, **ctx.stored_as)
-    if weight is not None:
-        d_rows = _ragged_mm(rows, weight[:, : grad.shape[1]].to(grad.dtype), ends)
-        d_rows = torch.empty_like(d_rows).index_copy(0, order, d_rows.where(keys[:, None] < ctx.count, 0))
-        found["x"] = d_rows.unflatten(0, (-1, ctx.repeats)).sum(1).view(ctx.x_shape)
-    if x is not None:
-        found["weight"] = _ragged_mm(rows, x.flatten(0, -2)[order // ctx.repeats].to(grad.dtype), ends)
-    if "bias" in ctx.needs:
-        found["bias"] = _ragged_mm(rows, rows.new_ones(len(rows), 1), ends)[..., 0]
-    return dict(found)
-
-
-@torch.library.custom_op("fx_quant::_ragged_mm", mutates_args=())
-def _ragged_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    """For each group of rows: ``left @ right[group]`` if `right` is a stack, and else ``left.T @ right``.
-
-    It is an op because torch can trace its grouped product only in bf16.
-    """
-    shape = _ragged_shape(left, right, ends)
-    if len(left) == 0:
-        return left.new_zeros(shape)
-    extra = [-each.shape[-1] % _ALIGNMENT for each in (left, right)]
-    left = F.pad(left, (0, extra[0])).contiguous()
-    if right.dim() == 3:
-        right = F.pad(right, (0, extra[1], 0, extra[0])) if any(extra) else right
-        return operators.grouped_mm(left, right.contiguous(), ends)[:, : shape[1]].contiguous()
-    sums = operators.grouped_mm(left.T, F.pad(right, (0, extra[1])).contiguous(), ends)
-    has_rows = ends.diff(prepend=ends.new_zeros(1)) > 0
-    return sums[:, : shape[1], : shape[2]].where(has_rows[:, None, None], 0).contiguous()
-
-
-def _ragged_shape(left: Tensor, right: Tensor, ends: Tensor) -> tuple[int, ...]:
-    leading = left.shape[:1] if right.dim() == 3 else (len(ends), left.shape[1])
-    return *leading, right.shape[-1]
-
-
-_ragged_mm.register_fake(lambda left, right, ends: left.new_empty(_ragged_shape(left, right, ends)))
 
 
 def _as_grouped_mm(
@@ -95,10 +25,10 @@ def _as_grouped_mm(
 
 
 @define(
-    Gradient(_forward, _backward),
+    BY_EXPERT,
     f"grouped_mm({arguments.OPERANDS}, Tensor experts, SymInt repeats, SymInt outputs, ScalarType out_dtype, "
     f"bool? fast_accum=None, {arguments.FORMATS_OF_OPERANDS}, Tensor? x=None, Tensor? weight=None, "
-    "SymInt rotation=0, Tensor? balance=None) -> Tensor",
+    'SymInt rotation=0, Tensor? balance=None, str backward="{}") -> Tensor',
     weights=("weight_data", "weight_scale", "bias"),
     gradient_edges=("x", "weight"),
     stands_for=_as_grouped_mm,

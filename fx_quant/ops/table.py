@@ -21,8 +21,8 @@ _library = torch.library.Library("fx_quant", "DEF")
 
 @dataclass(frozen=True)
 class Op:
-    # Those of the reference, with their types. The lowering takes the same.
-    parameters: dict[str, Any]
+    # Those of the reference, with their types. The lowering takes the same. None if it takes the schema's.
+    parameters: dict[str, Any] | None
     # The operands that are computed once and cached, whenever they depend on frozen weights alone.
     weights: tuple[str, ...] = ()
     # The operands that the forward pass never reads, and that are only given so that they get a gradient.
@@ -38,6 +38,8 @@ class Op:
 
     def grouped(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The reference's arguments, from the schema's."""
+        if self.parameters is None:
+            return arguments
         return {
             name: kind.read(name, arguments) if kind in (Operand, Encoding) else arguments[name]
             for name, kind in self.parameters.items()
@@ -69,8 +71,10 @@ def define(gradient: Gradient, schema: str = "", **row: Any) -> Callable[[Callab
     return decorate
 
 
-def parameters_of(reference: Callable[..., Any]) -> dict[str, Any]:
-    return {name: each.annotation for name, each in inspect.signature(reference).parameters.items()}
+def parameters_of(reference: Callable[..., Any]) -> dict[str, Any] | None:
+    parameters = inspect.signature(reference).parameters
+    takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    return None if takes_all else {name: each.annotation for name, each in parameters.items()}
 
 
 def define_composite(function: Callable[..., Any]) -> OpOverload:

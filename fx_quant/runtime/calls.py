@@ -28,6 +28,9 @@ class Call:
     block: nn.Module | None = None  # The one that is running, if its index is symbolic.
     # For a region, what is called in its place, with a function that runs it and its positional arguments.
     wrappers: Mapping[nn.Module, Callable[..., Any]] = field(default_factory=dict)
+    # The module whose eager code is running, and the products of its heads that have been deferred.
+    between: tuple[nn.Module, list[Any]] | None = None
+    has_deferred: bool = False
     before_tracing: Callable[[], None] | None = None
     # The graphs that have run, each with whether it is a whole frame.
     runs: dict[Run, bool] = field(default_factory=dict)

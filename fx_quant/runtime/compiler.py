@@ -16,7 +16,7 @@ from fx_quant._base.torch_api.inductor import inductor_settings, start_compilers
 from fx_quant._base.torch_api.tensors import tree_leaves
 from fx_quant.model.libraries import library_of
 from fx_quant.model.reporting import Run
-from fx_quant.runtime import between, calls
+from fx_quant.runtime import between, calls, deferred
 from fx_quant.runtime.backend import IS_REGION, Backend
 from fx_quant.runtime.cache.on_gpu import ModelCheck
 from fx_quant.runtime.calls import Call
@@ -67,7 +67,7 @@ class Compiler:
         self._missed: dict[frozenset[Run], frozenset[str]] = {}
         self._opened: dict[Hashable, bool] = {}  # Whether it was for a graph break.
         self._fixed_lengths: dict[Hashable, set[int]] = defaultdict(set)
-        self._towers: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+        self._left_alone: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
         self._checks: weakref.WeakKeyDictionary[nn.Module, ModelCheck] = weakref.WeakKeyDictionary()
         self._function(call_inner, None, Call())  # Wrong options are refused now.
         self._settings = inductor_settings(self.options.get("mode"), self.options.get("options"))
@@ -101,9 +101,14 @@ class Compiler:
         if not call.checked:
             call.checked |= check.run()
         mode = between.Between(functools.partial(self.run_function, call, between.multiply), call.trace)
+        products: list[deferred.Product] = []
+        outer, call.between = call.between, (module, products)
         try:
-            with between.stepping_out(), mode:
-                result = inner(module, *args, **kwargs)
+            with between.stepping_out():
+                with mode:
+                    result = inner(module, *args, **kwargs)
+                for product in products:
+                    result = product.settle(result)
         except Exception as error:
             if (
                 call.trace is None
@@ -112,6 +117,8 @@ class Compiler:
             ):
                 error.add_note("To capture this model in a CUDA graph, give fx_quant.compile fullgraph=True.")
             raise
+        finally:
+            call.between = outer
         check.add(call.entries)
         return result
 
@@ -129,6 +136,8 @@ class Compiler:
         if region.is_in_a_tower and self._leaves_alone(module):
             with between.stepping_out(), WithoutPlans():
                 return inner(module, *args, **kwargs)
+        if region.is_a_head and (logits := self._deferred(call, module, args)) is not None:
+            return logits
         is_step = _are_single_tokens(args[0] if args else None)
         if not (region.has_weights or is_step):  # Such as a rotary table, which takes seconds to compile.
             return inner(module, *args, **kwargs)
@@ -160,12 +169,23 @@ class Compiler:
             message = f"{type(module).__name__} ran in its own precision, because {reason}. {_ADVICE[reason]}"
             self.backend.ledger.announce(message)
 
+    def _deferred(self, call: Call, head: Any, args: Any) -> Tensor | None:
+        """In training, the loss that follows may need no more than a part of the logits at a time."""
+        with between.stepping_out():
+            # Anything that stood between the two modules could free the head's weight before the loss.
+            is_own = call.between is not None and head in call.between[0].children()
+            if not (call.between and is_own and deferred.can_defer(head, args) and self._leaves_alone(head)):
+                return None
+            call.between[1].append(product := deferred.Product(args[0], head.weight, head.bias))
+            call.has_deferred = True
+            return product.deferred()
+
     def _leaves_alone(self, module: nn.Module) -> bool:
-        """A tower with nothing to quantize runs as it is, since images vary in size and number."""
-        if module not in self._towers or not self._towers[module][0].holds():
+        """Whether it has nothing to quantize. A tower then runs as it is, as images vary in size and number."""
+        if module not in self._left_alone or not self._left_alone[module][0].holds():
             reason = reason_to_leave_alone(module, calls.names_in(self._root_of(module)), self.backend.config)
-            self._towers[module] = Outline((), list(module.modules())), reason
-        if (reason := self._towers[module][1]) is not None:
+            self._left_alone[module] = Outline((), list(module.modules())), reason
+        if (reason := self._left_alone[module][1]) is not None:
             self.backend.ledger.enter_unquantized(
                 module, functools.partial(self._root_of, module), reason, None
             )
@@ -198,6 +218,8 @@ class Compiler:
         self, call: Call, kind: Hashable, function: Any, args: Any, kwargs: Any, varying: list[Tensor]
     ) -> Any:
         """Where one copy of the compiled function has reached the recompile limit, the next takes over."""
+        if call.has_deferred:
+            args, kwargs = deferred.computed((args, kwargs))
         for number in range(_MOST_COPIES):
             compiled = self._function(_call_region, (kind, number), call)
             with contextlib.ExitStack() as marks:

@@ -126,7 +126,8 @@ def compiled_beside(model: nn.Module, function: Callable[..., Any]) -> Callable[
     if torch.compiler.is_compiling() or (call := calls.current()) is None or call.is_plain or call.is_whole:
         return function
     compiler = compiler_of(model)
-    if compiler is None or not has_regions(model):
+    # A loss that is to be fused with the head must meet its logits in eager code.
+    if compiler is None or not has_regions(model) or call.has_deferred:
         return function
     return lambda *args, **kwargs: compiler.run_function(call, multiply, function, (function, *args), kwargs)
 

@@ -18,7 +18,7 @@ from fx_quant.config import Config
 from fx_quant.model import extensions
 from fx_quant.model.choice import choose
 from fx_quant.model.libraries import library_of
-from fx_quant.model.naming import TOWER, Names
+from fx_quant.model.naming import HEAD, TOWER, Names
 from fx_quant.model.storage import Storage
 
 _FEWEST_BLOCKS = 3
@@ -31,6 +31,7 @@ class Region:
     linears: int
     has_weights: bool = True
     is_in_a_tower: bool = False
+    is_a_head: bool = False
     index: SymbolicInt | None = None  # The number by which a block knows its place in the model.
 
 
@@ -93,7 +94,7 @@ def reason_to_leave_alone(region: nn.Module, names: Names, config: Config) -> st
     inside = set(region.modules())
     owners = (owner for owner, _ in names.matrices if owner.is_linear and names.modules[owner.name] in inside)
     choices = [choose(config, owner) for owner in owners]
-    if config.attention != "exact" or any(choice.recipe for choice in choices):
+    if (config.attention != "exact" and not is_one_op(region)) or any(choice.recipe for choice in choices):
         return None
     return next((choice.reason for choice in choices), "")
 
@@ -126,12 +127,13 @@ def _described(model: nn.Module) -> dict[nn.Module, Region]:
         matrices[names.modules[owner.name]].append((owner.is_linear, names.shape(owner, weight)))
     described = {}
     towers = {module for name, module in names.modules.items() if names.role_of(name) == TOWER}
+    heads = {names.modules[owner.name] for owner, _ in names.matrices if owner.role == HEAD}
     for module in model.modules():
         inside = [matrix for each in module.modules() for matrix in matrices.get(each, ())]
         kind = f"{extensions.plain_class(module)} {[shape for _, shape in inside]}"
         has_weights = bool(inside) or next(module.parameters(), None) is not None
         described[module] = Region(
-            kind, sum(is_linear for is_linear, _ in inside), has_weights, module in towers
+            kind, sum(is_linear for is_linear, _ in inside), has_weights, module in towers, module in heads
         )
     return described
 

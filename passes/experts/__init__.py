@@ -7,13 +7,12 @@ from torch.fx import GraphModule, Node
 
 from fx_quant import ops
 from fx_quant.graph import Builder, PassContext, Quantizer
-from fx_quant.graph.context import NOTES
 from fx_quant.graph.edits import erase_dead, replace
 from fx_quant.graph.matchers.experts import Experts
 from fx_quant.graph.nodes import CASTS, RESHAPES, arguments, calls_to, is_contiguous, op_name, rows_of, value
 from fx_quant.graph.stored import drop_dequantizing
-from fx_quant.model.reporting import BACKWARD_IN_16_BITS
 from fx_quant.passes.experts.canonical import canonicalize
+from fx_quant.passes.quantize import backward_of
 from fx_quant.recipes import Recipe
 
 # Inductor unrolls shorter sums itself, and longer ones fill its reduction kernels.
@@ -48,8 +47,8 @@ def _rewrite(layer: Experts, recipe: Recipe, quantizer: Quantizer, ctx: PassCont
     node, weight, flat = layer.node, layer.weight, layer.input
     given = quantizer.arguments(layer, recipe, rows_of(flat) if value(rows_of(flat)).dim() > 1 else flat)
     given |= {"experts": node.args[3], "repeats": node.args[4], "outputs": layer.out_features}
-    if layer.needs_gradient and (recipe.dgrad or recipe.wgrad):
-        node.meta[NOTES].append(BACKWARD_IN_16_BITS)
+    if layer.needs_gradient:
+        given["backward"] = str(backward_of(layer, recipe, None))
     ctx.rewrite_unchecked(layer, Builder(node).call(ops.grouped_mm, **given), recipe)
     erase_dead([flat, weight])
 

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 
 import fx_quant
 from fx_quant import Config
-from fx_quant.model.reporting import BACKWARD_IN_16_BITS
 from tests.experts.support import Experts, rewritten_weights, tiny_moe
 from tests.support import ALL, Module, TracingBackend, error, everywhere, fp8_linear, reasons, rewrite
 
@@ -108,8 +107,6 @@ def test_inputs_routers_and_experts_get_their_gradients(family, spelling, recipe
     found, backend = gradients(block, x, config=Config(recipe=recipe))
     assert_close_to_exact(found, gradients(block, x, config=False)[0])
     assert backend.ops["grouped_mm"] == 2
-    stacks = [each for each in backend.report().layers if len(each.shape) == 3]
-    assert all((BACKWARD_IN_16_BITS in each.notes) == (recipe == "fp8_rowwise") for each in stacks)
 
 
 def test_an_idle_expert_gets_a_gradient_of_zero():

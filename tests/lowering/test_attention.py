@@ -312,7 +312,7 @@ def test_a_mask_of_two_dynamic_sizes(name):
     assert error(result, masked(*inputs)) < 0.008 and not (must_be_dropped and kept)
 
 
-@pytest.mark.parametrize("why", ["fp32", "dropout", "gradients", "a wide head"])
+@pytest.mark.parametrize("why", ["fp32", "dropout", "a trained mask", "a wide head"])
 def test_what_is_not_supported_stays(why):
     def call(query, key, value, mask):
         return F.scaled_dot_product_attention(query, key, value, mask, 0.1 * (why == "dropout"))
@@ -321,8 +321,9 @@ def test_what_is_not_supported_stays(why):
         "width": 512 if why == "a wide head" else 32,
         "dtype": torch.float if why == "fp32" else torch.bfloat16,
     }
-    inputs = [each.requires_grad_(why == "gradients") for each in operands(20, 20, 2, 2, **sizes)]
-    found = launches(call, *inputs, padded(20, 20), grad=why == "gradients")
+    is_trained = why == "a trained mask"
+    mask = additive(padded(20, 20), -9).requires_grad_() if is_trained else padded(20, 20)
+    found = launches(call, *operands(20, 20, 2, 2, **sizes), mask, grad=is_trained)
     assert found and not any(kind.startswith("attention") for kind in found)
 
 

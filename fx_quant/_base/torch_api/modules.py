@@ -59,6 +59,12 @@ def own_tensor(module: nn.Module, name: str) -> Any:
     return parameters[name] if name in parameters else module._buffers.get(name)
 
 
+def has_any_hooks(module: nn.Module) -> bool:
+    """Its own or global ones, for the forward or the backward pass."""
+    kinds = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+    return any(getattr(module, f"_{kind}") or getattr(nn.modules.module, f"_global_{kind}") for kind in kinds)
+
+
 def has_forward_hooks(modules: list[nn.Module]) -> bool:
     """Those of transformers and PEFT do not count. They only collect outputs and pass arguments on."""
     tables = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]

@@ -19,6 +19,7 @@ from torch._subclasses.fake_tensor import (
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+without_torch_function = torch._C.DisableTorchFunctionSubclass
 # These three are C functions, so that a warm call can map them over hundreds of weights.
 is_marked: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 # Of the storage's first byte. Unlike `data_ptr()`, reading it never counts as a write.
