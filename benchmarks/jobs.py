@@ -117,7 +117,10 @@ def _padded_rows(low: int, high: int) -> Iterator[tuple[int, dict[str, torch.Ten
     lengths = _sizes(low, high)
     while rows := list(itertools.islice(lengths, 4)):
         inputs = _padded(rows)
-        yield sum(rows), inputs | {"labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)}
+        yield (
+            sum(rows),
+            inputs | {"labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)},
+        )
 
 
 def _packed_rows(low: int, high: int) -> Iterator[tuple[int, dict[str, torch.Tensor]]]:

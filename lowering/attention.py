@@ -45,7 +45,7 @@ def backward_tiles(gpu: Gpu, width: int) -> tuple[AttentionTile, AttentionTile]:
         short, warps = (32, 4) if width <= 128 else (16, 8)
         return AttentionTile(64, short, warps, 2), AttentionTile(short, 64, warps, 2)
     if width > 64:
-        return AttentionTile(128, 64, 8, 3), AttentionTile(64, 128, 8, 3)
+        return AttentionTile(128, 64, 8, 3), AttentionTile(32, 128, 8, 3)
     return AttentionTile(128, 64, 8, 3), AttentionTile(64, 64, 4, 3)
 
 
@@ -67,7 +67,9 @@ class _Attention:
         )
         self.group, self.widest = self.heads // self.kv_heads, _padded(max(self.width, self.value_width))
         self.is_additive = "MASK" in self.inputs and self.inputs["MASK"].get_dtype() != torch.bool
-        self.settings = {name: getattr(self, name) for name in ("queries", "keys", "heads", "group", "is_additive")}
+        self.settings = {
+            name: getattr(self, name) for name in ("queries", "keys", "heads", "group", "is_additive")
+        }
         self.settings |= {
             "strides": {name: strides_of(tensor) for name, tensor in self.inputs.items()},
             "widths": dict.fromkeys(["QUERY", "KEY"], self.width)
@@ -87,7 +89,9 @@ class _Attention:
         """By default, a program takes a tile of one head's queries."""
         launch.setdefault("programs", self.batch * self.heads * ceil_div(self.queries, tile.rows))
         settings = self.settings | {"tile": tile}
-        return template.run(name, settings, self.inputs, layout, warps=tile.warps, stages=tile.stages, **launch)
+        return template.run(
+            name, settings, self.inputs, layout, warps=tile.warps, stages=tile.stages, **launch
+        )
 
     def prefill(self, **also_writes: TensorBox) -> TensorBox:
         tile = tile_for(self.gpu, self.widest, None, is_additive=self.is_additive)
@@ -100,7 +104,12 @@ class _Attention:
         tile = tile_for(self.gpu, self.widest, most_rows, is_additive=self.is_additive)
         row_tiles, rows = ceil_div(shared, tile.rows), self.batch * self.queries * self.heads
         splits = sympy.Min(FloorDiv(2 * self.gpu.sms - 1, self.batch * self.kv_heads) + 1, _MOST_SPLITS)
-        self.settings |= {"decodes": True, "splits": splits, "row_tiles": row_tiles, "most_splits": _MOST_SPLITS}
+        self.settings |= {
+            "decodes": True,
+            "splits": splits,
+            "row_tiles": row_tiles,
+            "most_splits": _MOST_SPLITS,
+        }
         sinks = {"SINKS": self.inputs.pop("SINKS")} if "SINKS" in self.inputs else {}
         totals = template.allocate(self.layout(rows, splits, 2, dtype=torch.float32))
         parts = self.run(

@@ -65,7 +65,10 @@ class _Grid:
         fills = (
             V.graph.sizevars.statically_known_multiple_of(self.length, _BLOCK) and self.width % _BLOCK == 0
         )
-        sizes = {name: getattr(self, name) for name in ("width", "length", "padded", "bands", "stripes", "is_stack")}
+        sizes = {
+            name: getattr(self, name)
+            for name in ("width", "length", "padded", "bands", "stripes", "is_stack")
+        }
         return sizes | {"block": _BLOCK, "is_ragged": not fills or self.padded != self.length}
 
     def copy(self, encoding: Encoding, *, is_transposed: bool) -> _Copy:
@@ -126,7 +129,10 @@ def _lower(
         (_, first), *others = layouts.items()
         written = {name: template.allocate(layout) for name, layout in others}
         own = {"copies": these, "finds_peaks": these is spread}
-        inputs, programs = inlining.buffers_of([operand]) | order | given, grid.sequences * grid.bands * grid.stripes
+        inputs, programs = (
+            inlining.buffers_of([operand]) | order | given,
+            grid.sequences * grid.bands * grid.stripes,
+        )
         options: dict[str, Any] = {"programs": programs, "warps": _WARPS, "also_writes": written}
         return [template.run("blocks", settings | own, inputs, first, **options), *written.values()]
 

@@ -88,7 +88,9 @@ class _Problem:
 
     @property
     def may_use_library(self) -> bool:
-        return not (self.gate or V.graph.current_node.meta.get(template.TEMPLATES_ONLY) or V.graph.cpp_wrapper)
+        return not (
+            self.gate or V.graph.current_node.meta.get(template.TEMPLATES_ONLY) or V.graph.cpp_wrapper
+        )
 
     @property
     def is_static(self) -> bool:
@@ -218,7 +220,11 @@ def _library_wins(problem: _Problem) -> bool:
 
 def _is_faster_unfused(problem: _Problem) -> bool:
     if problem.expects_many_rows:
-        return _suits_plain_library(problem) if problem.method.decodes_on(problem.gpu) else _suits_library(problem)
+        return (
+            _suits_plain_library(problem)
+            if problem.method.decodes_on(problem.gpu)
+            else _suits_library(problem)
+        )
     return problem.is_static and problem.k > _LONGEST_FUSED_SUM and _library_wins(problem)
 
 

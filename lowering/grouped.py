@@ -105,13 +105,26 @@ def grouped_sums(x: Operand, weight: Operand, ends: TensorBox, out_dtype: Any, f
     method, left, right = gemm.sides(gpu, x, weight, int(k) if k.is_number else k)
     tensors = gemm.pointers(x, weight, None) | {"ENDS": ends}
     inputs = {name: template.contiguous(tensor) for name, tensor in tensors.items()}
-    tile = tiles.gemm_tiles(gpu, method, gemm.tile_needs(left, right, inputs, out_dtype, fast_accum=fast_accum))[-1]
-    settings = {"m": m, "n": n, "k": k, "count": count, "x": left, "weight": right, "method": method, "tile": tile}
+    tile = tiles.gemm_tiles(
+        gpu, method, gemm.tile_needs(left, right, inputs, out_dtype, fast_accum=fast_accum)
+    )[-1]
+    settings = {
+        "m": m,
+        "n": n,
+        "k": k,
+        "count": count,
+        "x": left,
+        "weight": right,
+        "method": method,
+        "tile": tile,
+    }
     settings |= {"fast_accum": fast_accum, "dtype": gemm.decoded_dtype(left, out_dtype), "gate": None}
     settings |= {"uses_tma": tile.tma, "is_ragged": lambda side, tile: m % tile.m or n % tile.n}
     layout = ir.FixedLayout(device, out_dtype, sympy.sympify([count, m, n]))
     programs = min(count * tile.count(m, n), tile.residents * gpu.sms)
-    return template.run("grouped_sums", settings, inputs, layout, programs=programs, warps=tile.warps, stages=tile.stages)
+    return template.run(
+        "grouped_sums", settings, inputs, layout, programs=programs, warps=tile.warps, stages=tile.stages
+    )
 
 
 def _gathered(inputs: dict[str, Any], settings: dict[str, Any], least_rows: int) -> Any:

@@ -7,8 +7,9 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from fx_quant import ops
 from fx_quant._base.torch_api.inductor import V, ir
 from fx_quant.ops.table import OPS
 
@@ -65,6 +66,16 @@ def _inspect(tensor: ir.IRNode) -> Any:
     return ir.Pointwise(
         device=device, dtype=dtype, inner_fn=tensor.make_loader(), ranges=size
     ).inner_fn_opcount()
+
+
+def inline_concatenations(graph: Graph) -> None:
+    """The gradients of merged linears are concatenated only to be quantized. No pass sees a backward graph."""
+    for node in graph.find_nodes(op="call_function", target=ops.quantize):
+        whole: Any = node.args[0]
+        is_joined = whole.target is _aten.cat.default and len(whole.users) == 1 and not node.kwargs
+        if is_joined and whole.args[1:] in ((-1,), (whole.meta["val"].dim() - 1,)):
+            node.target, node.args = ops.quantize_joined, (list(whole.args[0]), None, None, *node.args[1:])
+            graph.erase_node(whole)
 
 
 def has_epilogue(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 from fx_quant.graph import Linear
 from fx_quant.graph.context import Pass, PassContext
+from fx_quant.passes.adapters import speed_up_adapters
 from fx_quant.passes.attention import expand_attention
 from fx_quant.passes.attention_8bit import quantize_attention
 from fx_quant.passes.experts import quantize_experts
@@ -43,6 +44,7 @@ __all__ = [
     "quantize_experts",
     "quantize_linears",
     "share_inputs",
+    "speed_up_adapters",
     "speed_up_masks",
     "store_rotary_tables",
     "unfold_patches",
@@ -63,6 +65,7 @@ def default_passes() -> list[Pass]:
         quantize_linears,
         quantize_experts,
         fuse_losses,
+        speed_up_adapters,
         merge_siblings,
         fuse_norms,
         fuse_gates,

@@ -25,7 +25,12 @@ def fuse_losses(gm: GraphModule, ctx: PassContext) -> None:
             steps.insert(0, _operands(steps[0])[0])
         weights = Weights(gm.graph)
         head = Linear.at(steps[0], weights)
-        if head and head.needs_gradient and not head.obstacle() and logits.is_worth_fusing(value(head.weight)):
+        if (
+            head
+            and head.needs_gradient
+            and not head.obstacle()
+            and logits.is_worth_fusing(value(head.weight))
+        ):
             _fuse(head, steps, loss, weights.effects)
 
 
@@ -43,7 +48,9 @@ def _fuse(head: Linear, steps: list[Node], loss: Node, effects: Effects) -> None
         log.info("%s is not fused with its loss, which needs its whole logits", head.name)
         return
     build, operands = Builder(loss), (head.input, head.weight, head.bias, given["target"])
-    total = build.call(logits.fused_loss, *operands, dtype=value(head.node).dtype, **logits.options_of(found, given))
+    total = build.call(
+        logits.fused_loss, *operands, dtype=value(head.node).dtype, **logits.options_of(found, given)
+    )
     replace(loss, build.call("to", total, value(loss).dtype))
     erase_dead(steps)
 
@@ -59,4 +66,6 @@ def _logits_after(steps: list[Node]) -> logits.Logits | None:
 
 def _operands(step: Node) -> tuple[Any, ...]:
     """With the tensor first."""
-    return step.args[::-1] if op_name(step) == "mul" and not is_tensor(operand(step)) else step.args or (None,)
+    return (
+        step.args[::-1] if op_name(step) == "mul" and not is_tensor(operand(step)) else step.args or (None,)
+    )

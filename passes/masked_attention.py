@@ -60,7 +60,9 @@ def _replace_call(call: Node, replacer: sdpa.Replacer) -> None:
 def _autocast(operand: Node, call: Node) -> Node:
     """Autocast leaves no node, but shows in a result that is narrower than the query or the keys."""
     given, dtype = sdpa.arguments_of(call), value(call).dtype
-    is_cast = value(operand).is_floating_point() and not _are_alike(call, given["query"], given["key"], given["value"])
+    is_cast = value(operand).is_floating_point() and not _are_alike(
+        call, given["query"], given["key"], given["value"]
+    )
     return Builder(call).call("to", operand, dtype) if is_cast and value(operand).dtype != dtype else operand
 
 

@@ -9,10 +9,10 @@ from torch.fx import GraphModule, Node
 from fx_quant import ops
 from fx_quant.graph.builder import Builder
 from fx_quant.graph.context import PassContext
-from fx_quant.graph.edits import move_before, replace
+from fx_quant.graph.edits import erase_dead, move_before, replace
 from fx_quant.graph.effects import Effects
 from fx_quant.graph.layouts import accept_strides_of
-from fx_quant.graph.nodes import calls_to, named_arguments, value
+from fx_quant.graph.nodes import calls_to, named_arguments, operand, value
 from fx_quant.graph.weights import JOINED, STORED, Weights, needs_gradients
 
 # Attention kernels need each slice of the merged result to start at a multiple of 16 bytes.
@@ -23,6 +23,7 @@ _BYTE_ALIGNMENT = 16
 
 # The arguments of `scaled_mm` in which siblings differ.
 _OWN = "weight_data", "weight_scale", "bias"
+_OWN_FOR_GRADIENTS = "weight", "transposed_data", "transposed_scale"
 
 
 def merge_siblings(gm: GraphModule, ctx: PassContext) -> None:
@@ -33,6 +34,7 @@ def merge_siblings(gm: GraphModule, ctx: PassContext) -> None:
         if _can_merge(node, weights):
             gemm = named_arguments(node)
             data, scale, _ = map(gemm.pop, _OWN)
+            gemm |= {name: gemm[name] is None for name in _OWN_FOR_GRADIENTS}
             shared = (each if isinstance(each, Node) else str(each) for each in gemm.values())
             family = families[*shared, value(data).dtype, value(scale).dtype, STORED in data.meta]
             if not family or effects.can_move([gemm["x_data"]], family[0], node):
@@ -45,11 +47,21 @@ def merge_siblings(gm: GraphModule, ctx: PassContext) -> None:
 def _can_merge(node: Node, weights: Weights) -> bool:
     data, scale, bias = (named_arguments(node)[name] for name in _OWN)
     return (
-        not needs_gradients(node)  # With gradients, the backward pass would concatenate on every step.
+        (not needs_gradients(node) or _is_frozen(node, weights))
         and len(data.users) == 1  # A weight that is used again keeps its one copy.
         and len(value(data)) % _ALIGNMENT == 0
         and all(weights.is_constant(part) for part in (data, scale, bias) if isinstance(part, Node))
         and (STORED not in data.meta or _can_share_a_buffer(data))
+    )
+
+
+def _is_frozen(node: Node, weights: Weights) -> bool:
+    """Whether training would read only cached tensors. Any other would be concatenated in every step."""
+    given = named_arguments(node)
+    parts = [given[name] for name in _OWN if given[name] is not None]
+    is_cached = given["weight"] is None or given["transposed_data"] is not None
+    return is_cached and not any(
+        value(each).requires_grad for part in parts for each in weights.sources(part)
     )
 
 
@@ -86,12 +98,23 @@ def _merge(siblings: list[Node], effects: Effects) -> None:
         pairs = zip(gemms, lengths, strict=True)
         bias = concatenate([gemm["bias"] or build.call("new_zeros", bias, length) for gemm, length in pairs])
     whole = gemms[0] | {"weight_data": data, "weight_scale": scale, "weight_tile": tile, "bias": bias}
+    if whole["weight"] is not None:
+        transposing = named_arguments(operand(whole["transposed_data"])) | {
+            "x": concatenate([gemm["weight"] for gemm in gemms])
+        }
+        whole["transposed_data"], whole["transposed_scale"] = build.unpack(
+            ops.quantize_transposed, **transposing
+        )
+        whole["weight"] = transposing["x"]  # Nothing reads it, so Inductor drops it.
     merged = build.call(ops.scaled_mm, **whole)
+    # The gradient of a split is one concatenation, where that of each slice would be as wide as the whole.
+    parts = build.unpack(torch.split, merged, lengths, -1) if needs_gradients(first) else []
 
     start = 0
-    for node, length in zip(siblings, lengths, strict=True):
-        part = Builder(node).call("narrow", merged, -1, start, length)
+    for index, (node, length) in enumerate(zip(siblings, lengths, strict=True)):
+        part = parts[index] if parts else Builder(node).call("narrow", merged, -1, start, length)
         if effects.is_written(node) or not accept_strides_of(node, value(part)):
             part = Builder(node).call("clone", part, memory_format=torch.contiguous_format)
         replace(node, part)
         start += length
+    erase_dead([gemm[name] for gemm in gemms for name in _OWN_FOR_GRADIENTS if gemm[name] is not None])

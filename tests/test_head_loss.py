@@ -61,7 +61,9 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float, 1e-5), (torch.half, 0.003), (torch.bfloat16, 0.02)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float, 1e-5), (torch.half, 0.003), (torch.bfloat16, 0.02)]
+)
 def test_the_op(device, fused, dtype, tolerance, options):
     assert_matches_torch(device, dtype, 9001, tolerance, **options)
     assert len(fused) > 1 and sum(fused) <= 22  # Rows with no label are skipped.
@@ -91,17 +93,22 @@ FUSED = {
     "shifted": shifted,
     "turned": lambda logits, y: F.cross_entropy(logits.transpose(1, 2), y, label_smoothing=0.1),
     "capped": lambda logits, y: shifted(3 * torch.tanh(logits / 3) * 2, y),
-    "every other row": lambda logits, y: nn.CrossEntropyLoss()(logits[1:][:, ::2].flatten(0, 1), y[1:, ::2].flatten()),
+    "every other row": lambda logits, y: nn.CrossEntropyLoss()(
+        logits[1:][:, ::2].flatten(0, 1), y[1:, ::2].flatten()
+    ),
 }
 UNFUSED = {
     "by row": lambda logits, y: F.cross_entropy(logits.mT, y, reduction="none").square().mean(),
     "class weights": lambda logits, y: F.cross_entropy(logits.transpose(1, 2), y, torch.arange(CLASSES) / 9),
     "some classes": lambda logits, y: F.cross_entropy(logits[..., :150].flatten(0, 1), y.flatten() % 150),
-    "soft labels": lambda logits, y: F.cross_entropy(logits.flatten(0, 1), F.one_hot(y.flatten().abs(), CLASSES) / 1),
+    "soft labels": lambda logits, y: F.cross_entropy(
+        logits.flatten(0, 1), F.one_hot(y.flatten().abs(), CLASSES) / 1
+    ),
     "reordered": lambda logits, y: F.cross_entropy(logits.transpose(0, 1).flatten(0, 1), y.flatten()),
     "a z-loss": lambda logits, y: logits.logsumexp(-1).square().mean() + shifted(logits, y),
-    "written": lambda logits, y: (logits * 2, logits.view(-1).add_(torch.arange(logits.numel()) % 3))[0].std()
-    + shifted(logits, y),
+    "written": lambda logits, y: (
+        (logits * 2, logits.view(-1).add_(torch.arange(logits.numel()) % 3))[0].std() + shifted(logits, y)
+    ),
 }
 
 
@@ -221,13 +228,20 @@ class Squared(torch.autograd.Function):
 @quietly
 @pytest.mark.parametrize(
     "penalty",
-    [lambda x: x.float().logsumexp(-1).mean(), Squared.apply, torch.compile(lambda x: x.std(), backend="aot_eager")],
+    [
+        lambda x: x.float().logsumexp(-1).mean(),
+        Squared.apply,
+        torch.compile(lambda x: x.std(), backend="aot_eager"),
+    ],
     ids=["plain", "an autograd function", "compiled"],
 )
 def test_gradients_flow_through_logits_that_are_read(fused, penalty):
     model, plain, inputs = language_models()
     ours, theirs = model(**inputs), plain(**inputs)
-    assert_same(gradients(ours.loss + penalty(ours.logits), model), gradients(theirs.loss + penalty(theirs.logits), plain))
+    assert_same(
+        gradients(ours.loss + penalty(ours.logits), model),
+        gradients(theirs.loss + penalty(theirs.logits), plain),
+    )
     assert fused
 
 
@@ -235,7 +249,11 @@ def test_gradients_flow_through_logits_that_are_read(fused, penalty):
 def test_the_gradient_of_fused_logits_cannot_be_observed(fused):
     model, _, inputs = language_models()
     outputs = model(**inputs)
-    for observe in (torch.Tensor.retain_grad, lambda x: x.register_hook(print), lambda x: torch.autograd.grad(outputs.loss, x)):
+    for observe in (
+        torch.Tensor.retain_grad,
+        lambda x: x.register_hook(print),
+        lambda x: torch.autograd.grad(outputs.loss, x),
+    ):
         with pytest.raises(RuntimeError, match="without labels"):
             observe(outputs.logits)
     assert type(model(inputs["input_ids"]).logits) is torch.Tensor

@@ -52,7 +52,7 @@ def op_name(node: object) -> str:
 def function_name(function: Any) -> str:
     """As `op_name`, for a function that eager code calls. A property's getter has the property's name."""
     name = getattr(function, "__name__", "")
-    name = (getattr(function.__self__, "__name__", "") if name == "__get__" else name)
+    name = getattr(function.__self__, "__name__", "") if name == "__get__" else name
     name = name[2:-2] if name.startswith("__") else name
     return _SYNONYMS.get(name, name)
 

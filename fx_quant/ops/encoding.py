@@ -75,7 +75,12 @@ def quantize_joined(
 
 
 def _transposed(
-    x: Tensor, multiple: int, per_sequence: bool, hadamard: bool, encoding: Encoding, rows: Tensor | None = None
+    x: Tensor,
+    multiple: int,
+    per_sequence: bool,
+    hadamard: bool,
+    encoding: Encoding,
+    rows: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """With `rows`, of the matrix that has these rows of `x`, and zeros for a negative one."""
     quantization.check_quantizable(x)
@@ -95,9 +100,9 @@ def _transposed(
     return encode(x.new_empty(x.shape[-1], math.prod(x.shape[:split]) * padded), encoding)
 
 
-quantize_transposed = _quantizing(f"quantize_transposed({_TRANSPOSING}, {_BARE_ENCODING.format('')}, Tensor? rows=None)")(
-    _transposed
-)
+quantize_transposed = _quantizing(
+    f"quantize_transposed({_TRANSPOSING}, {_BARE_ENCODING.format('')}, Tensor? rows=None)"
+)(_transposed)
 
 
 @_quantizing(

@@ -42,7 +42,9 @@ def sort_by_expert(experts: Tensor, count: int, multiple: int) -> tuple[Tensor, 
     "grouped_sums(Tensor x_data, Tensor x_scale, Tensor weight_data, Tensor weight_scale, Tensor ends, "
     f"ScalarType out_dtype, bool? fast_accum=None, {FORMATS_OF_OPERANDS}) -> Tensor",
 )
-def grouped_sums(x: Operand, weight: Operand, ends: Tensor, out_dtype: torch.dtype, fast_accum: Any) -> Tensor:
+def grouped_sums(
+    x: Operand, weight: Operand, ends: Tensor, out_dtype: torch.dtype, fast_accum: Any
+) -> Tensor:
     """A stack of ``x @ weight.T``, each summed over the columns from one of `ends` to the next."""
     left, right = checked_operands(x, weight, out_dtype)
     if is_shape_only(ends):
@@ -60,7 +62,11 @@ def _forward(
     unquantized = {"x_data"} if given["x_scale"] is None and x is not None else set()
     if ctx.needs - {"x", "weight", "bias"} - unquantized or (x is None and weight is not None):
         raise ValueError("No gradient flows along quantized data or scales: pass x and weight to grouped_mm.")
-    ctx.repeats, ctx.count, ctx.products = given["repeats"], len(given["weight_data"]), Backward.parse(backward)
+    ctx.repeats, ctx.count, ctx.products = (
+        given["repeats"],
+        len(given["weight_data"]),
+        Backward.parse(backward),
+    )
     if x is not None:
         ctx.x_shape, ctx.stored_as = x.shape, weight_stored_as(x, given)
     stored = given["weight_data"], given["weight_scale"], given["balance"]
@@ -85,7 +91,9 @@ def _backward(ctx: Any, grad: Tensor) -> Gradients:
         if x is not None:
             found["weight"] = _wgrad(grad, x.flatten(0, -2), experts, ctx.count, ctx.repeats, products)
         if "bias" in ctx.needs:
-            found["bias"] = (torch.arange(ctx.count, device=grad.device)[:, None] == experts).to(grad.dtype) @ grad
+            found["bias"] = (torch.arange(ctx.count, device=grad.device)[:, None] == experts).to(
+                grad.dtype
+            ) @ grad
     return dict(found)
 
 
@@ -135,7 +143,10 @@ def _ragged_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
         return left.new_zeros(shape)
     extra = [-each.shape[-1] % _ALIGNMENT for each in (left, right)]
     if any(extra):
-        left, right = F.pad(left, (0, extra[0])), F.pad(right, (0, extra[1], 0, extra[0] * (right.dim() == 3)))
+        left, right = (
+            F.pad(left, (0, extra[0])),
+            F.pad(right, (0, extra[1], 0, extra[0] * (right.dim() == 3))),
+        )
     left = left.contiguous() if right.dim() == 3 else left.contiguous().T
     return operators.grouped_mm(left, right.contiguous(), ends)[tuple(map(slice, shape))].contiguous()
 

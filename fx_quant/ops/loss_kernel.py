@@ -61,7 +61,11 @@ def _differentiate(
     for step in tl.range(0, N, BLOCK, num_stages=3):
         columns = (N - 1) // BLOCK * BLOCK - step + offsets  # What was read last is likeliest to be cached.
         scores = _scores(tl.load(LOGITS + columns, columns < N, other=0.0), SCALE, CAP)
-        grad = tl.exp(scores - peak) * (1 / total) - SMOOTHING / N - tl.where(columns == label, 1 - SMOOTHING, 0.0)
+        grad = (
+            tl.exp(scores - peak) * (1 / total)
+            - SMOOTHING / N
+            - tl.where(columns == label, 1 - SMOOTHING, 0.0)
+        )
         if CAP != 0:
             grad *= CAP - scores * scores * (1 / CAP)
         tl.store(LOGITS + columns, grad * (lift * SCALE), columns < N)

@@ -34,7 +34,9 @@ def head_loss(
             f"head_loss takes the mean or sum, and smoothing from 0 to 1; got {reduction!r} and {label_smoothing}."
         )
     check_shape("target", target, x.shape[:-1])
-    needs = [each is not None and each.requires_grad and torch.is_grad_enabled() for each in (x, weight, bias)]
+    needs = [
+        each is not None and each.requires_grad and torch.is_grad_enabled() for each in (x, weight, bias)
+    ]
     options = ignore_index, reduction == "mean", label_smoothing, scale, cap, needs
     return _head_loss(x.reshape(-1, x.shape[-1]), weight, bias, target.reshape(-1), *options)[0]
 
@@ -116,7 +118,9 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
 
 def _backward(ctx: Any, grad: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled():
-        raise RuntimeError("fx_quant does not support double backward through a head that is fused with its loss.")
+        raise RuntimeError(
+            "fx_quant does not support double backward through a head that is fused with its loss."
+        )
     *kept, factors = ctx.saved_tensors
     found = [
         # A factor with an axis keeps its fp32, and `out` spares a copy of the gradient in that.

@@ -13,7 +13,9 @@ from fx_quant.ops.table import define, define_composite
 
 # A key whose additive mask is this far below its row's largest gets no weight, whatever its score.
 _BEYOND_ANY_SCORE = 1e30
-_OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? first, Tensor? end, Tensor? unchanged"
+_OPERANDS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? first, Tensor? end, Tensor? unchanged"
+)
 _OPTIONS = "float scale, bool is_causal, Tensor? sinks, float cap"
 
 
@@ -148,7 +150,9 @@ def _scores(query: Tensor, key: Tensor, scale: float, cap: float) -> Tensor:
     return cap * (scores / cap).tanh() if cap else scores
 
 
-def _weights(scores: Tensor, mask: Tensor | None, is_causal: bool, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+def _weights(
+    scores: Tensor, mask: Tensor | None, is_causal: bool, sinks: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """The softmax, with any sink's weight last, and the totals that `attention_forward` gives."""
     if is_causal:
         mask = scores.new_ones(scores.shape[2:], dtype=torch.bool).tril()

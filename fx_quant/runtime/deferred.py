@@ -17,7 +17,19 @@ from fx_quant.graph.matchers.logits import Logits
 from fx_quant.graph.nodes import CASTS, function_name
 
 # What a tensor tells without its values.
-_FACTS = {"shape", "size", "dim", "ndim", "numel", "len", "dtype", "device", "layout", "stride", "element_size"}
+_FACTS = {
+    "shape",
+    "size",
+    "dim",
+    "ndim",
+    "numel",
+    "len",
+    "dtype",
+    "device",
+    "layout",
+    "stride",
+    "element_size",
+}
 _FACTS |= {"is_cuda", "is_cpu", "is_meta", "is_sparse", "is_nested", "is_floating_point", "is_complex"}
 _FACTS |= {"is_contiguous", "requires_grad", "grad_fn", "is_leaf"}
 _OBSERVERS = Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad
@@ -61,14 +73,22 @@ class Product:
         """What the model returns for `result`."""
         if not self.is_fused:
             return computed(result)
-        if self.values and not self.is_read:  # An optimizer may change the weights before anything reads them.
-            self.operands[1:] = (each if each is None else each.to(self.dtype, copy=True) for each in self.operands[1:])
+        if (
+            self.values and not self.is_read
+        ):  # An optimizer may change the weights before anything reads them.
+            self.operands[1:] = (
+                each if each is None else each.to(self.dtype, copy=True) for each in self.operands[1:]
+            )
         return result
 
     def read(self) -> None:
         """All are computed at once, since what reads one may also write to it."""
         self.is_read = True
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(self.device.type, enabled=False),
+        ):
             for value in list(self.values):
                 value.tensor  # noqa: B018
 
@@ -80,7 +100,9 @@ class Product:
 class _Value:
     """What a `Deferred` stands for."""
 
-    def __init__(self, product: Product, made: Logits, geometry: Tensor, compute: Callable[[], Tensor]) -> None:
+    def __init__(
+        self, product: Product, made: Logits, geometry: Tensor, compute: Callable[[], Tensor]
+    ) -> None:
         self.product, self.made, self.geometry, self._compute = product, made, geometry, compute
         self.hooks: list[Callable[..., Any]] = []
         product.values.add(self)
@@ -106,7 +128,9 @@ class _Value:
         if not isinstance(after, Tensor) or not (made := self.made.after(name, others, before, after)):
             return None
         geometry = self.geometry.to(after.dtype) if is_cast else after
-        return _Value(self.product, made, geometry, lambda: function(self.tensor, *others, **kwargs)).deferred()
+        return _Value(
+            self.product, made, geometry, lambda: function(self.tensor, *others, **kwargs)
+        ).deferred()
 
     def loss(self, tensor: Tensor, given: dict[str, Any]) -> Tensor | None:
         if type(given["target"]) is not Tensor or not self.made.can_fuse(tensor, given):

@@ -22,6 +22,7 @@ from fx_quant._base.torch_api.tensors import FakeTensorMode
 from fx_quant.graph.nodes import value
 from fx_quant.graph.subgraphs import copy_graph, walk
 from fx_quant.graph.weights import needs_gradients
+from fx_quant.lowering.inlining import inline_concatenations
 from fx_quant.lowering.registration import register_lowerings
 from fx_quant.ops.table import is_product
 from fx_quant.runtime import sources
@@ -51,6 +52,8 @@ class _LoweringOptions(CustomGraphPass):
         for users_pass in self._users_passes:
             users_pass(graph)
         avoid_inductor_faults(graph)
+        if any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder")):
+            inline_concatenations(graph)
         for node in graph.nodes:
             node.meta.update(self._flags)
 

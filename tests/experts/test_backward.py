@@ -68,8 +68,11 @@ def test_both_products_are_quantized(way, name, sizes):
         x, ends = torch.randn(rows, sizes[1]).bfloat16(), torch.tensor(ends, dtype=torch.int32)
         upstream, leaf = 1e-4 * torch.randn(rows, sizes[0]).bfloat16(), x.to(device).clone().requires_grad_()
         torch._dynamo.maybe_mark_dynamic(leaf, 0)
-        run = run or generated_code(moved, leaf, ends, config=everywhere(name), grad=True).run
-        d_x, d_stack = torch.autograd.grad(run(leaf, ends.to(device)), [leaf, moved.stack], upstream.to(device))
+        if run is None:
+            run = generated_code(moved, leaf, ends, config=everywhere(name), grad=True).run
+        d_x, d_stack = torch.autograd.grad(
+            run(leaf, ends.to(device)), [leaf, moved.stack], upstream.to(device)
+        )
         found = d_x.cpu(), (d_stack.mT if sizes[2:] else d_stack).cpu()
         for actual, expected in zip(found, fake_backward(recipe, x, stack, upstream, ends), strict=True):
             assert error(actual, expected) < 0.005 and not actual[expected.flatten(1).abs().sum(1) == 0].any()

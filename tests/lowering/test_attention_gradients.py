@@ -68,7 +68,9 @@ def check(request):
             with allowing_bare_ops(function):
                 upstream, found = with_gradients(run, placed(inputs, device))
             wide = [each.detach().double() if each.is_floating_point() else each for each in inputs]
-            with sdpa_kernel(SDPBackend.MATH):  # The fused kernels miss on rows that hold only the lowest value.
+            with sdpa_kernel(
+                SDPBackend.MATH
+            ):  # The fused kernels miss on rows that hold only the lowest value.
                 wanted = with_gradients(function, wide, upstream)[1]
             for actual, expected in zip(found, wanted, strict=True):
                 assert error(actual, expected) < 0.008 if expected.any() else not actual.any()
@@ -90,7 +92,10 @@ def check(request):
     ids=str,
 )
 def test_one_graph_serves_every_mask(check, heads, masks):
-    inputs, masks = operands(200, 210, heads, max(heads // 2, 1)), [ALL_MASKS[name](200, 210) for name in masks]
+    inputs, masks = (
+        operands(200, 210, heads, max(heads // 2, 1)),
+        [ALL_MASKS[name](200, 210) for name in masks],
+    )
     compare = check(attend, *inputs, masks[0].contiguous())
     with torch._dynamo.config.patch(recompile_limit=3, fail_on_recompile_limit_hit=True):
         for mask in masks:
