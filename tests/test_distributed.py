@@ -1,8 +1,10 @@
 """Two real processes over gloo, against one process."""
 
 import copy
+import os
 import warnings
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -10,14 +12,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fx_quant
 from fx_quant import Config, Rule
+from fx_quant.runtime.backend import Backend
 from fx_quant.runtime.cache import entries as weight_cache
-from tests.support import EagerBackend, TracingBackend, compressed, error, reasons, rewritten
+from tests.support import EagerBackend, TracingBackend, compressed, error, reasons, rewritten, tiny_lm
 
 pytestmark = pytest.mark.slow
 
@@ -138,7 +141,9 @@ def ddp_with_lora(model, _, x, rank):
     model, backend = with_lora(model), TracingBackend(None)
     single = copy.deepcopy(model)
     dist._DEFAULT_FIRST_BUCKET_BYTES = 1024
-    wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.003, broadcast_buffers=False)
+    for buffer in model.buffers() if rank else ():  # As with parameters, the first rank's count.
+        buffer.view(torch.uint8).zero_()
+    wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.003)
     assert_lora_trains_alike(torch.compile(wrapped, backend=backend), backend, model, single, x, rank)
 
 
@@ -155,6 +160,40 @@ def fsdp_with_lora(model, _, x, rank):
         assert type(ours) is torch.Tensor and torch.equal(ours.float(), theirs.float())
 
 
+def through_accelerate(rank, way, recipe):
+    """A language model that is compiled by block, with a LoRA on a compressed base if there is a `recipe`."""
+
+    def compiled():
+        torch.manual_seed(0)
+        model = tiny_lm(vocab_size=200).train()
+        if recipe:
+            lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+            model = peft.get_peft_model(fx_quant.compress(model, Config(recipe=recipe)), lora)
+        fx_quant.compile(model, progress=False)
+        return model, torch.optim.SGD([each for each in model.parameters() if each.requires_grad], 0.3)
+
+    accelerate.state.AcceleratorState._reset_state(True)
+    accelerator, (single, alone) = accelerate.Accelerator(cpu=True), compiled()
+    if way != "ddp":  # accelerate offers it only on accelerators, but nothing in it needs one.
+        accelerator.state.distributed_type = accelerate.DistributedType.FSDP
+        accelerator.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
+            fsdp_version=2, auto_wrap_policy="transformer_based_wrap", cpu_ram_efficient_loading=way == "from rank 0"
+        )
+    model, optimizer = accelerator.prepare(*compiled())
+    assert isinstance(model, nn.parallel.DistributedDataParallel if way == "ddp" else FSDPModule)
+    tokens, losses = torch.randint(200, (2, 3, 12), generator=torch.Generator().manual_seed(1)), []
+    for _ in range(3):
+        outputs = model(tokens[rank], labels=tokens[rank])
+        expected = [single(each, labels=each).loss for each in tokens]
+        assert error(outputs.loss, expected[rank]) < 1e-3
+        accelerator.backward(outputs.loss)
+        (sum(expected) / 2).backward()
+        for each in (optimizer, alone):
+            each.step(), each.zero_grad()
+        losses.append(outputs.loss.item())
+    assert losses[2] < losses[0] - 0.03 and len(rewritten(fx_quant.report(model))) >= 14
+
+
 def run(rank, store):
     warnings.simplefilter("error", fx_quant.FallbackWarning)
     torch.set_num_threads(1)
@@ -164,6 +203,12 @@ def run(rank, store):
         torch.manual_seed(0)
         model = Stack()
         scenario(model, copy.deepcopy(model), torch.randn(2, 48, 64), rank)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="localhost")
+    Backend.compile_graph = lambda self, gm, inputs, patches: gm.forward
+    cases = [(way, recipe) for way in ("ddp", "fsdp") for recipe in (None, "fp8_rowwise")]
+    for case in (*cases, ("from rank 0", "nf4")):
+        torch.compiler.reset()
+        through_accelerate(rank, *case)
     dist.destroy_process_group()
 
 

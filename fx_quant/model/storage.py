@@ -18,7 +18,7 @@ from fx_quant import ops
 from fx_quant._base.fallbacks import FallbackWarning
 from fx_quant._base.torch_api.modules import own_children, own_parameters
 from fx_quant.config.calibration import FIELDS, Calibration, effects_of
-from fx_quant.model import extensions, libraries
+from fx_quant.model import data_parallel, extensions, libraries
 from fx_quant.model.read_only import REFUSAL, ReadOnly
 from fx_quant.numerics import quantization, stacks
 from fx_quant.numerics.references import FLOAT_DTYPES, response_to
@@ -200,7 +200,7 @@ class Storage(nn.Module):
         return weight.transpose(-2, -1) if self._decoding[-1] else weight
 
     @property
-    def _encoding(self) -> Tensor:
+    def encoding(self) -> Tensor:
         """Saved in the state dict, because the bytes alone do not tell two formats apart."""
         text = f"{self._decoding} {self.data.dtype} {self.scale.dtype}"
         text += f" rotated in {self._rotation}s" if self._rotation else ""
@@ -215,10 +215,10 @@ class Storage(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         _check_no_library_is_saving()
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}encoding"] = self._encoding
+        destination[f"{prefix}encoding"] = self.encoding
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        if not torch.equal(state_dict.pop(f"{prefix}encoding", self._encoding).cpu(), self._encoding):
+        if not torch.equal(state_dict.pop(f"{prefix}encoding", self.encoding).cpu(), self.encoding):
             raise ValueError(
                 f"{prefix.removesuffix(f'{SUFFIX}.')} is compressed as {self.packing.recipe} here, and in "
                 "another way in the state dict. fx_quant.save and fx_quant.load carry the recipe along."
@@ -306,6 +306,7 @@ def _check_no_library_is_saving() -> None:
 
 
 def _remember_holder(module: nn.Module) -> None:
+    data_parallel.send_once(Storage)
     for storage in storages_of(module).values():
         _holders.setdefault(storage, weakref.WeakSet()).add(module)
 

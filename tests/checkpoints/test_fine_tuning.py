@@ -12,9 +12,9 @@ from tests.support import compressed, letters, tiny_lm
 pytestmark = pytest.mark.version_dependent
 
 
-def trainer_for(model, folder, **options):
+def trainer_for(model, folder, steps=1, **options):
     arguments = transformers.TrainingArguments(
-        folder, max_steps=1, learning_rate=0.1, use_cpu=True, report_to=[], disable_tqdm=True, **options
+        folder, max_steps=steps, learning_rate=0.1, use_cpu=True, report_to=[], disable_tqdm=True, **options
     )
     rows = [{"input_ids": row, "labels": row} for row in TOKENS]
     return transformers.Trainer(
@@ -52,15 +52,25 @@ def test_a_trainer_trains_a_head_on_a_frozen_backbone_and_saves_it(tmp_path):
     assert not torch.equal(model.lm_head.weight, before)
 
 
-def test_a_trainer_that_would_miss_its_best_model_is_refused(tmp_path):
-    model = compress(tiny_lm("gpt2", tie_word_embeddings=False))
-    model.transformer.requires_grad_(False)
-    trainer = trainer_for(
-        model, tmp_path, load_best_model_at_end=True, eval_strategy="steps", save_steps=1, eval_steps=1
-    )
-    with pytest.raises(ValueError, match="load_best_model_at_end would miss it"):
-        trainer.train()
-    assert_identical(from_pretrained(transformers.AutoModelForCausalLM, tmp_path / "checkpoint-1"), model)
+@pytest.mark.filterwarnings("ignore:fx_quant.*native layout")
+@pytest.mark.parametrize("family", ["gpt2", "llama"], ids=["native", "standard"])
+def test_a_trainer_resumes_and_finds_its_best_model(tmp_path, family):
+    def trained(folder, resumed=None, **options):
+        torch.manual_seed(0)
+        model = compress(tiny_lm(family, tie_word_embeddings=False))
+        model.base_model.requires_grad_(False)
+        trainer_for(model, folder, 2, save_steps=1, **options).train(resumed)
+        return model
+
+    whole, first = trained(tmp_path), tmp_path / "checkpoint-1"
+    assert (first / "fx_quant.safetensors").exists() == (family == "gpt2")
+    assert_identical(trained(tmp_path, str(first)), whole)
+    worst = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss", "greater_is_better": True}
+    earlier = trained(tmp_path / "other", load_best_model_at_end=True, **worst)
+    assert_identical(from_pretrained(transformers.AutoModelForCausalLM, first), earlier)
+    if family == "gpt2":
+        with pytest.raises(KeyError, match="metadata"):
+            transformers.AutoModelForCausalLM.from_pretrained(first)
 
 
 def test_an_uncompressed_state_dict_is_refused_even_if_not_strict():

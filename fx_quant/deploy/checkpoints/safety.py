@@ -17,6 +17,7 @@ from filelock import FileLock
 from fx_quant._base.files import replacing
 from fx_quant.deploy.checkpoints.files import CONFIG, HUB_STEM, NATIVE_STEM, SAVE_ID, STEMS, read_json
 
+FOR_A_TRAINER = "fx_quant_resumable"  # A key of the index by which a Trainer finds a native checkpoint.
 _DRAFTS = ".fx_quant-drafts-"
 _SHARD = re.compile(rf"(?:{NATIVE_STEM}|{HUB_STEM})-[0-9a-f]{{8}}-\d{{5,}}-of-\d{{5,}}\.safetensors")
 # The names by which loaders know a model's weights.
@@ -91,7 +92,8 @@ def _is_ours(path: Path) -> bool:
     if path.name == f"{NATIVE_STEM}.safetensors.index.json":
         return True
     if path.name == f"{HUB_STEM}.safetensors.index.json":
-        return _SHARD.search(path.read_text("utf-8", "replace")) is not None
+        text = path.read_text("utf-8", "replace")
+        return _SHARD.search(text) is not None or FOR_A_TRAINER in text
     if not _SHARD.fullmatch(path.name) and path.name not in (f"{stem}.safetensors" for stem in STEMS):
         return False
     try:

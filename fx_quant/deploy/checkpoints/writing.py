@@ -46,13 +46,8 @@ def save_exactly(model: nn.Module, folder: Path, shard_size: int | str) -> None:
         packed = pack_exactly(contents, model) if library_of(unwrap(model)).has_standard_layouts else None
     except DoesNotFit as misfit:
         reason = misfit.reason
-    write(model, contents, packed, folder, shard_size)
-    trainers = (getattr(each, "args", None) for each in callers("_save_checkpoint", object))
-    if not packed and any(getattr(each, "load_best_model_at_end", False) for each in trainers):
-        raise ValueError(
-            f"{folder} is in the native layout, so load_best_model_at_end would miss it. Leave that out, and "
-            "call fx_quant.load(model, trainer.state.best_model_checkpoint) after training."
-        )
+    is_resumable = next(callers("_save_checkpoint", object), None) is not None
+    write(model, contents, packed, folder, shard_size, is_resumable=is_resumable)
     if reason:
         Announcer(strict=False)(f"{folder} is in the native layout, which only fx_quant reads. {reason}")
 
@@ -78,9 +73,9 @@ def checked_contents(model: nn.Module) -> Contents:
 
 
 def write(
-    model: nn.Module, contents: Contents, packed: Packed | None, folder: Path, shard_size: int | str
+    model: nn.Module, contents: Contents, packed: Packed | None, folder: Path, shard_size: int | str, *, is_resumable: bool = False
 ) -> None:
-    """In the layout of `packed`, or else in the native one."""
+    """In the layout of `packed`, or else in the native one. A Trainer can find one that `is_resumable`."""
     tables = library_of(unwrap(model)).settings(unwrap(model))
     if CONFIG in tables or packed:
         tables[CONFIG] = schemes.without_settings(tables.get(CONFIG, {}))
@@ -97,6 +92,12 @@ def write(
     shards = split.filename_to_tensors if split.is_sharded else {entry: list(tensors)}
     if split.is_sharded:
         tables[entry] = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+    if is_resumable and not packed:
+        # With no "metadata", transformers' from_pretrained fails, and cannot leave compressed weights random.
+        tables[files.entry_names(files.HUB_STEM)[1]] = {
+            safety.FOR_A_TRAINER: "Open this folder with fx_quant.from_pretrained.",
+            "weight_map": {key: name for name, keys in shards.items() for key in keys},
+        }
     with safety.replacing_save(folder, [*shards, *tables], entry) as drafts:
         for name, keys in shards.items():
             own = {"format": "pt", files.SAVE_ID: save_id} | (metadata if name == min(shards) else {})
