@@ -254,6 +254,13 @@ def assert_is_fp8(actual, model, *inputs):
     assert error(actual, reference(model, *inputs)) < SAME_BUT_FOR_ROUNDING
 
 
+def spy_on_captures(monkeypatch):
+    """A list that grows with each step that is captured on a CPU."""
+    found, capture = [], Recording.capture
+    monkeypatch.setattr(Recording, "capture", lambda self, call: (capture(self, call), found.append(0))[0])
+    return found
+
+
 class Recording(TorchDispatchMode):
     """Stands in for `Recorder` on a CPU: a replay repeats the captured ops, and runs no other Python."""
 

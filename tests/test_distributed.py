@@ -167,7 +167,9 @@ def through_accelerate(rank, way, recipe):
         torch.manual_seed(0)
         model = tiny_lm(vocab_size=200).train()
         if recipe:
-            lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+            lora = peft.LoraConfig(
+                target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"
+            )
             model = peft.get_peft_model(fx_quant.compress(model, Config(recipe=recipe)), lora)
         fx_quant.compile(model, progress=False)
         return model, torch.optim.SGD([each for each in model.parameters() if each.requires_grad], 0.3)
@@ -177,7 +179,9 @@ def through_accelerate(rank, way, recipe):
     if way != "ddp":  # accelerate offers it only on accelerators, but nothing in it needs one.
         accelerator.state.distributed_type = accelerate.DistributedType.FSDP
         accelerator.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
-            fsdp_version=2, auto_wrap_policy="transformer_based_wrap", cpu_ram_efficient_loading=way == "from rank 0"
+            fsdp_version=2,
+            auto_wrap_policy="transformer_based_wrap",
+            cpu_ram_efficient_loading=way == "from rank 0",
         )
     model, optimizer = accelerator.prepare(*compiled())
     assert isinstance(model, nn.parallel.DistributedDataParallel if way == "ddp" else FSDPModule)
@@ -203,7 +207,9 @@ def run(rank, store):
         torch.manual_seed(0)
         model = Stack()
         scenario(model, copy.deepcopy(model), torch.randn(2, 48, 64), rank)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="localhost")
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="localhost"
+    )
     Backend.compile_graph = lambda self, gm, inputs, patches: gm.forward
     cases = [(way, recipe) for way in ("ddp", "fsdp") for recipe in (None, "fp8_rowwise")]
     for case in (*cases, ("from rank 0", "nf4")):

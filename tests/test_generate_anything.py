@@ -1,8 +1,10 @@
 """`generate()` with images, recurrent layers, beams and guesses, against the stock model."""
 
 import copy
+import functools
 import itertools
 import os
+import queue
 import random
 from functools import partial
 
@@ -19,7 +21,7 @@ from fx_quant import Config
 from fx_quant.integrations.transformers import kv_cache, private, workspaces
 from fx_quant.runtime.eager_attention import WithoutPlans
 from tests import families
-from tests.support import ALL, error, reasons, tiny_lm
+from tests.support import ALL, error, reasons, spy_on_captures, tiny_lm
 from tests.test_generate import WITH_OUTPUTS, along, build, prompt, slowly
 
 pytestmark = [
@@ -352,3 +354,40 @@ def test_settings_that_once_broke_a_step():
             error(torch.stack(actual.logits), torch.stack(stock.generate(**inputs, **along(actual)).logits))
             < 0.02
         )
+
+
+def test_steps_under_autocast_follow_the_heads_weight(device):
+    stock, ours = twins(build(num_hidden_layers=1, tie_word_embeddings=False).to(device, torch.float))
+    inputs = prompt(stock) | WITH_OUTPUTS | {"max_new_tokens": 5}
+    for _ in range(2):
+        with torch.autocast(device, torch.bfloat16):
+            actual = ours.generate(**inputs)
+            expected = stock.generate(**inputs, **along(actual))
+        assert error(torch.stack(actual.logits), torch.stack(expected.logits)) < 0.03
+        for model in (stock, ours):
+            model.lm_head.weight.detach().neg_()
+
+
+def test_a_wrapper_around_the_forward_sees_every_step(monkeypatch):
+    captures = spy_on_captures(monkeypatch)
+
+    def wrapped(inner, seen, *args, **kwargs):
+        seen.put(outputs := inner(*args, **kwargs))
+        return type(outputs)(**dict(outputs, logits=outputs.logits.roll(seen.qsize(), -1)))
+
+    models, seen = twins(build(num_hidden_layers=1).train()), (queue.SimpleQueue(), queue.SimpleQueue())
+    for model, own in zip(models, seen, strict=True):
+        model.forward = functools.wraps(model.forward)(partial(wrapped, model.forward, own))
+    assert_is_stock(*models, **prompt(models[0]))
+    assert captures and seen[0].qsize() == seen[1].qsize() == 8
+    assert max(error(seen[1].get().logits, seen[0].get().logits) for _ in range(8)) < 1e-4
+
+
+def test_dropout_in_training_mode_ends_with_it():
+    stock, ours = twins(build(num_hidden_layers=1, attention_dropout=0.5))
+    inputs = prompt(stock) | WITH_OUTPUTS | {"max_new_tokens": 8}
+    assert_is_stock(stock, ours, **inputs)
+    noisy = ours.train().generate(**inputs)
+    exact = stock.generate(**inputs, **along(noisy))
+    assert min(map(error, noisy.logits, exact.logits)) > 0.01
+    assert_is_stock(stock, ours.eval(), **inputs)

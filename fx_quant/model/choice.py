@@ -34,6 +34,8 @@ def choose(config: Config, owner: Owner) -> Choice:
     if is_optional and owner.role:
         why = "which servers expect unquantized" if owner.role == TOWER else "where FP8 costs much accuracy"
         return Choice(None, f"it is {owner.role}, {why}")
+    if is_optional and owner.is_low_rank:
+        return Choice(None, "it is part of an adapter, which is too narrow to gain")
     return Choice(recipe, "", rule, is_optional)
 
 

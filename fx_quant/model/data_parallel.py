@@ -19,6 +19,8 @@ def send_once(kind: type[nn.Module]) -> None:
             for prefix, module in child.named_modules():
                 for path, buffer in module.named_buffers(prefix) if isinstance(module, kind) else ():
                     parent.parameters_to_ignore.add(path)
-                    torch.distributed.broadcast(buffer.view(torch.uint8), group=parent.process_group, group_src=0)
+                    torch.distributed.broadcast(
+                        buffer.view(torch.uint8), group=parent.process_group, group_src=0
+                    )
 
     nn.modules.module.register_module_module_registration_hook(on_wrapping)

@@ -58,7 +58,11 @@ class Owner:
 
     @property
     def is_adapter(self) -> bool:
-        return any(part.startswith(("lora_", "modules_to_save")) for part in self.name.split("."))
+        return self.is_low_rank or ".modules_to_save" in f".{self.name}"
+
+    @property
+    def is_low_rank(self) -> bool:
+        return ".lora_" in f".{self.name}"
 
     @property
     def parameter(self) -> str:

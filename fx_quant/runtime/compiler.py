@@ -205,6 +205,8 @@ class Compiler:
             call.progress.subject = type(module).__name__
         with between.stepping_out(), contextlib.ExitStack() as stack:
             varying: list[Tensor] = []
+            if args and type(args[0]) is Tensor and args[0].requires_grad and not torch.is_grad_enabled():
+                args = args[0].detach(), *args[1:]  # Or the first block would need graphs of its own.
             if region.index is not None:
                 for each in (*args, *kwargs.values()):
                     varying += library_of(type(each)).focus(each, region.index, stack)

@@ -65,7 +65,12 @@ def test_a_trainer_resumes_and_finds_its_best_model(tmp_path, family):
     whole, first = trained(tmp_path), tmp_path / "checkpoint-1"
     assert (first / "fx_quant.safetensors").exists() == (family == "gpt2")
     assert_identical(trained(tmp_path, str(first)), whole)
-    worst = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss", "greater_is_better": True}
+    worst = {
+        "eval_strategy": "steps",
+        "eval_steps": 1,
+        "metric_for_best_model": "loss",
+        "greater_is_better": True,
+    }
     earlier = trained(tmp_path / "other", load_best_model_at_end=True, **worst)
     assert_identical(from_pretrained(transformers.AutoModelForCausalLM, first), earlier)
     if family == "gpt2":

@@ -73,7 +73,13 @@ def checked_contents(model: nn.Module) -> Contents:
 
 
 def write(
-    model: nn.Module, contents: Contents, packed: Packed | None, folder: Path, shard_size: int | str, *, is_resumable: bool = False
+    model: nn.Module,
+    contents: Contents,
+    packed: Packed | None,
+    folder: Path,
+    shard_size: int | str,
+    *,
+    is_resumable: bool = False,
 ) -> None:
     """In the layout of `packed`, or else in the native one. A Trainer can find one that `is_resumable`."""
     tables = library_of(unwrap(model)).settings(unwrap(model))

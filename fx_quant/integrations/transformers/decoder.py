@@ -270,7 +270,7 @@ class Decoder:
         arguments = inner, inputs, self._loans[0].mask, self._loans[0].bands
         call.wrappers = {} if self._screen is None else {self._screen.head: self._screen}
         try:
-            with _without_gradients():
+            with _without_gradients(), _without_cached_casts(self._workspace.replays.device.type):
                 outputs = in_place.run_call(call, self.model, _step, arguments, {})
             if self._screen is not None and not self._screen.gave(outputs.logits):
                 raise RuntimeError("The model changes its head's logits in a step, and not after the prompt.")
@@ -317,3 +317,9 @@ def _without_gradients() -> Iterator[None]:
     """Outside inference mode, so that requests in either mode find the same graphs."""
     with torch.inference_mode(False), torch.no_grad():
         yield
+
+
+def _without_cached_casts(device: str) -> contextlib.AbstractContextManager[Any]:
+    """Autocast frees its copies of weights when it ends, and a replay would go on reading them."""
+    is_on = torch.is_autocast_enabled(device)
+    return torch.autocast(device, cache_enabled=False) if is_on else contextlib.nullcontext()

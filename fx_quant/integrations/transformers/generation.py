@@ -11,6 +11,7 @@ from transformers import Cache, DynamicCache, GenerationMixin, StaticCache
 
 from fx_quant._base.torch_api import dynamo
 from fx_quant.integrations.transformers import obstacles, private, sampling, speculation, workspaces
+from fx_quant.model.libraries import callers
 from fx_quant.runtime import in_place
 from fx_quant.runtime.compiler import LONGEST_STEP
 
@@ -59,7 +60,7 @@ def _served(loop: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(loop)
     def served(model: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         config, compiler = kwargs.get("generation_config"), in_place.compiler_of(model)
-        if args or config is None or config.disable_compile or compiler is None or compiler.is_disabled():
+        if args or config is None or _is_turned_off(config) or compiler is None or compiler.is_disabled():
             return loop(model, input_ids, *args, **kwargs)
         name = next((name for name, each in kwargs.items() if isinstance(each, Cache)), "")
         if reason := obstacles.of_request(model, kwargs.get(name), kwargs):
@@ -75,13 +76,14 @@ def _served(loop: Callable[..., Any]) -> Callable[..., Any]:
         most = (kwargs["stopping_criteria"].max_length or config.max_length) - input_ids.shape[1]
         is_assisted = loop is getattr(GenerationMixin, private.ASSISTED)
         most += LONGEST_STEP if is_assisted else 0
-        has_callbacks = any(map(_is_the_callers, callbacks)) or private.has_own_code_between_steps(
-            model, loop
-        )
+        # Trainers wrap the forward. Our loops would skip such a wrapper, and transformers' calls it.
+        is_wrapped = "forward" in vars(model)
+        has_callbacks = is_wrapped or any(map(_is_the_callers, callbacks))
+        has_callbacks |= private.has_own_code_between_steps(model, loop)
         with workspaces.decoding(
             model, kwargs[name], most, is_visible=is_visible, has_callbacks=has_callbacks
         ) as decoder:
-            is_alone = not kwargs.get("synced_gpus")
+            is_alone = not (is_wrapped or kwargs.get("synced_gpus"))
             if is_alone and loop is getattr(GenerationMixin, private.SAMPLE):
                 result = sampling.sample(decoder, input_ids, is_visible, **kwargs)
             elif is_alone and is_assisted and speculation.serves(input_ids, kwargs[name], config):
@@ -93,6 +95,14 @@ def _served(loop: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return served
+
+
+def _is_turned_off(config: Any) -> bool:
+    """TRL's trainers always set `disable_compile`, only so that transformers compiles nothing unasked."""
+    trainers = callers("_prepare_inputs", object)
+    return config.disable_compile and not any(
+        kind.__module__.startswith("trl.") for each in trainers for kind in type(each).__mro__
+    )
 
 
 def _is_the_callers(callback: Any) -> bool:

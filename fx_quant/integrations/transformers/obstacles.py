@@ -45,7 +45,9 @@ def of_request(model: Any, cache: Any, arguments: dict[str, Any]) -> str | None:
     has_keys = not layers or any(hasattr(each, "update") for each in layers)
     reasons = {
         "it uses no cache of transformers": cache is None,
-        "the model is in training mode": model.training,
+        "the model is training with checkpoints, which drop the cache": any(
+            each.training and vars(each).get("gradient_checkpointing") for each in modules
+        ),
         f"{' and '.join(outputs)} is set": any(each != "output_past" for each in outputs),
         "its attention is not causal": looks_ahead,
         f"its attention is {private.attention_of(model)}": private.attention_of(model)
@@ -54,7 +56,7 @@ def of_request(model: Any, cache: Any, arguments: dict[str, Any]) -> str | None:
         "the model does not support a static cache": (has_keys and not private.takes_a_static_cache(model))
         or settings.get("alibi"),
         "the model is offloaded or spans devices": offloaders_of(*modules),
-        "the model has forward hooks": has_forward_hooks(modules) or "forward" in vars(model),
+        "the model has forward hooks": has_forward_hooks(modules),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
