@@ -25,7 +25,7 @@ def speed_up_adapters(gm: GraphModule, ctx: PassContext) -> None:
         up = layers.get(next(iter(down.node.users))) if len(down.node.users) == 1 else None
         if up and up.input is down.node and _is_adapter(down, up):
             _skip_widening(down, effects)
-            _scale_between(up, effects)
+            _scale_the_weight(up, effects)
             family = siblings[down.input, value(down.weight).dtype, value(down.node).dtype]
             if not family or effects.can_move([down.input, down.weight], family[0].node, down.node):
                 family.append(down)
@@ -52,12 +52,12 @@ def _skip_widening(down: Linear, effects: Effects) -> None:
         erase_unused([cast])
 
 
-def _scale_between(up: Linear, effects: Effects) -> None:
+def _scale_the_weight(up: Linear, effects: Effects) -> None:
     """Scaled after the adapter, the whole gradient would be copied."""
     scaled = next(iter(up.node.users)) if len(up.node.users) == 1 else None
     factor = next((other for first, other in either_order(scaled, "mul") if first is up.node), None)
     if scaled and type(factor) in (int, float) and effects.can_move([up.node], up.node, scaled):
-        up.node.replace_input_with(up.input, Builder(up.node).call(torch.mul, up.input, factor))
+        up.node.replace_input_with(up.weight, Builder(up.node).call(torch.mul, up.weight, factor))
         replace(scaled, up.node)
 
 
@@ -70,4 +70,4 @@ def _merge(family: list[Linear]) -> None:
     merged.meta[LEFT_ALONE] = True
     parts: list[Node] = build.unpack(torch.split, merged, [each.out_features for each in family], -1)
     for each, part in zip(family, parts, strict=True):
-        replace(each.node, Builder(each.node).call("contiguous", part))
+        replace(each.node, part)  # Its one user is a linear, which takes any strides.

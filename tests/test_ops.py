@@ -53,9 +53,15 @@ def test_opcheck(name, grad, device):
     seed = torch.tensor([7], device=device)
     transposed = 16, True, True, "e4m3", (1, 16), "fp32", seed
     heads, mask = torch.randn(3, 2, 2, 5, 16, device=device), torch.rand(2, 1, 5, 5, device=device) < 0.7
+    attended = *(each.clone() for each in heads), mask, *ops.mask_extents(mask), 0.25, False, None, 0.0
+    sides = [part for rows in (8, 4) for part in ops.quantize(torch.randn(rows, 256, device=device))]
     arguments = {
-        # The first five have no gradient.
-        "attention": (*(each.clone() for each in heads), mask, *ops.mask_extents(mask), 0.25),
+        "attention": (*(random(2, 2, 5, 16) for _ in range(3)), *attended[3:]),
+        # The next eight have no gradient.
+        "attention_forward": attended,
+        "attention_backward": (heads[0].transpose(1, 2), *ops.attention_forward(*attended), *attended),
+        "sort_by_expert": (torch.randint(4, (12,), device=device), 3, 128),
+        "grouped_sums": (*sides, torch.tensor([128, 128, 256], device=device), torch.float32),
         "attention_8bit": (
             heads[0].clone(),
             *ops.quantize_for_attention(*heads[1:], None, 5),

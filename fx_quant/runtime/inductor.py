@@ -70,7 +70,8 @@ def compile_graph(
     register_lowerings()
     if _has_quantized_gradients(gm):
         # Inductor holds a dead buffer until it has a use for it, which is often a whole layer later.
-        patches = {"allow_buffer_reuse": False} | patches
+        # As pointwise work, the sum over a token's experts fuses with what follows, in both passes.
+        patches = {"allow_buffer_reuse": False, "unroll_reductions_threshold": 17} | patches
     return compile_fx.compile_fx(gm, inputs, config_patches=patches, **options)  # type: ignore[return-value]
 
 

@@ -158,4 +158,3 @@ def test_the_kernels_fit(target, width):
         code.run().sum().backward()
     for binary in binaries_of(code, "attention_backward"):
         assert binary.shared_memory <= GPUS[target].shared_memory
-        print(binary.shared_memory, binary.registers, binary.spilled)

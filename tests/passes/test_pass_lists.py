@@ -5,6 +5,7 @@ import runpy
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -131,7 +132,26 @@ def gated():
     return model, torch.randn(4, 32), lambda x: rewrite(model, x, config=everywhere("int8"))[0]
 
 
+def with_a_loss():
+    def forward(model, x):
+        with torch.enable_grad():
+            return F.cross_entropy(model.head(model.fc(x)), torch.arange(4))
+
+    return Module(forward, fc=nn.Linear(32, 32), head=nn.Linear(32, 64)), torch.randn(4, 32), None
+
+
+def with_an_adapter():
+    def forward(model, x):
+        with torch.enable_grad():
+            return model.fc(x) + 0.01 * model.lora_b(model.lora_a(x))
+
+    parts = {"lora_a": nn.Linear(32, 4, bias=False), "lora_b": nn.Linear(4, 32, bias=False)}
+    return Module(forward, fc=nn.Linear(32, 32), **parts), torch.randn(4, 32), None
+
+
 CASES = {
+    passes.fuse_losses: with_a_loss,
+    passes.speed_up_adapters: with_an_adapter,
     passes.fuse_rotary: rotary_embedding,
     passes.fuse_gates: gated,
     passes.share_inputs: repeated_input,
@@ -172,6 +192,8 @@ def test_any_pass_can_be_dropped(dropped):
         wants_8_bits = dropped is passes.quantize_attention
         recipe = "int8" if dropped is passes.fuse_gates else "fp8_rowwise"
         config = everywhere(recipe, attention="8bit" if wants_8_bits else "exact")
+        if dropped in (passes.fuse_losses, passes.speed_up_adapters):
+            config = everywhere(recipe, rules=[fx_quant.Rule("lora_*" if hasattr(model, "lora_a") else "head", None)])
         backend = EagerBackend(config, chosen, simulated=GPUS["sm90"])
         result = torch.compile(model, backend=backend)(x)
         parts = [part for gm in backend.graphs for part in subgraphs.walk(gm)]
