@@ -1,6 +1,7 @@
 """The lowering of `scaled_mm` and `gated_mm`."""
 
 import math
+import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,12 +9,15 @@ import sympy
 import torch
 
 from fx_quant._base.gpus import Gpu
-from fx_quant._base.torch_api.inductor import CeilDiv, TensorBox, V, config, fastest, ir, lowering
+from fx_quant._base.torch_api.inductor import CeilDiv, FloorDiv, TensorBox, V, config, fastest, ir, lowering
 from fx_quant.lowering import dequantize, inlining, library, template, tiles
 from fx_quant.lowering.operands import Side
+from fx_quant.lowering.rows import converted
 from fx_quant.lowering.tiles import Regime, Tile
+from fx_quant.numerics.formats import FORMATS
 from fx_quant.numerics.methods import DECODE, Method, method_for
-from fx_quant.numerics.spec import Spec
+from fx_quant.numerics.prefill import PREFILLS
+from fx_quant.numerics.spec import Spec, has_two_levels
 from fx_quant.ops.arguments import Operand, summed_length
 
 _ALIGNMENT = 16  # The alignment in bytes that TMA and cuBLASLt need.
@@ -21,7 +25,8 @@ _ALIGNMENT = 16  # The alignment in bytes that TMA and cuBLASLt need.
 _DECODE_AHEAD_ROWS = 512
 _FEW_ROWS = 32
 _USUAL_ROWS = 4096  # Stands for a number of rows that only the call knows.
-_RUN = 32  # The 4-bit codes in one load, which must share a scale.
+_ANY_ROWS = range(sys.maxsize)
+_RUN = 32  # The 4-bit codes in one load, which must share one scale or two.
 _PREFETCHED = 1024  # Bytes of each row of the weight, by a kernel that starts early.
 # With a longer K, the library's faster main loop gains more than a fused epilogue saves.
 _LONGEST_FUSED_SUM = 12288
@@ -47,6 +52,8 @@ class _Problem:
     fast_accum: bool | None
     gate: _Gate | None
     has_epilogue: bool = False
+    # Its kernels run only for these numbers of rows, and others for the rest.
+    rows: range = _ANY_ROWS
 
     @property
     def k(self) -> Any:
@@ -60,16 +67,9 @@ class _Problem:
     def table(self) -> list[Tile]:
         needs = tile_needs(self.x, self.weight, self.inputs, self.layout.dtype, fast_accum=self.fast_accum)
         table = tiles.gemm_tiles(self.gpu, self.method, needs)
-        if self.m == 1 and isinstance(self.k, int) and self.is_aligned and self.suits_one_row:
+        if self.m == 1 and suits_one_row(self.method, self.x, self.weight, self.inputs):
             return [tiles.one_row_tile(self.gpu, self.n, self.k, self.weight.packing), *table]
         return table
-
-    @property
-    def suits_one_row(self) -> bool:
-        if not self.weight.has_zero_point:
-            return self.method.has_one_row_schedule
-        is_in_runs = math.gcd(self.k, self.weight.along or 1) % _RUN == 0
-        return is_in_runs and self.inputs["X"].get_dtype() in (torch.bfloat16, torch.float16)
 
     @property
     def decoded_dtype(self) -> torch.dtype:
@@ -99,12 +99,59 @@ class _Problem:
     @property
     def expects_many_rows(self) -> bool:
         """Training has no decoding steps. The library then serves any size, and takes no time to compile."""
-        return not self.is_static and not V.graph.is_inference
+        return not self.is_static and not V.graph.is_inference and self.rows == _ANY_ROWS
+
+    @property
+    def decodes(self) -> bool:
+        return self.method is DECODE
 
 
 def scaled_mm(
-    x: Operand, weight: Operand, bias: Any, out_dtype: torch.dtype, fast_accum: Any, gate: _Gate | None = None
+    x: Operand,
+    weight: Operand,
+    bias: Any,
+    out_dtype: torch.dtype,
+    fast_accum: Any,
+    prefill: str | None,
+    gate: _Gate | None = None,
 ) -> TensorBox:
+    *leading, _ = x.data.get_size()
+    n = V.graph.sizevars.guard_int(weight.data.get_size()[0])
+    size = [*leading, sympy.Integer(n // 2 if gate else n)]
+    if math.prod(size) == 0:
+        return lowering.empty_strided(size, None, dtype=out_dtype, device=x.data.get_device())
+    problem = _posed(x, weight, bias, out_dtype, fast_accum, gate)
+    large = PREFILLS[prefill] if prefill else None
+    if large:
+        least_rows = large.least_rows
+    else:
+        least_rows = _DECODE_AHEAD_ROWS if problem.decodes and _suits_plain_library(problem) else sys.maxsize
+
+    def for_many_rows(rows: range) -> _Problem:
+        if not large:
+            return replace(problem, rows=rows)
+        width = V.graph.sizevars.guard_int(problem.k)
+        left, right = (converted(each, width, large.spec) for each in (x, weight))
+        return replace(_posed(left, right, bias, out_dtype, None, gate), rows=rows)
+
+    if least_rows == sys.maxsize or V.graph.sizevars.statically_known_lt(problem.m, least_rows):
+        return _whole(problem, size)
+    if V.graph.sizevars.statically_known_geq(problem.m, least_rows):
+        return _whole(for_many_rows(_ANY_ROWS), size) if large else lowering.view(_decoded_ahead(problem), size)
+    # Only the call knows which is better, so both are compiled, and one of them has no programs.
+    has_many = sympy.Min(FloorDiv(problem.m, least_rows), 1)
+    with template.launching_if(has_many):
+        result = (_choose if large else _decoded_ahead)(for_many_rows(range(least_rows, sys.maxsize)))
+    template.forbid_epilogue(result)
+    with template.launching_if(1 - has_many):
+        few = replace(problem, rows=range(least_rows))
+        template.forbid_epilogue(_template(few, _regimes(few), into=result).output_node())
+    return lowering.view(result, size)
+
+
+def _posed(
+    x: Operand, weight: Operand, bias: Any, out_dtype: torch.dtype, fast_accum: Any, gate: _Gate | None
+) -> _Problem:
     device = x.data.get_device_or_error()
     gpu, (*leading, x_length) = template.gpu(device), x.data.get_size()
     m = math.prod(leading, start=sympy.S.One)
@@ -112,10 +159,6 @@ def scaled_mm(
     # Only a padded K stays symbolic: with no known alignment, the main loop would lose its pipelining.
     if k.is_number or not V.graph.sizevars.statically_known_multiple_of(k, 2 * _ALIGNMENT):
         k = V.graph.sizevars.guard_int(k)
-    size = [*leading, sympy.Integer(n // 2 if gate else n)]
-    if m * n == 0:
-        return lowering.empty_strided(size, None, dtype=out_dtype, device=device)
-
     method, left, right = sides(gpu, x, weight, k)
     if fast_accum is None and isinstance(k, int) and k <= tiles.LONGEST_RUN[None]:
         fast_accum = True
@@ -123,15 +166,20 @@ def scaled_mm(
     scale = None if x.scale is None else lowering.view(x.scale, [scale_rows, left.scales_per_row])
     tensors = pointers(Operand(lowering.view(x.data, [m, x_length]), scale, x.spec), weight, bias)
     inputs = {name: template.contiguous(tensor) for name, tensor in tensors.items()}
-    layout = ir.FixedLayout(device, out_dtype, [m, size[-1]])
-    problem = _Problem(gpu, tensors, inputs, layout, m, n, left, right, method, fast_accum, gate)
+    layout = ir.FixedLayout(device, out_dtype, [m, sympy.Integer(n // 2 if gate else n)])
+    return _Problem(gpu, tensors, inputs, layout, m, n, left, right, method, fast_accum, gate)
+
+
+def _whole(problem: _Problem, size: list[Any]) -> TensorBox:
+    """By one kernel, with any pointwise work that follows."""
     if (
         config.epilogue_fusion
         and inlining.has_epilogue(V.graph.current_node)
         and not (problem.is_one_element or _is_faster_unfused(problem))
     ):
         # A view between the template and pointwise work would keep Inductor from fusing them.
-        problem = replace(problem, layout=ir.FixedLayout(device, out_dtype, size), has_epilogue=True)
+        layout = ir.FixedLayout(problem.layout.device, problem.layout.dtype, size)
+        problem = replace(problem, layout=layout, has_epilogue=True)
     result = _choose(problem)
     if not problem.has_epilogue and ir.is_storage_and_layout(result):
         template.forbid_epilogue(result)
@@ -156,16 +204,28 @@ def pointers(x: Operand, weight: Operand, bias: TensorBox | None) -> dict[str, T
 
 def sides(gpu: Gpu, x: Operand, weight: Operand, k: Any) -> tuple[Method, Side, Side]:
     def simplified(spec: Spec) -> Spec:
-        return replace(spec, tile=(spec.tile[0], None)) if (spec.tile[1] or 0) >= k else spec
+        is_one_tile = (spec.tile[1] or 0) >= k and not has_two_levels(spec)
+        return replace(spec, tile=(spec.tile[0], None)) if is_one_tile else spec
 
     left, right = x.spec, weight.spec
     assert right is not None
     if not method_for(left, right).keeps_tiles and isinstance(k, int):
         left, right = left and simplified(left), simplified(right)
     method = method_for(left, right)
-    has_units = gpu.has_fp8 or method.accumulator != torch.float32
     fits = not isinstance(k, int) or k <= method.longest_sum
-    return method if has_units and fits else DECODE, Side("x", left, k), Side("weight", right, k)
+    return method if fits and not method.decodes_on(gpu) else DECODE, Side("x", left, k), Side("weight", right, k)
+
+
+def suits_one_row(method: Method, x: Side, weight: Side, inputs: dict[str, Any]) -> bool:
+    if not isinstance(weight.width, int) or not _are_aligned(x, weight, inputs):
+        return False
+    if method is not DECODE:
+        return method.has_one_row_schedule
+    if weight.packing != 2 or weight.width % _RUN or (weight.along or 1) % (_RUN // 2):
+        return False
+    if x.spec is None:
+        return inputs["X"].get_dtype() in (torch.bfloat16, torch.float16)
+    return x.format == weight.format == FORMATS["e2m1"] and not (x.along or 1) % _RUN
 
 
 def tile_needs(
@@ -181,19 +241,11 @@ def decoded_dtype(x: Side, result: torch.dtype) -> torch.dtype:
 
 
 def _choose(problem: _Problem) -> TensorBox:
-    table, decodes = problem.table, problem.method.decodes_on(problem.gpu)
-    if problem.expects_many_rows and decodes and _suits_plain_library(problem):
-        return _decoded_ahead(problem)
     if problem.expects_many_rows and _suits_library(problem):
         return _by_library(problem)
     if not problem.m.is_number:
-        if V.graph.sizevars.statically_known_leq(problem.m, _FEW_ROWS):
-            table = [tile for tile in table if tile.m <= _FEW_ROWS] or table
-        # Measuring would favour whichever batch size came first, so the kernel picks at run time.
-        return _template(problem, tiles.regimes(table, problem.gpu, problem.n)).output_node()
-    m = int(problem.m)
-    if decodes and m >= _DECODE_AHEAD_ROWS and _suits_plain_library(problem):
-        return _decoded_ahead(problem)
+        return _template(problem, _regimes(problem)).output_node()
+    table, m = problem.table, int(problem.m)
     if (config.max_autotune or config.max_autotune_gemm) and isinstance(problem.k, int):
         choices = [_template(problem, [Regime(tile)]) for tile in table if m <= 64 * tile.m or tile.m >= 64]
         # Candidates are measured on the same inputs, which a tensor's one scale would not be.
@@ -203,6 +255,15 @@ def _choose(problem: _Problem) -> TensorBox:
     if _library_wins(problem):
         return _by_library(problem)
     return _template(problem, [Regime(tiles.pick(table, problem.gpu, m, problem.n))]).output_node()
+
+
+def _regimes(problem: _Problem) -> list[Regime]:
+    """Measuring would favour whichever batch size came first, so the kernel picks at run time."""
+    table = problem.table
+    if V.graph.sizevars.statically_known_leq(problem.m, _FEW_ROWS):
+        table = [tile for tile in table if tile.m <= _FEW_ROWS] or table
+    found = tiles.regimes(table, problem.gpu, problem.n)
+    return [each for each in found if (each.most_rows or sys.maxsize) >= problem.rows.start]
 
 
 def _by_library(problem: _Problem) -> TensorBox:
@@ -220,15 +281,12 @@ def _library_wins(problem: _Problem) -> bool:
 
 def _is_faster_unfused(problem: _Problem) -> bool:
     if problem.expects_many_rows:
-        return (
-            _suits_plain_library(problem)
-            if problem.method.decodes_on(problem.gpu)
-            else _suits_library(problem)
-        )
+        return _suits_library(problem)
     return problem.is_static and problem.k > _LONGEST_FUSED_SUM and _library_wins(problem)
 
 
-def _template(problem: _Problem, regimes: list[Regime]) -> Any:
+def _template(problem: _Problem, regimes: list[Regime], into: TensorBox | None = None) -> Any:
+    """With `into`, it fills that, and has no result of its own."""
     smallest, largest = regimes[0].tile, regimes[-1].tile
     programs = CeilDiv(problem.m, smallest.m) * math.ceil(problem.n / smallest.n)
     if largest.tma or len(regimes) > 1:
@@ -251,8 +309,11 @@ def _template(problem: _Problem, regimes: list[Regime]) -> Any:
     settings["prefetched"] = _PREFETCHED if can_prefetch and problem.is_aligned else 0
     options = {"programs": programs, "warps": largest.warps, "stages": largest.stages}
     # Kernels that decode, with several programs on each SM, measure slower when they start early.
-    options["may_start_early"] = not problem.method.decodes_on(problem.gpu)
-    return template.choice("gemm", settings, problem.inputs, problem.layout, **options)
+    options["may_start_early"] = not problem.decodes
+    layout = problem.layout
+    if into is not None:
+        layout, options["also_writes"] = ir.FixedLayout(layout.device, layout.dtype, [sympy.S.One]), {"RESULT": into}
+    return template.choice("gemm", settings, problem.inputs, layout, **options)
 
 
 def _suits_plain_library(problem: _Problem) -> bool:
@@ -271,7 +332,7 @@ def _decoded_ahead(problem: _Problem) -> TensorBox:
     ]
     inputs = [template.contiguous(each) for each in (*operands, tensors.get("BIAS")) if each is not None]
     layout = ir.FixedLayout(problem.layout.device, dtype, [problem.m, sympy.Integer(problem.n)])
-    return library.linear.bind(inputs, layout).output_node()
+    return library.linear.bind(inputs, layout, least_rows=problem.rows.start).output_node()
 
 
 def _library(problem: _Problem) -> Any:

@@ -9,11 +9,13 @@ import torch
 
 from fx_quant._base.torch_api.inductor import CeilDiv, FloorDiv, TensorBox, V, ir, lowering
 from fx_quant.lowering import gemm, template, tiles
+from fx_quant.numerics.methods import DECODE
 from fx_quant.ops.arguments import Operand, by_name, summed_length
 from fx_quant.ops.grouped_backward import RUN
 
 # Up to this many rows fit in one tile, so they need no sort.
 _MOST_UNSORTED = 16
+_MOST_ALONE = 8  # So few seldom share an expert.
 _SORTED_AT_ONCE, _GATHERED_AT_ONCE = 4096, 8
 
 # For each graph being lowered, the sorts that it has, by the node of the ids and the number of experts.
@@ -49,6 +51,8 @@ def grouped_mm(
     else:
         inputs["EXPERTS"] = template.contiguous(experts)
         regimes = [tiles.Regime(next(tile for tile in table if tile.m >= m))]
+        if m <= _MOST_ALONE and method is DECODE and gemm.suits_one_row(method, left, right, inputs):
+            regimes = [tiles.Regime(tiles.one_row_tile(gpu, int(m) * n, k, right.packing))]
         programs = m * math.ceil(n / regimes[0].tile.n)
     settings = {
         "m": m,

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 
 from fx_quant import ops
 from fx_quant._base.torch_api.inductor import V, ir
+from fx_quant.lowering.operands import Side
 from fx_quant.ops.table import OPS
 
 # Pointwise ops that do not care where in the tensor an element lies, and so can be inlined.
@@ -48,6 +49,16 @@ class Joined:
 
     def get_size(self) -> list[Any]:
         return [*self.parts[0].size[:-1], sympy.Integer(self.edges[-1])]
+
+
+class Stored:
+    """Codes and their scales, which a kernel decodes as it reads them."""
+
+    def __init__(self, data: ir.TensorBox, scale: ir.TensorBox, side: Side) -> None:
+        self.data, self.scale, self.side, self.get_device = data, scale, side, data.get_device
+
+    def get_size(self) -> list[Any]:
+        return [*self.data.get_size()[:-1], sympy.Integer(self.side.width)]
 
 
 def buffers_of(operands: Iterable[Input | Joined]) -> dict[str, ir.IRNode]:

@@ -11,7 +11,7 @@ from fx_quant._base.torch_api import operators
 from fx_quant._base.torch_api.inductor import ExternKernelChoice
 from fx_quant._base.torch_api.tensors import unset_fake_temporarily
 from fx_quant.numerics.quantization import scale_shape
-from fx_quant.numerics.spec import ROWWISE, Tile
+from fx_quant.numerics.spec import ROWWISE, Spec, Tile
 
 log = logging.getLogger("fx_quant.lowering")
 
@@ -41,7 +41,12 @@ def fx_quant_scaled_mm(
     return operators.scaled_mm(x, weight.T, *scales, bias, None, out.dtype, fast_accum, out=out)
 
 
-def fx_quant_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor) -> Tensor:
+def fx_quant_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, least_rows: int, out: Tensor
+) -> Tensor:
+    """With fewer than `least_rows`, a template fills `out` instead."""
+    if len(x) < least_rows:
+        return out
     return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
 
 
@@ -69,8 +74,8 @@ def accepts(
         empty = functools.partial(torch.empty, device=device)
         try:
             x, weight = (empty(rows, k, dtype=dtype) for rows, dtype in zip((m, n), dtypes, strict=True))
-            x_scale = empty(scale_shape((m, k), tiles[0]), dtype=torch.float32)
-            weight_scale = empty(scale_shape((n, k), tiles[1]), dtype=torch.float32)
+            x_scale = empty(scale_shape((m, k), Spec("e4m3", tiles[0])), dtype=torch.float32)
+            weight_scale = empty(scale_shape((n, k), Spec("e4m3", tiles[1])), dtype=torch.float32)
             bias = empty(n, dtype=torch.bfloat16) if has_bias else None
             out = empty(m, n, dtype=torch.bfloat16)
             fx_quant_scaled_mm(x, x_scale, weight, weight_scale, bias, fast_accum=fast_accum, out=out)

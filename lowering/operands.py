@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import sympy
-import torch
 
 from fx_quant._base.torch_api.inductor import CeilDiv, V
-from fx_quant._base.torch_api.tensors import unset_fake_temporarily
 from fx_quant.numerics import rotation
 from fx_quant.numerics.formats import FORMATS, Format
 from fx_quant.numerics.quantization import isolates_non_finite
-from fx_quant.numerics.spec import Spec, has_byte_scales
+from fx_quant.numerics.scales import HEADER_WORDS, words_for
+from fx_quant.numerics.spec import Spec, has_byte_scales, has_two_levels
 
 _LONGEST_STEP = 1024  # Of any tile, along K.
 
@@ -77,7 +76,22 @@ class Side:
 
     @property
     def scales_per_row(self) -> Any:
-        return ceil_div(self.width, self.along) if self.along else 1
+        """As they are stored."""
+        tiles = ceil_div(self.width, self.along) if self.along else 1
+        return words_for(tiles) if self.has_two_levels else tiles
+
+    @property
+    def has_two_levels(self) -> bool:
+        return has_two_levels(self.spec)
+
+    @property
+    def header_bytes(self) -> int:
+        return 4 * HEADER_WORDS * self.has_two_levels
+
+    @property
+    def has_row_scale(self) -> bool:
+        """Whether a scale can wait until after the sum."""
+        return self.spec is not None and (self.has_two_levels or not self.along)
 
     @property
     def isolates(self) -> bool:
@@ -100,49 +114,3 @@ class Side:
 
 def ceil_div(size: Any, step: int) -> Any:
     return -(-size // step) if isinstance(size, int) else CeilDiv(size, step)
-
-
-def spread_codes(dtype: torch.dtype) -> str:
-    """Like `look_up` for 4-bit integers, at a third of its instructions, but each has `code_offset` added.
-
-    A code is simply put in the lowest bits of a number that is so large that they count ones.
-    """
-    offset = {torch.bfloat16: 0x4300, torch.float16: 0x6400}[dtype] * 0x10001
-    lines = ["shr.b32 later, $4, 4"]
-    for byte in range(4):
-        lines.append(f"prmt.b32 pair, $4, later, {0x4400 + 0x1111 * byte:#x}")
-        lines.append(f"lop3.b32 ${byte}, pair, 0xf000f, {offset:#x}, 0xea")
-    return f"{{ .reg .b32 later, pair; {'; '.join(lines)}; }}"
-
-
-def code_offset(dtype: torch.dtype) -> float:
-    return 1 / torch.finfo(dtype).eps if dtype.itemsize == 2 else 0.0
-
-
-def look_up(format: Format, dtype: torch.dtype, half: int = 0) -> str:
-    """PTX that decodes four bytes of 4-bit codes to four words, each a pair of 16-bit values in order.
-
-    `prmt` picks among eight bytes, so it serves as a table in registers, at under three instructions a
-    value. An fp32 table is read in two halves.
-    """
-    with unset_fake_temporarily():
-        table = torch.tensor(format.values, dtype=dtype, device="cpu").view(torch.uint8).view(16, -1).T
-        planes = table[2 * half : 2 * half + 2].contiguous().view(torch.uint32).tolist()
-    orders = (0x4051, 0x6273) if format.earlier_in_high_nibble else (0x5140, 0x7362)
-    lines = ["and.b32 within, $4, 0x77777777", "shr.b32 side, $4, 1", "and.b32 side, side, 0x44444444"]
-    lines.append("or.b32 side, side, 0x32103210")
-    # `prmt` takes one constant. With a zero that it cannot foresee, the assembler keeps the other in a
-    # register, instead of loading it anew for each use.
-    lines += ["mov.u32 zero, %nsmid", "mov.u32 other, %laneid", "mul.hi.u32 zero, zero, other"]
-    held = {
-        f"{name}{i}": words[i] for name, words in zip(("low", "high"), planes, strict=True) for i in (0, 2)
-    }
-    lines += [f"or.b32 {register}, zero, {word:#x}" for register, word in held.items()]
-    for first in (0, 2):
-        for name, words in zip(("low", "high"), planes, strict=True):
-            lines.append(f"prmt.b32 {name}, {name}0, {words[1]:#x}, within")
-            lines.append(f"prmt.b32 other, {name}2, {words[3]:#x}, within")
-            lines.append(f"prmt.b32 {name}, {name}, other, side")
-        lines += [f"prmt.b32 ${first + i}, low, high, {order:#x}" for i, order in enumerate(orders)]
-        lines += [] if first else ["shr.b32 within, within, 16", "shr.b32 side, side, 16"]
-    return f"{{ .reg .b32 within, side, low, high, other, zero, {', '.join(held)}; {'; '.join(lines)}; }}"

@@ -11,7 +11,8 @@ import torch
 from fx_quant._base.torch_api.inductor import CeilDiv, TensorBox, V, ir
 from fx_quant.lowering import blocks, encoders, inlining, template, tiles
 from fx_quant.lowering.operands import Side
-from fx_quant.ops.arguments import Encoding
+from fx_quant.numerics.spec import Spec
+from fx_quant.ops.arguments import Encoding, Operand
 
 Outputs = tuple[TensorBox | None, ...]
 
@@ -23,6 +24,15 @@ def quantize(x: TensorBox | inlining.Joined, encoding: Encoding) -> Outputs:
     if isinstance(x, TensorBox) and blocks.is_turned_stack(x, encoding):
         return blocks.quantize_turned_stack(x, encoding)
     return _lower({"kind": "quantize"}, {"x": x}, [], encoding)
+
+
+def converted(operand: Operand, width: int, spec: Spec) -> Operand:
+    """The same values in `spec`, for a product's own use."""
+    if operand.spec == spec:
+        return operand
+    x = inlining.Stored(operand.data, operand.scale, Side("weight", operand.spec, width)) if operand.spec else operand.data
+    data, scale = _lower({"kind": "quantize"}, {"x": x}, [], Encoding(spec))
+    return Operand(data, scale, spec)
 
 
 def quantize_joined(
@@ -81,7 +91,7 @@ def _lower(
     def layout(leading: Sequence[Any], length: int, dtype: torch.dtype) -> ir.FixedLayout:
         return ir.FixedLayout(device, dtype, [*leading, sympy.Integer(length)])
 
-    used = {user.args[1] for user in V.graph.current_node.users}
+    used = {user.args[1] for user in V.graph.current_node.users if extra_dtypes}
     data, scales = encoders.layouts(side, leading, device)
     side_outputs = [
         template.allocate(scales),
@@ -98,6 +108,7 @@ def _lower(
         side.width, few_rows=V.graph.sizevars.statically_known_leq(rows, sms), rotation=spec.rotation
     )
     group = side.group(plan.chunk) if side.scales_per_row > 1 else None
+    stored = tensors.pop("x") if isinstance(tensors["x"], inlining.Stored) else None
     tensors = tensors | {"mean": encoding.mean, "balance": encoding.balance}
     operands = {
         name: tensor if isinstance(tensor, inlining.Joined) else inlining.Input(tensor)
@@ -105,9 +116,12 @@ def _lower(
         if tensor is not None
     }
     settings = {"eps": None, "activation": None, "side": side, "width": side.width, "group": group} | settings
+    settings |= {"stored": stored and stored.side, "dtype": torch.bfloat16}
     kernel = _RowKernel(settings | encoders.SETTINGS, operands, plan, rows, sms)
 
     given = {} if seed is None else {"SEED": template.contiguous(seed)}
+    if stored:
+        given |= {"WEIGHT": template.contiguous(stored.data), "WEIGHT_SCALE": template.contiguous(stored.scale)}
     if side.across != 1 or group not in (None, side.along):
         peaks = kernel.run("peaks", layout([rows], side.count(group or side.width), torch.float32))
         given["PEAKS"] = encoders.tile_peaks(peaks, side.across, (side.along or 1) // group if group else 1)

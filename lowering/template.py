@@ -4,13 +4,15 @@ It adds what our templates need: they can import macros, take any Python object 
 their output directly, and inline the pointwise work that produces an input.
 """
 
+import contextlib
+import contextvars
 import copy
 import functools
 import itertools
 import math
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -35,8 +37,8 @@ from fx_quant._base.torch_api.inductor import (
     triton_type,
     wait_for_compilers,
 )
+from fx_quant.lowering import nibbles
 from fx_quant.lowering.inlining import Input, Joined
-from fx_quant.lowering.operands import code_offset, look_up, spread_codes
 
 environment = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
@@ -44,7 +46,7 @@ environment = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-environment.globals |= {"look_up": look_up, "spread_codes": spread_codes, "code_offset": code_offset}
+environment.globals["nibbles"] = nibbles
 environment.filters["triton_type"] = triton_type
 
 # Keys in each node's metadata: no library kernel may be used; a kernel may start before the last has ended.
@@ -53,6 +55,7 @@ TEMPLATES_ONLY, DEPENDENT_LAUNCH = "fx_quant_templates_only", "fx_quant_dependen
 _HANDSHAKE = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
 
 _ROW, _COLUMN = sympy.symbols("row column", integer=True, nonnegative=True)
+_launches: contextvars.ContextVar[Any] = contextvars.ContextVar("launches", default=1)
 
 
 def choice(
@@ -80,7 +83,7 @@ def choice(
         layout,
         num_stages=stages,
         num_warps=warps,
-        call_sizes=[sympy.sympify(programs)],
+        call_sizes=[sympy.sympify(programs) * _launches.get()],
         mutated_inputs=list(also_writes.values()) or None,
     )
 
@@ -90,6 +93,16 @@ def run(name: str, settings: Mapping[str, Any], inputs: Mapping[str, Any], layou
     result = choice(name, settings, inputs, layout, **launch).output_node()
     forbid_epilogue(result)
     return result
+
+
+@contextlib.contextmanager
+def launching_if(condition: sympy.Expr) -> Iterator[None]:
+    """`condition` is 0 or 1 at run time. The kernels that are made here have no programs if it is 0."""
+    token = _launches.set(condition)
+    try:
+        yield
+    finally:
+        _launches.reset(token)
 
 
 def allocate(layout: ir.Layout) -> ir.TensorBox:

@@ -22,6 +22,8 @@ class Tile:
     splits: int = 1
     # A step multiplies the rows in this many pieces, so that only one's partial sums take registers.
     pieces: int = 1
+    # The weight is the left operand at any height, which the tensor cores take from registers as it is decoded.
+    is_swapped: bool = False
 
     @property
     def piece(self) -> "Tile":
@@ -32,7 +34,7 @@ class Tile:
         if self.m == 1:
             return "one_row"
         # Tensor-core instructions take 64 rows, so for smaller batches the operands are swapped.
-        return "tma" if self.tma else "small_m" if self.m < 64 else "plain"
+        return "tma" if self.tma else "small_m" if self.m < 64 or self.is_swapped else "plain"
 
     def extent(self, operand: str) -> int:
         return self.m if operand == "x" else self.n
@@ -91,7 +93,6 @@ _DECODED = [
 _DECODED_TO_FP32 = [Tile(16, 32, 64, warps=4, stages=2), Tile(64, 32, 32, warps=4, stages=2)]
 # Block-scaled instructions take 128 rows.
 _MX = [Tile(128, 128, 128, warps=8, stages=3)]
-_EMULATED_MX = [Tile(16, 64, 128, warps=4, stages=4), Tile(64, 64, 128, warps=4, stages=3)]
 # The partial sums of a step that fit in a warp's registers, beside the totals that they are added to.
 _MOST_PARTIAL_SUMS = 2048
 # Tensor cores cut each FP8 product to 13 bits of the running sum, so a run of L products can lose L / 8192
@@ -137,10 +138,6 @@ def _8_bit_tiles(gpu: Gpu, method: Method, needs: Needs) -> list[Tile]:
     return [_for_partial_sums(tile, method, needs) for tile in tiles]
 
 
-def _mx_tiles(gpu: Gpu, method: Method, needs: Needs) -> list[Tile]:
-    return _MX if not method.decodes_on(gpu) else _EMULATED_MX if needs.aligned else _UNALIGNED
-
-
 def _decoding_tiles(gpu: Gpu, method: Method, needs: Needs) -> list[Tile]:
     # Very short tiles bring so many scales that only short steps fit in shared memory.
     is_usual = needs.aligned and needs.longest_step >= 16
@@ -150,7 +147,7 @@ def _decoding_tiles(gpu: Gpu, method: Method, needs: Needs) -> list[Tile]:
 
 
 _BY_METHOD = dict.fromkeys(["fp8", "tiled", "int8"], _8_bit_tiles) | {
-    "mx": _mx_tiles,
+    "mx": lambda *_: _MX,
     "decode": _decoding_tiles,
 }
 
@@ -259,5 +256,5 @@ def row_plan(width: int, *, few_rows: bool, rotation: int | None = None) -> RowP
     # With many rows, long runs per thread keep memory busy. With few, more threads cut the latency.
     most_per_thread = run if few_rows else _MOST_PER_THREAD
     warps = next((count for count in (1, 2, 4, 8) if width <= 32 * count * most_per_thread), 16)
-    chunk = min(32 * warps * run, max(1 << (width - 1).bit_length(), 2))
+    chunk = min(32 * warps * run, max(1 << (width - 1).bit_length(), 16))
     return RowPlan(warps, chunk, -(-width // chunk))

@@ -80,7 +80,7 @@ def _pays(product: Node, gpu: Gpu) -> bool:
     assert weight.spec is not None
     method, rows = method_for(x.spec, weight.spec), math.prod(value(product).shape[:-1])
     if method.decodes_on(gpu):
-        return statically_known_true(rows <= _FEW_ROWS)
+        return given["prefill"] == "int8" or statically_known_true(rows <= _FEW_ROWS)
     if method.has_one_row_schedule and statically_known_true(rows == 1):
         return True
     return method.is_for_speed and not method.needs_fp8_units

@@ -1,11 +1,14 @@
 """Turn each selected linear into `quantize`, then `scaled_mm` with the bias inside."""
 
 import dataclasses
+import math
 from typing import Any
 
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fx_quant import ops
+from fx_quant._base.gpus import GPUS
 from fx_quant._base.torch_api.inductor import inductor_prims
 from fx_quant.graph import Builder, Linear, PassContext, Quantizer
 from fx_quant.graph.builder import tracing_on
@@ -14,6 +17,8 @@ from fx_quant.graph.edits import erase_unused, replace
 from fx_quant.graph.matchers.linears import Convolution
 from fx_quant.graph.nodes import is_contiguous, operand, rows_of, same, value
 from fx_quant.graph.stored import drop_dequantizing
+from fx_quant.model.reporting import IN_PREFILL
+from fx_quant.numerics.prefill import PREFILLS, prefill_for
 from fx_quant.ops.arguments import encoding_of
 from fx_quant.ops.backward import UNPADDED, Backward
 from fx_quant.recipes import Recipe
@@ -53,6 +58,7 @@ def _rewrite(linear: Linear, recipe: Recipe, quantizer: Quantizer, ctx: PassCont
     if linear.needs_gradient and value(x).dim() < value(reshaped).dim():
         x = reshaped  # The weight's gradient is tiled by sequence.
     given = quantizer.arguments(linear, recipe, x)
+    given["prefill"] = _prefill(linear, recipe, ctx)
     if linear.needs_gradient:
         given |= _for_gradients(linear, x, recipe, is_stored="weight" not in given)
     result = build.call(ops.scaled_mm, **given)
@@ -68,6 +74,16 @@ def _rewrite(linear: Linear, recipe: Recipe, quantizer: Quantizer, ctx: PassCont
         reshapes.append(reshaped)
         reshaped = operand(reshaped)
     erase_unused(reshapes)
+
+
+def _prefill(linear: Linear, recipe: Recipe, ctx: PassContext) -> str | None:
+    gpu = ctx.planned_gpu(value(linear.node).device) or GPUS["sm90"]  # A CPU previews that one's accuracy.
+    name = prefill_for(*linear.fit(recipe)[0], gpu) if ctx.config.prefill == "auto" else None
+    rows = math.prod(value(linear.node).shape[:-1])
+    if name is None or statically_known_true(rows < PREFILLS[name].least_rows):
+        return None
+    linear.node.meta[NOTES].append(IN_PREFILL[name])
+    return name
 
 
 def backward_of(layer: Linear, recipe: Recipe, sequence: int | None) -> Backward:

@@ -76,6 +76,7 @@ class Config:
     means: Mapping[str, Tensor] | None = None
     balances: Mapping[str, Tensor] | None = None
     attention: str = "exact"
+    prefill: str = "auto"
 
     def __post_init__(self) -> None:
         checks.flag("Config.strict", self.strict)
@@ -89,6 +90,7 @@ class Config:
             "select": checks.choice("Config.select", self.select, ["auto", "all"]),
             "gemm": checks.choice("Config.gemm", self.gemm, ["auto", "triton"]),
             "attention": checks.choice("Config.attention", self.attention, ["exact", "8bit"]),
+            "prefill": checks.choice("Config.prefill", self.prefill, ["auto", "exact"]),
             "target": None if self.target is None else checks.choice("Config.target", self.target, GPUS),
         }
         for field in FIELDS.values():

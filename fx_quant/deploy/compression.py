@@ -185,6 +185,8 @@ def after_compress(model: nn.Module, config: Config | None = None) -> None:
     """Tell the libraries of `model`, and of any model that holds a part of it."""
     if config is not None and config.attention != "exact":
         vars(model)[libraries.WANTS_8BIT_ATTENTION] = True
+    if config is not None and config.prefill == "exact":
+        vars(model)[libraries.WANTS_EXACT_PREFILL] = True
     parents = defaultdict(list)  # Nothing leads from a module to its parents, so all are searched.
     for module in [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]:
         for child in children_so_far(module):

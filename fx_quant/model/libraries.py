@@ -18,6 +18,7 @@ ATTENTION_IS_NOT_STORED = (
 )
 # Marks on a module: it was part of a model when that was compressed; that config asked for 8-bit attention.
 CONSIDERED, WANTS_8BIT_ATTENTION = "_fx_quant_considered", "_fx_quant_wants_8bit_attention"
+WANTS_EXACT_PREFILL = "_fx_quant_wants_exact_prefill"
 # What is assigned as a module is hooked or unhooked.
 HOOKING_ATTRIBUTES = frozenset(["forward", "_diffusers_hook"])
 

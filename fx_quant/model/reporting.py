@@ -12,12 +12,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fx_quant._base import checks
 from fx_quant.model import printing
 from fx_quant.model.naming import ATTENTION, Names, Owner, Slot, closest
+from fx_quant.numerics.prefill import PREFILLS
 from fx_quant.recipes import Recipe
 
 NEVER_RAN = "never reached the backend: it has not run, or it ran outside the compiled code"
 DYNAMIC_INPUT_SCALES = "its input gets dynamic scales, in place of the checkpoint's static one"
+IN_PREFILL = {name: f"from {each.least_rows} rows on, it multiplies in {name}" for name, each in PREFILLS.items()}
 # These notes only inform, so they come with no warning.
-QUIET_NOTES = (DYNAMIC_INPUT_SCALES,)
+QUIET_NOTES = DYNAMIC_INPUT_SCALES, *IN_PREFILL.values()
 # `torch.compile(model)` compiles calls of the model itself, and passes any other method through.
 OTHER_METHODS = (
     "For a method other than forward, such as generate() or encode(), use fx_quant.compile(model)."

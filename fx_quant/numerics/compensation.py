@@ -93,9 +93,10 @@ def _best_scales(values: Tensor, spec: Spec, importance: Tensor) -> Tensor:
     format = FORMATS[spec.format]
     if format.bits == 8:
         return quantization.find_scales(values, spec)
-    candidates, costs = [quantization.find_scales(values * clip, spec) for clip in _CLIPS], []
-    for scale in candidates:
-        grid = quantization.spread_scales(scale, spec, values.shape)
+    costs = []
+    for clip in _CLIPS:
+        grid = quantization.spread_scales(quantization.find_scales(values * clip, spec), spec, values.shape)
         lost = values - _nearest(values, format, values.new_tensor(format.values), *grid)
         costs.append(quantization.over_tiles(lost.square() * importance, spec.tile, torch.sum))
-    return torch.stack(candidates).gather(0, torch.stack(costs).argmin(0, keepdim=True))[0]
+    clips = values.new_tensor(_CLIPS)[torch.stack(costs).argmin(0)]
+    return quantization.find_scales(values * quantization.spread(clips, spec.tile, values.shape), spec)

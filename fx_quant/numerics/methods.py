@@ -8,7 +8,7 @@ import torch
 
 from fx_quant._base.gpus import Gpu
 from fx_quant.numerics.formats import FORMATS
-from fx_quant.numerics.spec import INSTRUCTION_DEPTH, Spec, has_byte_scales
+from fx_quant.numerics.spec import INSTRUCTION_DEPTH, NVFP4, Spec, has_byte_scales
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,8 @@ def _fit_tensor_cores(*specs: Spec | None) -> bool:
 
 
 def _are_mx(*specs: Spec | None) -> bool:
-    return _fit_tensor_cores(*specs) and all(
-        spec and spec.tile[1] and has_byte_scales(spec) for spec in specs
-    )
+    have_exponents = all(spec and spec.tile[1] and has_byte_scales(spec) for spec in specs)
+    return (have_exponents and _fit_tensor_cores(*specs)) or all(spec == NVFP4 for spec in specs)
 
 
 def _are_fp8(*specs: Spec | None) -> bool:

@@ -17,8 +17,8 @@ from fx_quant._base.fallbacks import FallbackWarning
 from fx_quant.numerics import formats
 from fx_quant.numerics.formats import FORMATS, Format
 from fx_quant.numerics.rotation import headroom, rotate
-from fx_quant.numerics.scales import SCALE_RULES, real_scale, split_zero_point, with_zero_point
-from fx_quant.numerics.spec import Spec, Tile, fit, scale_dtype
+from fx_quant.numerics.scales import SCALE_RULES, real_scale, split_zero_point, with_zero_point, words_for
+from fx_quant.numerics.spec import Spec, Tile, fit, has_two_levels, scale_dtype
 
 SEEDS = 2**62
 # A stack of experts is quantized in parts, as its fp32 temporaries would take tens of gigabytes.
@@ -125,8 +125,8 @@ def in_range(values: Tensor, format: Format, scales: Tensor, zeros: Tensor | Non
 def spread_scales(stored: Tensor, spec: Spec, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
     """Real scales that broadcast to `shape`, and likewise any zero points."""
     if not FORMATS[spec.format].has_zero_point:
-        return _spread(real_scale(stored), spec.tile, shape), None
-    return split_zero_point(_spread(stored, spec.tile, shape))
+        return spread(real_scale(stored), spec.tile, shape), None
+    return split_zero_point(spread(stored, spec.tile, shape))
 
 
 def transposed(x: Tensor, multiple: int, per_sequence: bool, hadamard: bool) -> Tensor:
@@ -147,14 +147,15 @@ def allocate(x: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
     """Empty data and scales for `x`."""
     format = FORMATS[spec.format]
     data = x.new_empty((*x.shape[:-1], formats.stored_length(format, x.shape[-1])), dtype=format.dtype)
-    return data, x.new_empty(scale_shape(x.shape, spec.tile), dtype=scale_dtype(spec))
+    return data, x.new_empty(scale_shape(x.shape, spec), dtype=scale_dtype(spec))
 
 
-def scale_shape(shape: tuple[int, ...], tile: Tile) -> tuple[int, ...]:
+def scale_shape(shape: tuple[int, ...], spec: Spec) -> tuple[int, ...]:
     """Tiles that span rows take all leading axes as one."""
-    across, along = tile
+    across, along = spec.tile
     leading = shape[:-1] if across == 1 else (_count(math.prod(shape[:-1]), across),)
-    return (*leading, _count(shape[-1], along))
+    tiles = _count(shape[-1], along)
+    return (*leading, words_for(tiles) if has_two_levels(spec) else tiles)
 
 
 def isolates_non_finite(spec: Spec) -> bool:
@@ -198,7 +199,7 @@ def over_tiles(
     return along_last_axis(peaks.reshape(-1, peaks.shape[-1]).T, tile[0]).T.contiguous()
 
 
-def _spread(scale: Tensor, tile: Tile, shape: tuple[int, ...]) -> Tensor:
+def spread(scale: Tensor, tile: Tile, shape: tuple[int, ...]) -> Tensor:
     """Scales that broadcast to `shape`."""
     (across, along), rows = tile, math.prod(shape[:-1])
     if across != 1:

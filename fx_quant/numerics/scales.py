@@ -6,14 +6,20 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fx_quant.numerics.formats import Format
+from fx_quant.numerics.formats import FORMATS, Format
 
 # Keeps the scale of an all-zero tile, and its reciprocal, finite and normal.
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
 ZERO_POINT = 0xF  # The bits of a stored scale that hold it.
+
+# Two-level scales are rows of words: a multiplier and a divisor in fp32, two spare words, and then an e4m3
+# byte for each tile. Libraries store one or the other, and a reciprocal would not give their exact weights.
+TWO_LEVELS, HEADER_WORDS = torch.int32, 4
+LARGEST_INNER, SMALLEST_INNER = FORMATS["e4m3"].largest, 2.0**-9
 
 _BELOW_BF16 = 0xFFFF
 _INFINITY = 0x7F800000
@@ -32,6 +38,9 @@ class ScaleRule:
 
 def real_scale(stored: Tensor) -> Tensor:
     """The fp32 values of stored scales."""
+    if stored.dtype == TWO_LEVELS:
+        inner, multiplier, divisor = split_levels(stored)
+        return inner.float() * multiplier / divisor
     if stored.dtype != torch.uint8:
         return stored
     return (stored.int() << 23).clamp_min(_BYTE_ZERO).view(torch.float32).masked_fill(stored == 255, math.nan)
@@ -55,6 +64,33 @@ def split_zero_point(stored: Tensor) -> tuple[Tensor, Tensor]:
     """The real scales and the zero points, both in fp32."""
     bits = stored.view(torch.int32)
     return (bits & ~ZERO_POINT).view(torch.float32), (bits & ZERO_POINT).float()
+
+
+def words_for(tiles: int) -> int:
+    """The length of a row of two-level scales. Each row starts at a multiple of 16 bytes."""
+    return HEADER_WORDS + (tiles + 15) // 16 * 4
+
+
+def join_levels(inner: Tensor, multiplier: Tensor, divisor: Tensor) -> Tensor:
+    """From the tiles' scales in e4m3, and two fp32 factors that broadcast to one for each row."""
+    factors = [each.expand(*inner.shape[:-1], 1).view(torch.int32) for each in (multiplier, divisor)]
+    tiles = F.pad(inner.view(torch.uint8), (0, -inner.shape[-1] % 16)).contiguous().view(torch.int32)
+    return torch.cat([F.pad(torch.cat(factors, -1), (0, HEADER_WORDS - 2)), tiles], -1)
+
+
+def split_levels(stored: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The inverse of `join_levels`, with the padding left on."""
+    header = stored[..., :2].view(torch.float32)
+    return stored[..., HEADER_WORDS:].view(torch.float8_e4m3fn), header[..., :1], header[..., 1:]
+
+
+def _in_two_levels(peaks: Tensor, format: Format) -> Tensor:
+    """The outer scale is a power of two, so rows can later share one without being rounded again."""
+    exact = _ratio(peaks, format)
+    outer = _power_of_two(exact.amax(-1, keepdim=True), FORMATS["e4m3"])
+    outer = outer.clamp_min(SMALLEST_SCALE / SMALLEST_INNER)
+    inner = (exact / outer).nan_to_num(0).clamp(SMALLEST_INNER, LARGEST_INNER)
+    return join_levels(inner.to(torch.float8_e4m3fn), outer, torch.ones_like(outer))
 
 
 def _exact(peaks: Tensor, format: Format) -> Tensor:
@@ -91,4 +127,5 @@ SCALE_RULES = {
     "e8m0": ScaleRule(_exponent_above, torch.uint8),
     "e8m0_floor": ScaleRule(_exponent_below, torch.uint8),
     "e8m0_even": ScaleRule(partial(_exponent_below, rounds_peak=True), torch.uint8, needs_mantissa=True),
+    "e4m3": ScaleRule(_in_two_levels, TWO_LEVELS),
 }

@@ -8,7 +8,7 @@ import torch
 from fx_quant._base import checks
 from fx_quant.numerics.formats import FORMATS, Integer
 from fx_quant.numerics.rotation import LENGTHS
-from fx_quant.numerics.scales import SCALE_RULES
+from fx_quant.numerics.scales import SCALE_RULES, TWO_LEVELS
 
 Tile = tuple[int | None, int | None]
 
@@ -51,7 +51,9 @@ class Spec:
             raise ValueError(f"Spec.scale {self.scale!r} rounds a mantissa, and {self.format} has none.")
         if is_integer(self) and self.scale != "fp32":
             raise ValueError(f"{self.format} takes no other Spec.scale than 'fp32'; got {self.scale!r}.")
-        if FORMATS[self.format].has_zero_point:  # Its format says that the last group may be shorter.
+        if has_two_levels(self) and (self.format, self.tile) != ("e2m1", (1, 16)):
+            raise ValueError(f"Spec.scale 'e4m3' is NVFP4's, for e2m1 in tiles of (1, 16); got {self}.")
+        if FORMATS[self.format].has_zero_point or has_two_levels(self):  # Their last group may be shorter.
             object.__setattr__(self, "remainder", "partial")
         if self.rotation is not None and (type(self.rotation) is not int or self.rotation not in LENGTHS):
             raise ValueError(f"rotation must be None or a power of two from 2 to 256; got {self.rotation!r}.")
@@ -75,6 +77,13 @@ def scale_dtype(spec: Spec) -> torch.dtype:
 
 def has_byte_scales(spec: Spec) -> bool:
     return scale_dtype(spec) == torch.uint8
+
+
+def has_two_levels(spec: Spec | None) -> bool:
+    return spec is not None and scale_dtype(spec) == TWO_LEVELS
+
+
+NVFP4 = Spec("e2m1", (1, 16), "e4m3")
 
 
 def fit(spec: Spec, rows: int | None, width: int | None) -> tuple[Spec, list[str]]:

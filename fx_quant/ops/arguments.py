@@ -24,7 +24,7 @@ from fx_quant.numerics.spec import ROWWISE, Spec
 # The schemas let callers leave out the format of 8-bit data. Any other format must be named.
 _DEFAULT_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", torch.int8: "int8"}
 # How a stored scale is read depends only on its dtype, so one rule represents each dtype.
-_READ_AS = {torch.float32: "fp32", torch.uint8: "e8m0"}
+_READ_AS = {torch.float32: "fp32", torch.uint8: "e8m0", torch.int32: "e4m3"}
 
 # The parts of schemas that hold two `Operand`s, `x` and `weight`, and an `Encoding`.
 OPERANDS = "Tensor x_data, Tensor? x_scale, Tensor weight_data, Tensor weight_scale, Tensor? bias"
@@ -110,7 +110,7 @@ def stored_spec(
     name = format or _DEFAULT_FORMATS.get(data)
     if name not in FORMATS or FORMATS[name].dtype != data or scale not in _READ_AS:
         raise ValueError(
-            "The op takes FP8 data, INT8, or 4-bit data as bytes with its format, and fp32 or byte scales; "
+            "The op takes FP8 data, INT8, or 4-bit data as bytes with its format, and scales as a Spec has; "
             f"got {data} in the format {format!r}, and {scale}."
         )
     return spec_of(name, tile, _READ_AS[scale], rotation)
@@ -136,7 +136,7 @@ def checked_operand(prefix: str, operand: Operand, width: int) -> Quantized:
     data, spec = operand.data, operand.spec
     assert spec is not None
     check_shape(f"{prefix}data", data, (*data.shape[:-1], stored_length(FORMATS[spec.format], width)))
-    check_shape(f"{prefix}scale", operand.scale, scale_shape((*data.shape[:-1], width), spec.tile))
+    check_shape(f"{prefix}scale", operand.scale, scale_shape((*data.shape[:-1], width), spec))
     return Quantized(data, operand.scale, spec, width)
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypedDict, Unpack
 from fx_quant._base import checks
 from fx_quant.numerics.formats import FORMATS
 from fx_quant.numerics.methods import method_for
-from fx_quant.numerics.spec import INSTRUCTION_DEPTH, Spec, is_integer
+from fx_quant.numerics.spec import INSTRUCTION_DEPTH, NVFP4, Spec, is_integer
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,8 @@ class Recipe:
                 raise ValueError(f"Recipe.{field} must quantize both operands, or be None.")
             if product and (is_integer(product.left) or is_integer(product.right)):
                 raise ValueError(f"Recipe.{field} cannot be in an integer format. None keeps it in 16 bits.")
+            if product and NVFP4 in (product.left, product.right):
+                raise ValueError(f"Recipe.{field} cannot be in NVFP4. None keeps it in 16 bits.")
         if self.forward.hadamard or (self.dgrad and self.dgrad.hadamard):
             raise ValueError("hadamard is for Recipe.wgrad only.")
 
@@ -152,6 +154,16 @@ def fp8_weight_only(*, tile_size: int | None = None, use_2d_block_weight_scaling
     return Recipe(forward=Product(None, _weight("e4m3", tile_size, use_2d_block_weight_scaling)))
 
 
+def mxfp4_weight_only() -> Recipe:
+    """The weight in e2m1, with a power of two for every 32 values, as gpt-oss's experts are."""
+    return Recipe(forward=Product(None, _mx("e2m1", INSTRUCTION_DEPTH, square=False).right))
+
+
+def nvfp4() -> Recipe:
+    """The weight in e2m1, with an e4m3 scale for every 16 values and an fp32 one for each output channel."""
+    return Recipe(forward=Product(None, NVFP4))
+
+
 def nf4(*, tile_size: int = 64, use_2d_block_weight_scaling: bool = False) -> Recipe:
     """The weight in bitsandbytes' NF4, in blocks of 64. The input is not quantized."""
     return _code_book("nf4", tile_size, use_2d_block_weight_scaling)
@@ -223,4 +235,4 @@ def _weight(format: str, tile_size: int | None, square: bool, **fields: Any) -> 
 ATTENTION_IN_8_BITS = Recipe(forward=Product(Spec("int8"), Spec("int8", (128, None), remainder="partial")))
 
 _ALL = (fp8_rowwise, fp8_tensorwise, fp8_blockwise, mxfp8, mxfp4, fp8_weight_only, nf4, fp4, int8, int4)
-PRESETS: dict[str, Callable[..., Recipe]] = {preset.__name__: preset for preset in _ALL}
+PRESETS: dict[str, Callable[..., Recipe]] = {each.__name__: each for each in (*_ALL, nvfp4, mxfp4_weight_only)}

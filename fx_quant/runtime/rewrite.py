@@ -1,7 +1,7 @@
 """The rewrite: one function from a graph, its weights and a config to the graph that runs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from fx_quant._base.gpus import Gpu
 from fx_quant.config import Config
 from fx_quant.graph import Pass, PassContext, subgraphs
 from fx_quant.graph.weights import ORIGIN, Origin
-from fx_quant.model.libraries import ATTENTION_IS_NOT_STORED, WANTS_8BIT_ATTENTION
+from fx_quant.model.libraries import ATTENTION_IS_NOT_STORED, WANTS_8BIT_ATTENTION, WANTS_EXACT_PREFILL
 from fx_quant.model.naming import Names
 from fx_quant.model.reporting import Layer
 from fx_quant.passes.selection import select
@@ -56,8 +56,12 @@ def rewrite(
     placeholders = gm.graph.find_nodes(op="placeholder")
     for position in weights:
         placeholders[position].meta[ORIGIN] = Origin(position, names.owners(args[position]))
+
+    def was_compressed_with(mark: str) -> bool:
+        return settings.follows_storage and any(mark in vars(each) for each in names.modules.values())
+
     ctx = PassContext(
-        settings.config,
+        replace(settings.config, prefill="exact") if was_compressed_with(WANTS_EXACT_PREFILL) else settings.config,
         device=args[weights[0]].device if weights else torch.device("cpu"),
         simulated=settings.simulated,
         arguments=list(args),
@@ -66,9 +70,7 @@ def rewrite(
         selector=select,
     )
     run_passes(gm, settings.passes, ctx)
-    if settings.follows_storage and any(
-        WANTS_8BIT_ATTENTION in vars(each) for each in names.modules.values()
-    ):
+    if was_compressed_with(WANTS_8BIT_ATTENTION):
         ctx.fallbacks.append(ATTENTION_IS_NOT_STORED)
     return Rewritten(
         gm, hoist(gm), ctx.arguments[len(args) :], ctx.report.layers, ctx.positions, ctx.fallbacks

@@ -18,6 +18,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from fx_quant import ops
 from fx_quant._base.torch_api import triton_interpreter
 from fx_quant._base.torch_api.triton_interpreter import numpy_dtype, triton_helpers
+from fx_quant.numerics import formats
 from fx_quant.numerics.formats import FORMATS
 from fx_quant.testing import assembly
 from fx_quant.testing.kernels import Kernel
@@ -114,6 +115,9 @@ def _dot_scaled(builder: Any, *args: Any) -> Any:
         name = format.name.lower()
         codes = torch.from_numpy(np.ascontiguousarray(data).view(np.uint8)).view(FORMATS[name].dtype)
         scales = torch.from_numpy(np.ascontiguousarray(scale.data))
+        if scale.dtype.scalar == tl.float8e4nv:
+            values = formats.load(FORMATS[name], codes, 16 * scales.shape[1]).double()
+            return values * _as_tensor(scale.data, scale.dtype).double().repeat_interleave(16, 1)
         return ops.dequantize(codes, scales, 32 * scales.shape[1], torch.float64, name, (1, 32))
 
     left = decoded(args[0].data, *args[1:3])

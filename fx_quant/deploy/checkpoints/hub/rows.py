@@ -162,7 +162,7 @@ def _tiled(packing: Packing, data: Tensor, scales: Tensor) -> tuple[Packing, dic
     if not torch.equal(shared.repeat_interleave(height, 1)[:, : packing.outputs], scales):
         packing, shared = replace(packing, recipe=_by_row(packing.recipe)), scales
     codes = packing.padded(data.view(torch.uint8).view(*packing.shape[:-2], packing.outputs, -1))
-    shape = quantization.scale_shape((*codes.shape[:-1], packing.width), packing.spec.tile)
+    shape = quantization.scale_shape((*codes.shape[:-1], packing.width), packing.spec)
     return packing, {"data": codes.view(data.dtype), "scale": shared.reshape(shape).contiguous()}
 
 
