@@ -46,7 +46,7 @@ def backward_tiles(gpu: Gpu, width: int) -> tuple[AttentionTile, AttentionTile]:
         return AttentionTile(64, short, warps, 2), AttentionTile(short, 64, warps, 2)
     if width > 64:
         return AttentionTile(128, 64, 8, 3), AttentionTile(32, 128, 8, 3)
-    return AttentionTile(128, 64, 8, 3), AttentionTile(64, 64, 4, 3)
+    return AttentionTile(64, 64, 4, 3), AttentionTile(128, 64, 4, 2)
 
 
 class _Attention:

@@ -11,13 +11,12 @@ from fx_quant._base.torch_api.inductor import CeilDiv, TensorBox, ir, lowering
 from fx_quant.lowering import template
 from fx_quant.lowering.operands import Side, ceil_div
 from fx_quant.numerics import quantization
-from fx_quant.numerics.formats import FORMATS
 from fx_quant.numerics.scales import LARGEST_INNER, SMALLEST_INNER, SMALLEST_SCALE
 from fx_quant.numerics.spec import scale_dtype
 
 # For encode.py.jinja.
 SETTINGS: dict[str, Any] = {"smallest_scale": SMALLEST_SCALE, "multipliers": quantization.NOISE_MULTIPLIERS}
-SETTINGS |= {"inner_format": FORMATS["e4m3"], "smallest_inner": SMALLEST_INNER, "largest_inner": LARGEST_INNER}
+SETTINGS |= {"smallest_inner": SMALLEST_INNER, "largest_inner": LARGEST_INNER}
 
 
 def layouts(side: Side, leading: Sequence[Any], device: torch.device) -> list[ir.FixedLayout]:

@@ -262,7 +262,7 @@ def _regimes(problem: _Problem) -> list[Regime]:
     table = problem.table
     if V.graph.sizevars.statically_known_leq(problem.m, _FEW_ROWS):
         table = [tile for tile in table if tile.m <= _FEW_ROWS] or table
-    found = tiles.regimes(table, problem.gpu, problem.n)
+    found = (tiles.decoding_regimes if problem.decodes else tiles.regimes)(table, problem.gpu, problem.n)
     return [each for each in found if (each.most_rows or sys.maxsize) >= problem.rows.start]
 
 
@@ -288,8 +288,12 @@ def _is_faster_unfused(problem: _Problem) -> bool:
 def _template(problem: _Problem, regimes: list[Regime], into: TensorBox | None = None) -> Any:
     """With `into`, it fills that, and has no result of its own."""
     smallest, largest = regimes[0].tile, regimes[-1].tile
-    programs = CeilDiv(problem.m, smallest.m) * math.ceil(problem.n / smallest.n)
-    if largest.tma or len(regimes) > 1:
+    counts = (
+        CeilDiv(sympy.Min(problem.m, each.most_rows or sympy.oo), each.tile.m) * math.ceil(problem.n / each.tile.n)
+        for each in regimes
+    )
+    programs = sympy.Max(*counts) if problem.decodes else CeilDiv(problem.m, smallest.m) * math.ceil(problem.n / smallest.n)
+    if largest.tma or (len(regimes) > 1 and not problem.decodes):
         programs = sympy.Min(programs, largest.residents * problem.gpu.sms)
 
     def is_ragged(side: Side, tile: Tile) -> bool:

@@ -86,9 +86,10 @@ _DECODED = [
     Tile(16, 16, 1024, warps=4, stages=3, residents=2, splits=4),
     Tile(16, 16, 512, warps=4, stages=3, residents=4, splits=4),
     Tile(16, 32, 512, warps=4, stages=3, splits=4),
+    Tile(32, 32, 256, warps=4, stages=4, residents=2, splits=4),
     Tile(32, 64, 128, warps=4, stages=4),
-    Tile(64, 64, 64, warps=4, stages=4),
-    Tile(64, 128, 64, warps=4, stages=4),
+    Tile(64, 64, 128, warps=4, stages=4, is_swapped=True),
+    Tile(128, 64, 128, warps=4, stages=3, is_swapped=True),
 ]
 _DECODED_TO_FP32 = [Tile(16, 32, 64, warps=4, stages=2), Tile(64, 32, 32, warps=4, stages=2)]
 # Block-scaled instructions take 128 rows.
@@ -142,8 +143,9 @@ def _decoding_tiles(gpu: Gpu, method: Method, needs: Needs) -> list[Tile]:
     # Very short tiles bring so many scales that only short steps fit in shared memory.
     is_usual = needs.aligned and needs.longest_step >= 16
     tiles = _DECODED_TO_FP32 if needs.wide else _DECODED if is_usual else _UNALIGNED
-    is_tight = gpu.shared_memory < 128 * 1024
-    return [replace(tile, stages=min(tile.stages, 3)) if is_tight else tile for tile in tiles]
+    if gpu.shared_memory >= 227 * 1024:
+        return tiles
+    return [replace(tile, stages=min(tile.stages, 3), k=min(tile.k, 64) if tile.is_swapped else tile.k) for tile in tiles]
 
 
 _BY_METHOD = dict.fromkeys(["fp8", "tiled", "int8"], _8_bit_tiles) | {
@@ -172,7 +174,7 @@ def _shortened(tile: Tile, k: int) -> Tile:
 def pick(tiles: list[Tile], gpu: Gpu, m: int, n: int) -> Tile:
     """The smallest tile that covers the output in one wave of programs, else the largest that it fills."""
     tallest = min((tile.m for tile in tiles if tile.m >= m), default=max(tile.m for tile in tiles))
-    fitting = [tile for tile in tiles if min(tallest, 64) <= tile.m <= tallest]
+    fitting = [tile for tile in tiles if min(tallest, 32 if tile.splits > 1 else 64) <= tile.m <= tallest]
     fitting = [tile for tile in fitting if tile.n < 2 * max(n, 64)] or fitting
     return next((tile for tile in fitting if tile.count(m, n) <= tile.residents * gpu.sms), fitting[-1])
 
@@ -194,6 +196,13 @@ def regimes(tiles: list[Tile], gpu: Gpu, n: int) -> list[Regime]:
         one_wave = large.residents * gpu.sms // middle.count(1, n)
         found.append(Regime(sharing(middle), middle.m * max(one_wave, 1)))
     return [*found, Regime(large)]
+
+
+def decoding_regimes(tiles: list[Tile], gpu: Gpu, n: int) -> list[Regime]:
+    """`regimes`, for a kernel that decodes. Its tiles have the same warps, and none is persistent."""
+    *lower, tallest = sorted({tile.m for tile in tiles})
+    found = [Regime(pick(tiles, gpu, rows, n), rows) for rows in lower if rows != 32]
+    return [*found, Regime(pick(tiles, gpu, tallest, n))]
 
 
 def grouped_tiles(gpu: Gpu, method: Method, needs: Needs) -> list[Tile]:

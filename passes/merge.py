@@ -12,8 +12,9 @@ from fx_quant.graph.context import PassContext
 from fx_quant.graph.edits import erase_dead, move_before, replace
 from fx_quant.graph.effects import Effects
 from fx_quant.graph.layouts import accept_strides_of
-from fx_quant.graph.nodes import calls_to, named_arguments, operand, value
+from fx_quant.graph.nodes import calls_to, named_arguments, op_name, operand, value
 from fx_quant.graph.weights import JOINED, STORED, Weights, needs_gradients
+from fx_quant.numerics.spec import ROWWISE
 
 # Attention kernels need each slice of the merged result to start at a multiple of 16 bytes.
 _ALIGNMENT = 8
@@ -27,7 +28,7 @@ _OWN_FOR_GRADIENTS = "weight", "transposed_data", "transposed_scale"
 
 
 def merge_siblings(gm: GraphModule, ctx: PassContext) -> None:
-    """Concatenate frozen weights after they are quantized, so each sibling keeps its own scales."""
+    """Each sibling's weight keeps its own scales."""
     weights, effects = Weights(gm.graph), Effects(gm.graph)
     families: dict[object, list[Node]] = defaultdict(list)
     for node in calls_to(gm, ops.scaled_mm):
@@ -36,7 +37,8 @@ def merge_siblings(gm: GraphModule, ctx: PassContext) -> None:
             data, scale, _ = map(gemm.pop, _OWN)
             gemm |= {name: gemm[name] is None for name in _OWN_FOR_GRADIENTS}
             shared = (each if isinstance(each, Node) else str(each) for each in gemm.values())
-            family = families[*shared, value(data).dtype, value(scale).dtype, STORED in data.meta]
+            kind = value(data).dtype, value(scale).dtype, STORED in data.meta, str(_encoding_if_trained(node))
+            family = families[*shared, *kind]
             if not family or effects.can_move([gemm["x_data"]], family[0], node):
                 family.append(node)
     for siblings in families.values():
@@ -47,7 +49,7 @@ def merge_siblings(gm: GraphModule, ctx: PassContext) -> None:
 def _can_merge(node: Node, weights: Weights) -> bool:
     data, scale, bias = (named_arguments(node)[name] for name in _OWN)
     return (
-        (not needs_gradients(node) or _is_frozen(node, weights))
+        (not needs_gradients(node) or _is_frozen(node, weights) or _encoding_if_trained(node) is not None)
         and len(data.users) == 1  # A weight that is used again keeps its one copy.
         and len(value(data)) % _ALIGNMENT == 0
         and all(weights.is_constant(part) for part in (data, scale, bias) if isinstance(part, Node))
@@ -56,13 +58,24 @@ def _can_merge(node: Node, weights: Weights) -> bool:
 
 
 def _is_frozen(node: Node, weights: Weights) -> bool:
-    """Whether training would read only cached tensors. Any other would be concatenated in every step."""
+    """Whether training would read only cached tensors."""
     given = named_arguments(node)
     parts = [given[name] for name in _OWN if given[name] is not None]
     is_cached = given["weight"] is None or given["transposed_data"] is not None
     return is_cached and not any(
         value(each).requires_grad for part in parts for each in weights.sources(part)
     )
+
+
+def _encoding_if_trained(node: Node) -> dict[str, Any] | None:
+    """How a trained weight is quantized, if its rows would get the same codes among its siblings'."""
+    given = named_arguments(node)
+    weight, data = given["weight"], given["weight_data"]
+    if given["transposed_data"] is None or not value(weight).requires_grad or op_name(data) != "getitem":
+        return None
+    encoding = named_arguments(operand(data)) if operand(data).target is ops.quantize else {}
+    is_by_row = encoding.pop("x", None) is weight and (encoding["tile"] or ROWWISE)[0] == 1
+    return encoding if is_by_row and not any(isinstance(each, Node) for each in encoding.values()) else None
 
 
 def _can_share_a_buffer(part: Node) -> bool:
@@ -73,25 +86,30 @@ def _merge(siblings: list[Node], effects: Effects) -> None:
     first, gemms = siblings[0], [named_arguments(node) for node in siblings]
     build = Builder(first)
 
-    def concatenate(parts: list[Any]) -> Node:
+    def concatenate(parts: list[Any], *axis: int) -> Node:
         for part in parts:
             move_before(part, first)
         # Autocast is off, as it will be when this is hoisted. On a CPU it would reject FP8.
         with torch.autocast(value(first).device.type, enabled=False):
-            whole = build.call(torch.cat, parts)
+            whole = build.call(torch.cat, parts, *axis)
         whole.meta[JOINED] = all(map(_can_share_a_buffer, parts))
         return whole
 
     lengths = [len(value(gemm["weight_data"])) for gemm in gemms]
-    data = concatenate([gemm["weight_data"] for gemm in gemms])
     scales, tile = [gemm["weight_scale"] for gemm in gemms], gemms[0]["weight_tile"]
-    if tile and (not tile[0] or any(length % tile[0] for length in lengths[:-1])):
-        # A tile would span two siblings, so each row gets a copy of its own tile's scales.
-        for index, (node, length) in enumerate(zip(siblings, lengths, strict=True)):
-            repeated = Builder(node).call("repeat_interleave", scales[index], tile[0] or length, 0)
-            scales[index] = Builder(node).call("narrow", repeated, 0, 0, length)
-        tile = (1, tile[1])
-    scale = concatenate(scales)
+    if encoding := _encoding_if_trained(first):
+        # With its axis spelled like the one below, it would be shared with the backward pass, and saved.
+        joined = concatenate([gemm["weight"] for gemm in gemms], -2)
+        data, scale = build.unpack(ops.quantize, joined, **encoding)
+    else:
+        data = concatenate([gemm["weight_data"] for gemm in gemms])
+        if tile and (not tile[0] or any(length % tile[0] for length in lengths[:-1])):
+            # A tile would span two siblings, so each row gets a copy of its own tile's scales.
+            for index, (node, length) in enumerate(zip(siblings, lengths, strict=True)):
+                repeated = Builder(node).call("repeat_interleave", scales[index], tile[0] or length, 0)
+                scales[index] = Builder(node).call("narrow", repeated, 0, 0, length)
+            tile = (1, tile[1])
+        scale = concatenate(scales)
     bias = next((gemm["bias"] for gemm in gemms if gemm["bias"]), None)
     if bias is not None:
         move_before(bias, first)
@@ -105,7 +123,7 @@ def _merge(siblings: list[Node], effects: Effects) -> None:
         whole["transposed_data"], whole["transposed_scale"] = build.unpack(
             ops.quantize_transposed, **transposing
         )
-        whole["weight"] = transposing["x"]  # Nothing reads it, so Inductor drops it.
+        whole["weight"] = transposing["x"]  # The forward pass does not read it.
     merged = build.call(ops.scaled_mm, **whole)
     # The gradient of a split is one concatenation, where that of each slice would be as wide as the whole.
     parts = build.unpack(torch.split, merged, lengths, -1) if needs_gradients(first) else []
@@ -117,4 +135,4 @@ def _merge(siblings: list[Node], effects: Effects) -> None:
             part = Builder(node).call("clone", part, memory_format=torch.contiguous_format)
         replace(node, part)
         start += length
-    erase_dead([gemm[name] for gemm in gemms for name in _OWN_FOR_GRADIENTS if gemm[name] is not None])
+    erase_dead([gemm[name] for gemm in gemms for name in (*_OWN, *_OWN_FOR_GRADIENTS) if gemm[name] is not None])

@@ -90,17 +90,17 @@ def test_one_compile_serves_few_rows_and_many(kernels, recipe):
     model = Module(lambda m, x: m.fc(x) + x[:, :48], fc=nn.Linear(256, 48)).bfloat16()
     config, x = everywhere(recipe), torch.randn(520, 256).bfloat16()
     run = kernels(model, x[:100], config=config, dynamic=True)
-    for rows in (100, 3, 511, 512, 520):
+    for rows in (100, 3, 255, 256, 511, 520):
         assert error(run(x[:rows]), rewrite(model, x[:rows], config=config)[0]) < 0.007
 
 
 @pytest.mark.parametrize(
     ("recipe", "prefill", "rows", "expected"),
     [
-        ("int4", "auto", 511, ["scaled_mm"]),
-        ("int4", "auto", 512, ["quantize", "quantize", "scaled_mm"]),
+        ("int4", "auto", 255, ["scaled_mm"]),
+        ("int4", "auto", 256, ["quantize", "quantize", "scaled_mm"]),
         ("int4", "exact", 512, ["dequantize", "scaled_mm"]),
-        ("mxfp4", "auto", 512, ["quantize", "quantize", "quantize", "scaled_mm"]),
+        ("mxfp4", "auto", 256, ["quantize", "quantize", "quantize", "scaled_mm"]),
     ],
 )
 def test_large_batches_run_in_8_bits_unless_told_not_to(recipe, prefill, rows, expected):

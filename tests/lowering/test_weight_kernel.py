@@ -26,6 +26,7 @@ SPECS = [
     Spec("int8", rotation=256),
     Spec("int4", (1, 128)),
     Spec("int4"),
+    Spec("e2m1", (1, 16), "e4m3"),
 ]
 
 
@@ -84,15 +85,15 @@ def test_gives_the_bits_of_the_reference(spec, device):
     )
 
 
-@pytest.mark.parametrize("target", ["sm80", "sm90"])
-def test_reads_sixteen_bytes_at_a_time(target):
+@pytest.mark.parametrize(("spec", "target"), [(SPECS[0], "sm80"), (SPECS[0], "sm90"), (SPECS[-1], "sm80")], ids=str)
+def test_reads_sixteen_bytes_at_a_time(spec, target):
     signature = dict.fromkeys(["source", "data", "scales"], "i64") | {
         "rows": "i32",
         "width": "i32",
         "ALIGNMENT": "constexpr",
     }
     aligned = {(4,): [["tt.divisibility", 16]]}
-    source = ASTSource(load(Spec("e4m3"), torch.bfloat16, target), signature, {"ALIGNMENT": 16}, aligned)
+    source = ASTSource(load(spec, torch.bfloat16, target), signature, {"ALIGNMENT": 16}, aligned)
     assert "ld.global.v4.b32" in triton.compile(source, GPUTarget("cuda", int(target[2:]), 32)).asm["ptx"]
 
 

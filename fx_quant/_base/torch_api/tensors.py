@@ -99,3 +99,8 @@ def extent(tensor: Tensor) -> tuple[int, int]:
     tensor = local_shard(tensor)
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return first_address(tensor), (last + 1) * tensor.itemsize if tensor.numel() else 0
+
+
+def is_in_backward() -> bool:
+    """Whether this thread is running a backward pass."""
+    return torch._C._current_graph_task_id() != -1

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fx_quant._base import cuda_graphs
-from fx_quant._base.torch_api.tensors import extent
+from fx_quant._base.torch_api.tensors import extent, is_in_backward
 from fx_quant.model.naming import Slot
 from fx_quant.runtime import calls
 from fx_quant.runtime.cache import entries, joins, watch
@@ -56,6 +56,7 @@ class CachedInputs:
         self._snapshot: watch.Snapshot | None = None
         self._refreshes_in_a_row = 0
         self._calls_to_wait = 0
+        self._awaits_backward = False
         self._can_repeat = hoisted.can_repeat
         self._gpu = GpuChecks() if any(args[position].is_cuda for position in self._copied) else None
 
@@ -70,6 +71,10 @@ class CachedInputs:
         """The cached inputs. If they come with a verdict, the call must ask it once its work is queued."""
         call = calls.current() if self._gpu else None
         is_checked = call is not None and self._entries <= call.checked
+        if not is_in_backward():
+            self._awaits_backward = torch.is_grad_enabled()
+        elif self._awaits_backward:  # A checkpoint repeats that call, and needs the weights that it saw.
+            is_checked = True
         if is_checked and is_current:
             return self._tensors(), None
         if self._gpu is not None and torch.cuda.is_current_stream_capturing():
