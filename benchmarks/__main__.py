@@ -43,6 +43,7 @@ _MODES = {
     "kernels": "time single kernels beside their counterparts and the copy bandwidth",
     "profile": "list each workload's time by kernel",
     "recipes": "race the other presets against compiled bf16",
+    "batches": "race the 4-bit presets against compiled bf16, at batch sizes from 2 to 4096",
     "accuracy": "accuracy by preset on small pretrained models (needs no GPU)",
     "trade-off": "chart speed against KL, after recipes and accuracy have run (needs no GPU)",
     "training": "race a training step of llama-train, and list its time by kernel",
@@ -82,7 +83,7 @@ def main() -> None:
         "workloads": "jobs blocks models as-called generate profile overheads",
         "variants": "generate",
         "variant": "profile",
-        "jobs": "jobs blocks models as-called kernels profile recipes compression centring packages sweep",
+        "jobs": "jobs blocks models as-called kernels profile recipes batches compression centring packages sweep",
     }
     for option, modes in modes_of.items():
         if getattr(args, option) is not None and args.mode not in modes.split():
@@ -132,6 +133,8 @@ def main() -> None:
         table("row_kernels", kernels.row_kernel, kernels.ROW_KERNELS)
     elif args.mode == "profile":
         table("profile", _profile, [(name, args.variant or "fx_quant") for name in names])
+    elif args.mode == "batches":
+        table("batches", recipes.by_batch, [(each,) for each in recipes.FOUR_BITS])
     elif args.mode == "recipes":
         table("recipes", recipes.speed, recipes.SPEED_CASES)
     elif args.mode == "accuracy":

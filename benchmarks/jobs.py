@@ -4,7 +4,7 @@ import copy
 import itertools
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ class Job:
     options: dict[str, Any] = field(default_factory=dict)
     # What stock's `generate()` is also given. With None, stock is the model under `torch.compile`.
     stock_options: dict[str, Any] | None = None
-    base_recipe: str | None = None  # Ours compresses the base model to this.
+    compression: fx_quant.Config | None = None  # Ours is compressed so first.
     contestants: tuple[str, ...] = ("stock", "fx_quant")
 
     def model(self) -> Any:
@@ -41,8 +41,8 @@ class Job:
 
     def start(self, model: Any, variant: str) -> Requests:
         if variant == "fx_quant":
-            if self.base_recipe:
-                fx_quant.compress(model, fx_quant.Config(recipe=self.base_recipe))
+            if self.compression:
+                fx_quant.compress(model, self.compression)
             fx_quant.compile(model, progress=False)
         elif variant == "unquantized":
             fx_quant.compile(model, fx_quant.Config(recipe=None), progress=False)
@@ -206,6 +206,7 @@ _BERT_LARGE = transformers.BertConfig(
     hidden_size=1024, intermediate_size=4096, num_hidden_layers=24, num_attention_heads=16
 )
 _FULL_ROWS, _RAGGED_ROWS = _steps(_padded_rows, 2048, 2048), _steps(_padded_rows, 600, 1500)
+_AS_GPT_OSS = fx_quant.Config(recipe=None, rules=[fx_quant.Rule("*.experts", "mxfp4_weight_only")])
 _TUNERS = "stock", "fx_quant", "unquantized"
 JOBS = {
     "chat": _chat(LLAMA_1B),
@@ -217,14 +218,21 @@ JOBS = {
     ),
     "hybrid-chat": _chat(_HYBRID),
     "gpt-oss-chat": _chat(transformers.GptOssConfig(num_hidden_layers=4, num_local_experts=32)),
+    "gpt-oss-20b": replace(
+        _chat(transformers.GptOssConfig(num_hidden_layers=24, num_local_experts=32)), compression=_AS_GPT_OSS
+    ),
     "beams": _chat(LLAMA_1B, num_beams=4),
     "lookup": _chat(LLAMA_1B, prompt_lookup_num_tokens=8),
     "many-requests": Job(_model(LLAMA_1B), _batches_of_prompts, stock_options={}),
     "full-tuning": Job(_model(LLAMA_1B), _FULL_ROWS, 1, contestants=(*_TUNERS, "torchao")),
     "packed-tuning": Job(_model(LLAMA_1B), _steps(_packed_rows, 100, 1500), 1, contestants=_TUNERS),
     "lora": Job(_with_a_lora, _RAGGED_ROWS, 4, contestants=_TUNERS),
-    "qlora-nf4": Job(_with_a_lora, _RAGGED_ROWS, 4, base_recipe="nf4", contestants=("fx_quant",)),
-    "qlora-int4": Job(_with_a_lora, _RAGGED_ROWS, 4, base_recipe="int4", contestants=("fx_quant",)),
+    "qlora-nf4": Job(
+        _with_a_lora, _RAGGED_ROWS, 4, compression=fx_quant.Config(recipe="nf4"), contestants=("fx_quant",)
+    ),
+    "qlora-int4": Job(
+        _with_a_lora, _RAGGED_ROWS, 4, compression=fx_quant.Config(recipe="int4"), contestants=("fx_quant",)
+    ),
     "moe-tuning": Job(_model(_EXPERTS), _FULL_ROWS, 1, contestants=_TUNERS),
     "documents": Job(_model(_BERT_LARGE, transformers.AutoModel), _documents, 10),
     "queries": Job(_model(transformers.BertConfig(), transformers.AutoModel), _queries),

@@ -1,5 +1,7 @@
 """Each preset's speed and accuracy."""
 
+import copy
+import dataclasses
 import functools
 import json
 from collections.abc import Iterator
@@ -15,34 +17,79 @@ from benchmarks import timing, variants
 from benchmarks.output import Row
 from benchmarks.workloads import WORKLOADS
 from fx_quant.cli import pretrained, text
+from fx_quant.model.storage import Packing, Storage, set_weight
 from fx_quant.recipes import PRESETS
 
 _FAST = "fp8_rowwise(fast_accum=True)"
 _RECIPES = {_FAST: fx_quant.recipes.fp8_rowwise(fast_accum=True)}
+_REORDERED = "int4, reordered"
+FOUR_BITS = "int4", _REORDERED, "nvfp4", "mxfp4", "nf4"
+_BATCHES = 2, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096
 SPEED_CASES = [
     *((name, (_FAST,)) for name in ("llama-prefill", "bert-large")),
     ("llama-prefill", ("fp8_tensorwise", "fp8_blockwise")),
-    ("llama-prefill", ("mxfp8", "mxfp4", "nf4")),
-    ("llama-1-token", ("fp8_tensorwise", "fp8_blockwise", "mxfp4")),
-    ("llama-1-token", ("fp8_weight_only", "nf4", "fp4")),
-    *((name, ("int8", "int4")) for name in ("llama-prefill", "llama-16-tokens", "llama-1-token")),
+    ("llama-prefill", ("int8", "mxfp8")),
+    ("llama-1-token", ("fp8_tensorwise", "fp8_blockwise", "int8")),
+    ("llama-1-token", ("fp8_weight_only", "fp4")),
+    ("llama-16-tokens", ("int8",)),
+    *((name, FOUR_BITS) for name in ("llama-prefill", "llama-16-tokens", "llama-1-token")),
     ("bert-large", ("int8",)),
 ]
 LANGUAGE_MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 _CONFIGS = {preset: fx_quant.Config(recipe=preset) for preset in PRESETS}
+_CONFIGS |= {
+    f"{each}, exact prefill": fx_quant.Config(recipe=each, prefill="exact")
+    for each in ("int4", "nvfp4", "nf4", "mxfp4")
+}
+_CONFIGS["nvfp4 on Blackwell"] = fx_quant.Config(recipe="nvfp4", target="sm100")
 _CONFIGS["8-bit attention alone"] = fx_quant.Config(recipe=None, attention="8bit")
 
 
 def speed(name: str, presets: tuple[str, ...]) -> Iterator[Row]:
     model, x = WORKLOADS[name].model(), WORKLOADS[name].input()
-    models = {"bf16": variants.bf16(model)}
-    models |= {each: variants.ours(model, recipe=_RECIPES.get(each, each)) for each in presets}
+    models = {each: _compiled(model, each) for each in ("bf16", *presets)}
     exact = model(x).float()
     errors = {key: ((each(x) - exact).norm() / exact.norm()).item() for key, each in models.items()}
     times = timing.race({key: [functools.partial(each, x)] for key, each in models.items()})
     for preset in presets:
         row = {"workload": name, "recipe": preset, "µs": times[preset]}
         yield row | {"over bf16": times["bf16"] / times[preset], "error": errors[preset]}
+
+
+def by_batch(preset: str) -> Iterator[Row]:
+    """Two layers of llama-1-token, compiled once for every batch size."""
+    workload = dataclasses.replace(WORKLOADS["llama-1-token"], layers=2)
+    model, row = workload.model(), {"recipe": preset}
+    models = {each: _compiled(model, each) for each in ("bf16", preset)}
+    for batch in _BATCHES:
+        x = dataclasses.replace(workload, batch=batch).input()
+        torch._dynamo.mark_dynamic(x, 0)
+        times = timing.race({key: [functools.partial(each, x)] for key, each in models.items()})
+        row[str(batch)] = times["bf16"] / times[preset]
+    yield row
+
+
+def _compiled(model: torch.nn.Module, preset: str) -> variants.Model:
+    if preset == _REORDERED:
+        return variants.ours(_in_reordered_groups(model), recipe="int4")
+    return (
+        variants.bf16(model)
+        if preset == "bf16"
+        else variants.ours(model, recipe=_RECIPES.get(preset, preset))
+    )
+
+
+def _in_reordered_groups(model: torch.nn.Module) -> torch.nn.Module:
+    """As GPTQ's `desc_act` stores a model: linears with the same input have the same order."""
+    model, orders = copy.deepcopy(model), {}
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, torch.nn.Linear):
+            source = name.rpartition(".")[0], name.endswith(("o_proj", "down_proj"))
+            order = orders.setdefault(source, torch.randperm(layer.in_features, device=layer.weight.device))
+            packing = Packing(fx_quant.recipes.int4(), tuple(layer.weight.shape))
+            parts = packing.pack(layer.weight.detach()[:, order], {})
+            set_weight(layer, "weight", Storage(packing, layer.weight.dtype, **parts, order=order.clone()))
+    return model
 
 
 def accuracy() -> Iterator[Row]:
@@ -74,7 +121,9 @@ def chart(folder: Path) -> None:
     for axes, workload in zip(
         figure.subplots(1, 2, sharex=True, sharey=True), ("llama-prefill", "llama-1-token"), strict=True
     ):
-        for row in (row for row in speeds["rows"] if row["workload"] == workload):
+        for row in (
+            row for row in speeds["rows"] if row["workload"] == workload and row["recipe"] in divergences
+        ):
             place = divergences[row["recipe"]], row["over bf16"]
             axes.scatter(*place, color="#1f6feb", s=20)
             axes.annotate(row["recipe"], place, (3, 3), textcoords="offset points", fontsize=8, rotation=5)

@@ -23,14 +23,20 @@ def dequantize(
     tile: Sequence[int] | None,
     rotation: int,
     balance: TensorBox | None,
+    order: TensorBox | None,
 ) -> TensorBox:
     static = V.graph.sizevars.guard_int
     spec = stored_spec(data.get_dtype(), scale.get_dtype(), format, tile, static(rotation))
-    return decoded(data, scale, Side("x", spec, static(width)), dtype, balance)
+    return decoded(data, scale, Side("x", spec, static(width)), dtype, balance, order)
 
 
 def decoded(
-    data: TensorBox, scale: TensorBox, side: Side, dtype: torch.dtype, balance: TensorBox | None = None
+    data: TensorBox,
+    scale: TensorBox,
+    side: Side,
+    dtype: torch.dtype,
+    balance: TensorBox | None = None,
+    order: TensorBox | None = None,
 ) -> TensorBox:
     leading = data.get_size()[:-1]
     rows = math.prod(leading, start=sympy.S.One)
@@ -39,10 +45,11 @@ def decoded(
         return template.allocate(layout)
     steps = side.count(_DEPTH)
     settings = {"x": Side("x", side.spec, side.width), "m": rows, "k": side.width, "dtype": dtype}
-    inputs = {"X": data, "X_SCALE": scale, "BALANCE": balance}
+    inputs = {"X": data, "X_SCALE": scale, "BALANCE": balance, "ORDER": order}
     return template.run(
         "dequantize",
-        settings | {"height": _HEIGHT, "depth": _DEPTH, "steps": steps},
+        settings
+        | {"height": _HEIGHT, "depth": _DEPTH, "steps": steps, "matrix_rows": leading[-1] if leading else 1},
         {name: template.contiguous(tensor) for name, tensor in inputs.items() if tensor is not None},
         layout,
         programs=CeilDiv(rows, _HEIGHT) * steps,

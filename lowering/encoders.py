@@ -11,12 +11,16 @@ from fx_quant._base.torch_api.inductor import CeilDiv, TensorBox, ir, lowering
 from fx_quant.lowering import template
 from fx_quant.lowering.operands import Side, ceil_div
 from fx_quant.numerics import quantization
-from fx_quant.numerics.scales import LARGEST_INNER, SMALLEST_INNER, SMALLEST_SCALE
+from fx_quant.numerics.scales import LARGEST_INNER, ROUNDS_TO_LARGEST, SMALLEST_INNER, SMALLEST_SCALE
 from fx_quant.numerics.spec import scale_dtype
 
 # For encode.py.jinja.
 SETTINGS: dict[str, Any] = {"smallest_scale": SMALLEST_SCALE, "multipliers": quantization.NOISE_MULTIPLIERS}
-SETTINGS |= {"smallest_inner": SMALLEST_INNER, "largest_inner": LARGEST_INNER}
+SETTINGS |= {
+    "smallest_inner": SMALLEST_INNER,
+    "largest_inner": LARGEST_INNER,
+    "rounds_to_largest": ROUNDS_TO_LARGEST,
+}
 
 
 def layouts(side: Side, leading: Sequence[Any], device: torch.device) -> list[ir.FixedLayout]:

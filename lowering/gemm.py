@@ -137,7 +137,9 @@ def scaled_mm(
     if least_rows == sys.maxsize or V.graph.sizevars.statically_known_lt(problem.m, least_rows):
         return _whole(problem, size)
     if V.graph.sizevars.statically_known_geq(problem.m, least_rows):
-        return _whole(for_many_rows(_ANY_ROWS), size) if large else lowering.view(_decoded_ahead(problem), size)
+        return (
+            _whole(for_many_rows(_ANY_ROWS), size) if large else lowering.view(_decoded_ahead(problem), size)
+        )
     # Only the call knows which is better, so both are compiled, and one of them has no programs.
     has_many = sympy.Min(FloorDiv(problem.m, least_rows), 1)
     with template.launching_if(has_many):
@@ -213,7 +215,11 @@ def sides(gpu: Gpu, x: Operand, weight: Operand, k: Any) -> tuple[Method, Side, 
         left, right = left and simplified(left), simplified(right)
     method = method_for(left, right)
     fits = not isinstance(k, int) or k <= method.longest_sum
-    return method if fits and not method.decodes_on(gpu) else DECODE, Side("x", left, k), Side("weight", right, k)
+    return (
+        method if fits and not method.decodes_on(gpu) else DECODE,
+        Side("x", left, k),
+        Side("weight", right, k),
+    )
 
 
 def suits_one_row(method: Method, x: Side, weight: Side, inputs: dict[str, Any]) -> bool:
@@ -289,10 +295,15 @@ def _template(problem: _Problem, regimes: list[Regime], into: TensorBox | None =
     """With `into`, it fills that, and has no result of its own."""
     smallest, largest = regimes[0].tile, regimes[-1].tile
     counts = (
-        CeilDiv(sympy.Min(problem.m, each.most_rows or sympy.oo), each.tile.m) * math.ceil(problem.n / each.tile.n)
+        CeilDiv(sympy.Min(problem.m, each.most_rows or sympy.oo), each.tile.m)
+        * math.ceil(problem.n / each.tile.n)
         for each in regimes
     )
-    programs = sympy.Max(*counts) if problem.decodes else CeilDiv(problem.m, smallest.m) * math.ceil(problem.n / smallest.n)
+    programs = (
+        sympy.Max(*counts)
+        if problem.decodes
+        else CeilDiv(problem.m, smallest.m) * math.ceil(problem.n / smallest.n)
+    )
     if largest.tma or (len(regimes) > 1 and not problem.decodes):
         programs = sympy.Min(programs, largest.residents * problem.gpu.sms)
 
@@ -316,7 +327,10 @@ def _template(problem: _Problem, regimes: list[Regime], into: TensorBox | None =
     options["may_start_early"] = not problem.decodes
     layout = problem.layout
     if into is not None:
-        layout, options["also_writes"] = ir.FixedLayout(layout.device, layout.dtype, [sympy.S.One]), {"RESULT": into}
+        layout, options["also_writes"] = (
+            ir.FixedLayout(layout.device, layout.dtype, [sympy.S.One]),
+            {"RESULT": into},
+        )
     return template.choice("gemm", settings, problem.inputs, layout, **options)
 
 

@@ -47,7 +47,10 @@ def look_up(format: Format, dtype: torch.dtype, half: int = 0) -> str:
             lines.append(_pick(name, plane[:8], "within", held))
             changes = {ours ^ theirs for ours, theirs in zip(plane[:8], plane[8:], strict=True)}
             if len(changes) > 1:
-                lines += [_pick("other", plane[8:], "within", held), f"lop3.b32 {name}, upper, other, {name}, 0xca"]
+                lines += [
+                    _pick("other", plane[8:], "within", held),
+                    f"lop3.b32 {name}, upper, other, {name}, 0xca",
+                ]
             elif change := changes.pop():  # The table's halves differ only in their sign.
                 lines.append(f"lop3.b32 {name}, upper, {change * 0x01010101:#x}, {name}, 0x6a")
         lines += [f"prmt.b32 ${first + i}, low, high, {order:#x}" for i, order in enumerate(orders)]
@@ -69,7 +72,9 @@ class Digits:
             offset = int(2 * format.largest)
             return cls([[int(2 * value) + offset for value in format.values]], offset, 0.5)
         offset = 2 ** (_DIGIT_BITS - 1)
-        pairs = (divmod(round(value * _UNITS) + (offset << _DIGIT_BITS), 2**_DIGIT_BITS) for value in format.values)
+        pairs = (
+            divmod(round(value * _UNITS) + (offset << _DIGIT_BITS), 2**_DIGIT_BITS) for value in format.values
+        )
         return cls([list(plane) for plane in zip(*pairs, strict=True)], offset, 1 / _UNITS)
 
     def look_up(self, plane: int) -> str:

@@ -30,7 +30,11 @@ def converted(operand: Operand, width: int, spec: Spec) -> Operand:
     """The same values in `spec`, for a product's own use."""
     if operand.spec == spec:
         return operand
-    x = inlining.Stored(operand.data, operand.scale, Side("weight", operand.spec, width)) if operand.spec else operand.data
+    x = (
+        inlining.Stored(operand.data, operand.scale, Side("weight", operand.spec, width))
+        if operand.spec
+        else operand.data
+    )
     data, scale = _lower({"kind": "quantize"}, {"x": x}, [], Encoding(spec))
     return Operand(data, scale, spec)
 
@@ -121,7 +125,10 @@ def _lower(
 
     given = {} if seed is None else {"SEED": template.contiguous(seed)}
     if stored:
-        given |= {"WEIGHT": template.contiguous(stored.data), "WEIGHT_SCALE": template.contiguous(stored.scale)}
+        given |= {
+            "WEIGHT": template.contiguous(stored.data),
+            "WEIGHT_SCALE": template.contiguous(stored.scale),
+        }
     if side.across != 1 or group not in (None, side.along):
         peaks = kernel.run("peaks", layout([rows], side.count(group or side.width), torch.float32))
         given["PEAKS"] = encoders.tile_peaks(peaks, side.across, (side.along or 1) // group if group else 1)

@@ -145,7 +145,10 @@ def _decoding_tiles(gpu: Gpu, method: Method, needs: Needs) -> list[Tile]:
     tiles = _DECODED_TO_FP32 if needs.wide else _DECODED if is_usual else _UNALIGNED
     if gpu.shared_memory >= 227 * 1024:
         return tiles
-    return [replace(tile, stages=min(tile.stages, 3), k=min(tile.k, 64) if tile.is_swapped else tile.k) for tile in tiles]
+    return [
+        replace(tile, stages=min(tile.stages, 3), k=min(tile.k, 64) if tile.is_swapped else tile.k)
+        for tile in tiles
+    ]
 
 
 _BY_METHOD = dict.fromkeys(["fp8", "tiled", "int8"], _8_bit_tiles) | {

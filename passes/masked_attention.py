@@ -41,7 +41,9 @@ def _replace_call(call: Node, replacer: sdpa.Replacer) -> None:
         mask, is_causal = None, replacer.pattern(mask) == CAUSAL
     if mask is None:
         # cuDNN, which the library would call, takes longer to plan for each new length than to run.
-        is_decoder = (is_causal or same(query.shape[2:3], [1])) and (value(call).requires_grad or not is_known)
+        is_decoder = (is_causal or same(query.shape[2:3], [1])) and (
+            value(call).requires_grad or not is_known
+        )
         is_ours = is_decoder and not isinstance(key.shape[2], int) and not call.meta.get(LEFT_ALONE)
     else:
         is_ours = not _is_bias_for_many_queries(mask, given["query"])

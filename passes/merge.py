@@ -135,4 +135,6 @@ def _merge(siblings: list[Node], effects: Effects) -> None:
             part = Builder(node).call("clone", part, memory_format=torch.contiguous_format)
         replace(node, part)
         start += length
-    erase_dead([gemm[name] for gemm in gemms for name in (*_OWN, *_OWN_FOR_GRADIENTS) if gemm[name] is not None])
+    erase_dead(
+        [gemm[name] for gemm in gemms for name in (*_OWN, *_OWN_FOR_GRADIENTS) if gemm[name] is not None]
+    )

@@ -111,7 +111,7 @@ def test_older_cards(recipe, target):
 
 def test_a_large_batch_decodes_the_weight_once():
     x = torch.empty(4096, 256, dtype=torch.bfloat16)
-    code = generated_code(one_linear(256, 256).bfloat16(), x, config=Config(recipe="nf4"))
+    code = generated_code(one_linear(256, 256).bfloat16(), x, config=Config(recipe="nf4", prefill="exact"))
     assert code.snapshot(bodies=False) == "dequantize\nscaled_mm (cublas)\n"
 
 

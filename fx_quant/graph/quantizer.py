@@ -18,7 +18,7 @@ from fx_quant.graph.edits import move_before
 from fx_quant.graph.effects import Effects
 from fx_quant.graph.matchers.linears import Linear
 from fx_quant.graph.nodes import named_arguments, value
-from fx_quant.graph.stored import refuse_writes, stored_operands
+from fx_quant.graph.stored import refuse_writes, stored_operands, stored_order
 from fx_quant.graph.weights import AHEAD, ORIGIN, STORED, Origin, prepares_weights
 from fx_quant.numerics import stacks
 from fx_quant.numerics.quantization import for_the_weight
@@ -57,6 +57,9 @@ class Quantizer:
         node, (left, right), notes = layer.node, *layer.fit(recipe)
         calibration = self._ctx.calibration(layer, recipe)
         stored = stored_operands(layer.weight, right, node, is_balanced="balance" in calibration)
+        if order := stored_order(layer.weight):
+            stored = None if calibration else stored  # Those vectors are in the input's own order.
+            x = self._reordered(layer, x, order) if stored else x
         if layer.owner.is_compressed and not stored:
             notes.append("a compressed weight is changed before its product, so a second copy is cached")
         node.meta[NOTES], vectors, bias = notes, self._vectors_for(layer, calibration), layer.bias
@@ -73,6 +76,23 @@ class Quantizer:
         # The backward pass dequantizes a compressed weight anew, so that no 16-bit copy is kept.
         decoding = {"rotation": right.rotation or 0, "balance": balance}
         return given | {"x": x} | (decoding if STORED in data.meta else {"weight": layer.weight})
+
+    def _reordered(self, layer: Linear, x: Node, order: Node) -> Node:
+        """Each expert has an order of its own, so a row is then repeated for each of its experts."""
+        build = Builder(layer.node)
+        if value(order).dim() > 1:
+            *_, experts, repeats = layer.node.args
+            orders = build.call(
+                "index_select", order, 0, build.call("clamp", experts, 0, len(value(order)) - 1)
+            )
+            rows = build.call("repeat_interleave", build.call("flatten", x, 0, -2), repeats, 0)
+            layer.node.update_arg(4, 1)
+            return build.call("gather", rows, 1, orders)
+        storage = self._ctx.storages.get(layer.owner.parameter)
+        key = x, storage.order_digest if storage else order
+        if key not in self._done or not self._effects.can_move([x], self._done[key][0], layer.node):
+            self._done[key] = [build.call("index_select", x, -1, order)]
+        return self._done[key][0]
 
     def _quantized(
         self, tensor: Node, spec: Spec | None, use: Node, **vectors: Node

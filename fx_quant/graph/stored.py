@@ -25,10 +25,8 @@ from fx_quant.ops.arguments import stored_as
 
 def stored_operands(weight: Node, spec: Spec, use: Node, *, is_balanced: bool) -> list[Node] | None:
     """The data and scales that `weight` was dequantized from, if they are what is asked for."""
-    source = rows = before_casts(weight)
-    while op_name(source) in VIEWS | CASTS:
-        source = operand(source)
-    if source.target is not ops.dequantize or not are_aliases(source, rows):
+    rows, source = before_casts(weight), _dequantizing(weight)
+    if source is None:
         return None
     given = named_arguments(source)
     data, scale, width = given["data"], given["scale"], given["width"]
@@ -44,6 +42,19 @@ def stored_operands(weight: Node, spec: Spec, use: Node, *, is_balanced: bool) -
     for node in operands or ():
         node.meta[STORED] = True
     return operands
+
+
+def stored_order(weight: Node) -> Node | None:
+    """The input that each of the stored columns of `weight` takes, unless they are in order."""
+    source = _dequantizing(weight)
+    return source and named_arguments(source)["order"]
+
+
+def _dequantizing(weight: Node) -> Node | None:
+    source = rows = before_casts(weight)
+    while op_name(source) in VIEWS | CASTS:
+        source = operand(source)
+    return source if source.target is ops.dequantize and are_aliases(source, rows) else None
 
 
 def _is_whole_stack(view: Tensor, stored: Tensor) -> bool:

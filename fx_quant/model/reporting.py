@@ -17,9 +17,13 @@ from fx_quant.recipes import Recipe
 
 NEVER_RAN = "never reached the backend: it has not run, or it ran outside the compiled code"
 DYNAMIC_INPUT_SCALES = "its input gets dynamic scales, in place of the checkpoint's static one"
-IN_PREFILL = {name: f"from {each.least_rows} rows on, it multiplies in {name}" for name, each in PREFILLS.items()}
+EXACT_INPUT = "its input is not rounded to 4 bits with the checkpoint's static scale"
+UNBOUNDED_INPUT = "its input is not clipped at the checkpoint's activation_scale_ub"
+IN_PREFILL = {
+    name: f"from {each.least_rows} rows on, it multiplies in {name}" for name, each in PREFILLS.items()
+}
 # These notes only inform, so they come with no warning.
-QUIET_NOTES = DYNAMIC_INPUT_SCALES, *IN_PREFILL.values()
+QUIET_NOTES = DYNAMIC_INPUT_SCALES, EXACT_INPUT, UNBOUNDED_INPUT, *IN_PREFILL.values()
 # `torch.compile(model)` compiles calls of the model itself, and passes any other method through.
 OTHER_METHODS = (
     "For a method other than forward, such as generate() or encode(), use fx_quant.compile(model)."

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fx_quant import ops
 from fx_quant._base.fallbacks import FallbackWarning
 from fx_quant._base.torch_api.modules import own_children, own_parameters
-from fx_quant.config.calibration import FIELDS, Calibration, effects_of
+from fx_quant.config.calibration import FIELDS, Calibration, content_of, effects_of
 from fx_quant.model import data_parallel, extensions, libraries
 from fx_quant.model.read_only import REFUSAL, ReadOnly
 from fx_quant.numerics import quantization, stacks
@@ -27,7 +27,7 @@ from fx_quant.ops.arguments import stored_as
 from fx_quant.recipes import Recipe
 
 SUFFIX = "_storage"
-PARTS = ("data", "scale", "mean", "offset", "balance")
+PARTS = ("data", "scale", "order", "mean", "offset", "balance")
 _ROUNDED_AWAY = (
     "fx_quant: rounding a merged weight again gave an error of more than half the adapter's change. To keep "
     "that change, leave the adapter unmerged, or merge it into the original model and compress that."
@@ -96,6 +96,8 @@ class Packing:
         expected = dict(zip(PARTS, quantization.allocate(self.padded(weight), self.spec), strict=False))
         expected |= {n: weight.new_empty(self.width, dtype=parts[n].dtype) for n in FIELDS.keys() & parts}
         expected |= {"offset": weight.new_empty(weight.shape[:-1])} if "mean" in parts else {}
+        if "order" in parts:
+            expected["order"] = weight.new_empty((*self.shape[:-2], self.width), dtype=torch.int64)
         for part in PARTS:
             found, needed = (_kind(each.get(part)) for each in (parts, expected))
             if found != needed:
@@ -105,16 +107,19 @@ class Packing:
 class Storage(nn.Module):
     """`data` and `scale` are of the [N, K] or [E, N, K] weight. Modules that tie a weight share one.
 
-    The layer's calibration tensors are buffers too.
+    The layer's calibration tensors are buffers too. If its groups are not neighbouring columns, the columns
+    are stored sorted, and `order` gives each one's input.
     """
 
     data: Tensor
     scale: Tensor
     balance: Tensor | None
-    loads = 0  # Of state dicts, each of which may bring another calibration.
+    order: Tensor  # Only if it `is_reordered`.
+    loads = 0  # Of state dicts, each of which may bring another calibration or order.
     # These defaults also serve pickles from earlier releases.
     _unpadded: int | None = None  # The rows of each expert, if more are stored.
-    _rotation, _is_balanced = 0, False
+    _rotation, _is_balanced, is_reordered = 0, False, False
+    order_digest: str | None = None  # Layers with the same one can share their reordered input.
 
     def __init__(self, packing: Packing, dtype: torch.dtype, **tensors: Tensor) -> None:
         super().__init__()
@@ -126,12 +131,16 @@ class Storage(nn.Module):
             self._unpadded = packing.outputs
         for name in PARTS:
             self.register_buffer(name, tensors.get(name))
+        if "order" in tensors:
+            self.is_reordered, self.order_digest = True, content_of(tensors["order"])
 
     def weight(self) -> Tensor:
         if torch.compiler.is_compiling():
-            return self._dequantize(
-                self.data, self.scale, self.dtype, self.balance if self._is_balanced else None
+            balance, order = (
+                self.balance if self._is_balanced else None,
+                self.order if self.is_reordered else None,
             )
+            return self._dequantize(self.data, self.scale, self.dtype, balance, order)
         (read, device), dtype = self._reader(), self.dtype
 
         compute = functools.partial(self._read_weight, read, dtype)
@@ -145,7 +154,11 @@ class Storage(nn.Module):
     def _store(self, weight: Tensor) -> None:
         before, given = self.dequantized().float(), weight.float()
         calibration = {name: each for name, each in self.calibration.items() if name in FIELDS}
-        parts = self.packing.pack(given, calibration)
+        axis = -2 if self.packing.is_transposed else -1
+        in_order = (
+            given if not self.is_reordered else given.take_along_dim(self.order.unsqueeze(-3 - axis), axis)
+        )
+        parts = self.packing.pack(in_order, calibration)
         if "offset" in parts:  # It holds the exact weight's response, so it takes only the change's.
             change = given - before
             parts["offset"] = self.calibration["offset"] + response_to(
@@ -168,9 +181,11 @@ class Storage(nn.Module):
         self, read: Callable[[str], Tensor], dtype: torch.dtype, expert: int | None = None
     ) -> Tensor:
         data, scale = read("data"), read("scale")
+        order = read("order") if self.is_reordered else None
         if expert is not None:
             data, scale = data[expert], stacks.scales_by_expert(scale, len(data))[expert]
-        return self._dequantize(data, scale, dtype, read("balance") if self._is_balanced else None)
+            order = None if order is None else order[expert]
+        return self._dequantize(data, scale, dtype, read("balance") if self._is_balanced else None, order)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -184,15 +199,17 @@ class Storage(nn.Module):
     @property
     def calibration(self) -> Calibration:
         # A pickle from an earlier release lacks the names that came later.
-        return {name: held for name in PARTS[2:] if (held := getattr(self, name, None)) is not None}
+        return {name: held for name in PARTS[3:] if (held := getattr(self, name, None)) is not None}
 
     def dequantized(self) -> Tensor:
         return self._read_weight(self._reader()[0], self.dtype)
 
-    def _dequantize(self, data: Tensor, scale: Tensor, dtype: torch.dtype, balance: Tensor | None) -> Tensor:
+    def _dequantize(
+        self, data: Tensor, scale: Tensor, dtype: torch.dtype, balance: Tensor | None, order: Tensor | None
+    ) -> Tensor:
         width, format, tile, _ = self._decoding
         return self._as_the_parameter(
-            ops.dequantize(data, scale, width, dtype, format, tile, self._rotation, balance)
+            ops.dequantize(data, scale, width, dtype, format, tile, self._rotation, balance, order)
         )
 
     def _as_the_parameter(self, stored: Tensor) -> Tensor:
@@ -205,6 +222,7 @@ class Storage(nn.Module):
         text = f"{self._decoding} {self.data.dtype} {self.scale.dtype}"
         text += f" rotated in {self._rotation}s" if self._rotation else ""
         text += " balanced" if self._is_balanced else ""
+        text += " reordered" if self.is_reordered else ""
         return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
     @property
@@ -224,7 +242,9 @@ class Storage(nn.Module):
                 "another way in the state dict. fx_quant.save and fx_quant.load carry the recipe along."
             )
         super()._load_from_state_dict(state_dict, prefix, *rest)
-        self.loads += bool(self.calibration)
+        self.loads += bool(self.calibration) or self.is_reordered
+        if self.is_reordered and not self.order.is_meta:
+            self.order_digest = content_of(self.order)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A cast changes what the weight is dequantized to. The stored tensors only ever move."""

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fx_quant.numerics.formats import FORMATS, Format
+from fx_quant.numerics.formats import Format
 
 # Keeps the scale of an all-zero tile, and its reciprocal, finite and normal.
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny
@@ -19,7 +19,7 @@ ZERO_POINT = 0xF  # The bits of a stored scale that hold it.
 # Two-level scales are rows of words: a multiplier and a divisor in fp32, two spare words, and then an e4m3
 # byte for each tile. Libraries store one or the other, and a reciprocal would not give their exact weights.
 TWO_LEVELS, HEADER_WORDS = torch.int32, 4
-LARGEST_INNER, SMALLEST_INNER = FORMATS["e4m3"].largest, 2.0**-9
+SMALLEST_INNER, LARGEST_INNER, ROUNDS_TO_LARGEST = 2.0**-9, 448.0, 464.0
 
 _BELOW_BF16 = 0xFFFF
 _INFINITY = 0x7F800000
@@ -84,11 +84,15 @@ def split_levels(stored: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return stored[..., HEADER_WORDS:].view(torch.float8_e4m3fn), header[..., :1], header[..., 1:]
 
 
-def _in_two_levels(peaks: Tensor, format: Format) -> Tensor:
-    """The outer scale is a power of two, so rows can later share one without being rounded again."""
-    exact = _ratio(peaks, format)
-    outer = _power_of_two(exact.amax(-1, keepdim=True), FORMATS["e4m3"])
-    outer = outer.clamp_min(SMALLEST_SCALE / SMALLEST_INNER)
+def in_two_levels(exact: Tensor) -> Tensor:
+    """The nearest to these real scales. Those that it gave are stored in the same way again.
+
+    The outer scale is a power of two, so rows can later share one without being rounded again.
+    """
+    ratio = exact.amax(-1, keepdim=True) / torch.full_like(exact[..., :1], ROUNDS_TO_LARGEST)
+    outer = (
+        (_bits(ratio) + _MANTISSA & _INFINITY).view(torch.float32).clamp_min(SMALLEST_SCALE / SMALLEST_INNER)
+    )
     inner = (exact / outer).nan_to_num(0).clamp(SMALLEST_INNER, LARGEST_INNER)
     return join_levels(inner.to(torch.float8_e4m3fn), outer, torch.ones_like(outer))
 
@@ -127,5 +131,5 @@ SCALE_RULES = {
     "e8m0": ScaleRule(_exponent_above, torch.uint8),
     "e8m0_floor": ScaleRule(_exponent_below, torch.uint8),
     "e8m0_even": ScaleRule(partial(_exponent_below, rounds_peak=True), torch.uint8, needs_mantissa=True),
-    "e4m3": ScaleRule(_in_two_levels, TWO_LEVELS),
+    "e4m3": ScaleRule(lambda peaks, format: in_two_levels(_ratio(peaks, format)), TWO_LEVELS),
 }

@@ -129,10 +129,14 @@ def dequantize(
     tile: Sequence[int] | None,
     rotation: int = 0,
     balance: Tensor | None = None,
+    order: Tensor | None = None,
 ) -> Tensor:
+    """`order` gives each stored column's place in its matrix."""
     spec = stored_spec(data.dtype, scale.dtype, format, tile, rotation)
     stored = checked_operand("", Operand(data, scale, spec), width)
     check_shape("balance", balance, (width,))
+    check_shape("order", order, (*data.shape[:-2], width))
     if is_shape_only(data):
         return data.new_empty((*data.shape[:-1], width), dtype=dtype)
-    return quantization.calibrated(stored.dequantize(), balance=balance).to(dtype).contiguous()
+    values = quantization.calibrated(stored.dequantize(), balance=balance).to(dtype).contiguous()
+    return values if order is None else values.scatter(-1, order[..., None, :].expand_as(values), values)

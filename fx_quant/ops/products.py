@@ -28,7 +28,12 @@ def _as_mm(x_data: Tensor, weight_data: Tensor, bias: Tensor | None, **others: A
 
 
 def _product(
-    x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype, out_dtype: torch.dtype, prefill: str | None
+    x: Operand,
+    weight: Operand,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    out_dtype: torch.dtype,
+    prefill: str | None,
 ) -> Tensor:
     """In `dtype`, for an op whose result is in `out_dtype`."""
     if weight.data.dim() != 2 or x.data.dim() == 0:
@@ -52,7 +57,12 @@ def _product(
     stands_for=_as_mm,
 )
 def scaled_mm(
-    x: Operand, weight: Operand, bias: Tensor | None, out_dtype: torch.dtype, fast_accum: bool | None, prefill: str | None
+    x: Operand,
+    weight: Operand,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool | None,
+    prefill: str | None,
 ) -> Tensor:
     return _product(x, weight, bias, out_dtype, out_dtype, prefill)
 
@@ -65,7 +75,14 @@ def scaled_mm(
     stands_for=_as_mm,
 )
 def gated_mm(
-    x: Operand, weight: Operand, bias: Any, out_dtype: Any, kind: str, gate_first: bool, fast_accum: Any, prefill: Any
+    x: Operand,
+    weight: Operand,
+    bias: Any,
+    out_dtype: Any,
+    kind: str,
+    gate_first: bool,
+    fast_accum: Any,
+    prefill: Any,
 ) -> Tensor:
     """The activation `kind` of one half of `scaled_mm`'s columns, times the other half."""
     check_activation(kind)

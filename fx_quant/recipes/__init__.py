@@ -235,4 +235,6 @@ def _weight(format: str, tile_size: int | None, square: bool, **fields: Any) -> 
 ATTENTION_IN_8_BITS = Recipe(forward=Product(Spec("int8"), Spec("int8", (128, None), remainder="partial")))
 
 _ALL = (fp8_rowwise, fp8_tensorwise, fp8_blockwise, mxfp8, mxfp4, fp8_weight_only, nf4, fp4, int8, int4)
-PRESETS: dict[str, Callable[..., Recipe]] = {each.__name__: each for each in (*_ALL, nvfp4, mxfp4_weight_only)}
+PRESETS: dict[str, Callable[..., Recipe]] = {
+    each.__name__: each for each in (*_ALL, nvfp4, mxfp4_weight_only)
+}

@@ -53,12 +53,14 @@ def signature_of(
     # A user's pass may read a name, and so do calibration and a rule for an attention.
     reads_names = list(settings.passes) != default_passes() or bool(config.means or config.balances)
     reads_names |= config.attention != "exact" and bool(config.rules)
+    orders: dict[str | None, int] = {}  # The passes see only which layers share one.
 
     def described(owner: Owner) -> object:
         storage, choice = names.storages.get(owner.parameter), choose(config, owner)
         name = owner.parameter if reads_names else owner.parameter[len(prefix) :]
         held = storage and storage.calibration and (weakref.ref(storage), storage.loads)  # The plan holds it.
-        stored = storage and (storage.packing, storage.packing.notes, held)
+        order = storage and storage.is_reordered and orders.setdefault(storage.order_digest, len(orders) + 1)
+        stored = storage and (storage.packing, storage.packing.notes, held, order)
         return name, replace(owner, name=""), owner.is_adapter, choice, stored
 
     return Signature([list(map(described, each)) or None for each in owners], bool(names.storages), prefix)
@@ -91,7 +93,9 @@ class Binding:
         ]
         modules = {id(slot.module()): slot.module() for slot in slots.values()}.values()
         self._calibrated = [
-            (weakref.ref(m), m.loads) for m in modules if isinstance(m, Storage) and m.calibration
+            (weakref.ref(m), m.loads)
+            for m in modules
+            if isinstance(m, Storage) and (m.calibration or m.is_reordered)
         ]
         self._cached = CachedInputs(
             plan.hoisted, [*args, *plan.given], {i: slots.get(i) for i in plan.weights}, ledger.announce

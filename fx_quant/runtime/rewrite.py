@@ -61,7 +61,9 @@ def rewrite(
         return settings.follows_storage and any(mark in vars(each) for each in names.modules.values())
 
     ctx = PassContext(
-        replace(settings.config, prefill="exact") if was_compressed_with(WANTS_EXACT_PREFILL) else settings.config,
+        replace(settings.config, prefill="exact")
+        if was_compressed_with(WANTS_EXACT_PREFILL)
+        else settings.config,
         device=args[weights[0]].device if weights else torch.device("cpu"),
         simulated=settings.simulated,
         arguments=list(args),

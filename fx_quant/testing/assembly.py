@@ -39,7 +39,9 @@ def run(asm: str, operand: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
         registers[result] = _INSTRUCTIONS[name](*operands)
     words = [registers[f"${index}"] for index in range(results)]
     # Bytes are taken four at a time, and each gives one word.
-    return [each.reshape(operand.shape) for each in ([np.stack(words, -1)] if operand.itemsize == 1 else words)]
+    return [
+        each.reshape(operand.shape) for each in ([np.stack(words, -1)] if operand.itemsize == 1 else words)
+    ]
 
 
 def _permute(low: Any, high: Any, selector: Any) -> Any:

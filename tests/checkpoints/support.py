@@ -36,7 +36,9 @@ def assert_identical(actual, expected):
     first, second = actual.state_dict(), expected.state_dict()
     assert first.keys() == second.keys()
     for name, tensor in first.items():
-        assert tensor.dtype == second[name].dtype and torch.equal(tensor.float(), second[name].float()), name
+        assert tensor.dtype == second[name].dtype and torch.equal(tensor.double(), second[name].double()), (
+            name
+        )
 
 
 def written_by_the_library(model, folder, preset="FP8_DYNAMIC"):
@@ -52,18 +54,24 @@ def written_by_the_library(model, folder, preset="FP8_DYNAMIC"):
         if hasattr(module, "weight_scale"):
             across, along = (*module.weight_scale.shape, 1)[:2]
             tiles = module.weight.detach().unflatten(1, (along, -1)).unflatten(0, (across, -1))
+            is_nvfp4 = hasattr(module, "weight_global_scale")
+            outer = quantization.utils.generate_gparam(tiles.min(), tiles.max()) if is_nvfp4 else None
             scale, zero = quantization.utils.calculate_qparams(
-                tiles.amin((1, 3)), tiles.amax((1, 3)), scheme.weights
+                tiles.amin((1, 3)), tiles.amax((1, 3)), scheme.weights, global_scale=outer
             )
             for part, values in {
                 "weight_scale": scale,
                 "weight_zero_point": zero,
                 "input_scale": scale.max(),
+                "weight_global_scale": outer,
+                "input_global_scale": outer,
             }.items():
                 if hasattr(module, part):
                     getattr(module, part).data.copy_(values.view_as(getattr(module, part)))
             zero = getattr(module, "weight_zero_point", None)
-            expected[name] = fake_quantize(module.weight.detach(), module.weight_scale, zero, scheme.weights)
+            expected[name] = fake_quantize(
+                module.weight.detach(), module.weight_scale, zero, scheme.weights, global_scale=outer
+            )
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder, max_shard_size="60MB")

@@ -175,8 +175,8 @@ def test_what_a_layout_cannot_hold_is_refused(tmp_path, family, layout, config, 
     ("layout", "old", "new", "message"),
     [
         ("compressed-tensors", '"dynamic": true', '"dynamic": false', "False for dynamic"),
-        ("compressed-tensors", '"num_bits": 8', '"num_bits": 4', "4 for num_bits"),
-        ("compressed-tensors", '"compressed-tensors"', '"awq"', "'awq' for quant_method"),
+        ("compressed-tensors", '"num_bits": 8', '"num_bits": 6', "6 for num_bits"),
+        ("compressed-tensors", '"compressed-tensors"', '"hqq"', "'hqq' for quant_method"),
         (
             "compressed-tensors",
             '"ignore"',

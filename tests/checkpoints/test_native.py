@@ -146,8 +146,8 @@ UP = "model.layers.1.mlp.up_proj.weight"
         (lambda folder: truncate(folder / "fx_quant.safetensors", -1), "fx_quant.safetensors is truncated"),
         (lambda folder: truncate(folder / "fx_quant.safetensors", 0), "fx_quant.safetensors is truncated"),
         (
-            lambda folder: edit(folder, lambda _, m: m.update(version=3)),
-            "fx_quant.safetensors has format version 3",
+            lambda folder: edit(folder, lambda _, m: m.update(version=4)),
+            "fx_quant.safetensors has format version 4",
         ),
         (
             lambda folder: edit(folder, lambda _, m: m.pop("ties")),

@@ -119,7 +119,10 @@ def test_a_compiled_model_a_backend_and_an_exported_program():
     x, model = release.tensors["compiled.input"], release.unpickled("compiled_model")
     release.assert_gives(model(x), "compiled.output")
     assert rewritten(fx_quant.report(model)) == ["1", "3"]
-    added = fx_quant.passes.fuse_losses, fx_quant.passes.speed_up_adapters  # A list of one's own stays as it was.
+    added = (
+        fx_quant.passes.fuse_losses,
+        fx_quant.passes.speed_up_adapters,
+    )  # A list of one's own stays as it was.
     chosen = [each for each in fx_quant.default_passes()[1:] if each not in added]
     assert list(release.unpickled("backend").settings.passes) == chosen
     release.assert_gives(torch.export.load(release.folder / "program.pt2").module()(x), "compiled.output")

@@ -112,7 +112,11 @@ def test_large_batches_run_in_8_bits_unless_told_not_to(recipe, prefill, rows, e
     rounded = fx_quant.quantize(x, MX4).dequantize() if recipe == "mxfp4" else x.float()
     exact = F.linear(rounded, stored.dequantize(), model.fc.bias.float())
     is_rounded_again = expected[0] == "quantize" and recipe == "int4"
-    assert (0.005 if is_rounded_again else 0) < error(code.run(x), exact) < (0.011 if is_rounded_again else 0.005)
+    assert (
+        (0.005 if is_rounded_again else 0)
+        < error(code.run(x), exact)
+        < (0.011 if is_rounded_again else 0.005)
+    )
 
 
 def test_a_gate_is_fused_for_any_batch(kernels):
@@ -153,7 +157,9 @@ def test_blackwell_compiles_them():
 @pytest.mark.parametrize("spec", [NVFP4, MX4, NF4, INT4], ids=str)
 def test_one_token_of_experts(kernels, spec):
     def function(x, data, scale, bias, experts):
-        return ops.grouped_mm(x, None, data, scale, bias, experts, 2, 13, x.dtype, **stored_as(spec, "weight_"))
+        return ops.grouped_mm(
+            x, None, data, scale, bias, experts, 2, 13, x.dtype, **stored_as(spec, "weight_")
+        )
 
     x, bias, experts = torch.randn(2, 160).half(), torch.randn(3, 13).half(), torch.tensor([2, 0, 2, 3])
     inputs = x, *fx_quant.quantize(torch.randn(3, 13, 160), spec), bias, experts

@@ -85,7 +85,9 @@ def test_gives_the_bits_of_the_reference(spec, device):
     )
 
 
-@pytest.mark.parametrize(("spec", "target"), [(SPECS[0], "sm80"), (SPECS[0], "sm90"), (SPECS[-1], "sm80")], ids=str)
+@pytest.mark.parametrize(
+    ("spec", "target"), [(SPECS[0], "sm80"), (SPECS[0], "sm90"), (SPECS[-1], "sm80")], ids=str
+)
 def test_reads_sixteen_bytes_at_a_time(spec, target):
     signature = dict.fromkeys(["source", "data", "scales"], "i64") | {
         "rows": "i32",

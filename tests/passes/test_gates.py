@@ -80,7 +80,14 @@ def test_a_gate_in_a_wider_type_than_its_product_stays():
 
 @pytest.mark.parametrize(
     ("recipe", "rows", "fuses"),
-    [("int8", 600, 1), ("int4", 16, 1), ("int4", 600, 0), ("fp8_rowwise", 600, 0), ("fp8_rowwise", 1, 1)],
+    [
+        ("int8", 600, 1),
+        ("int4", 16, 1),
+        ("int4", 600, 1),
+        ("mxfp4", 600, 0),
+        ("fp8_rowwise", 600, 0),
+        ("fp8_rowwise", 1, 1),
+    ],
 )
 def test_it_is_left_to_a_library_kernel_that_would_be_faster(recipe, rows, fuses):
     assert fused(gated_mlp(), torch.randn(rows, 32), recipe) == fuses

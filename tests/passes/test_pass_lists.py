@@ -193,7 +193,9 @@ def test_any_pass_can_be_dropped(dropped):
         recipe = "int8" if dropped is passes.fuse_gates else "fp8_rowwise"
         config = everywhere(recipe, attention="8bit" if wants_8_bits else "exact")
         if dropped in (passes.fuse_losses, passes.speed_up_adapters):
-            config = everywhere(recipe, rules=[fx_quant.Rule("lora_*" if hasattr(model, "lora_a") else "head", None)])
+            config = everywhere(
+                recipe, rules=[fx_quant.Rule("lora_*" if hasattr(model, "lora_a") else "head", None)]
+            )
         backend = EagerBackend(config, chosen, simulated=GPUS["sm90"])
         result = torch.compile(model, backend=backend)(x)
         parts = [part for gm in backend.graphs for part in subgraphs.walk(gm)]

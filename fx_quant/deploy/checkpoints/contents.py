@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 
 from fx_quant._base.torch_api.modules import is_transient, own_buffers, own_parameters
 from fx_quant.model.libraries import check_holds_values
 from fx_quant.model.naming import modules_by_name
 from fx_quant.model.storage import Storage, storages_of
+from fx_quant.numerics.formats import FORMATS, SmallFloat
 from fx_quant.numerics.references import FLOAT_DTYPES
 from fx_quant.numerics.scales import real_scale
-from fx_quant.numerics.spec import is_integer
 
 
 @dataclass
@@ -24,6 +25,13 @@ class Contents:
     transient: set[str] = field(default_factory=set)
     # Whether the dtypes are those that the model had. Other writers count on the loader to cast.
     has_own_dtypes: bool = True
+    # Whether each compressed matrix is [N, K], even if the model has it as [K, N].
+    has_linears: bool = False
+
+    def is_optional(self, name: str) -> bool:
+        """Whether the model may lack this tensor. GPTQ's writers give every layer a bias."""
+        is_bias = name.endswith(".bias") and name.removesuffix("bias") + "weight" in self.storages
+        return name in self.transient or (is_bias and name in self.tensors and not self.tensors[name].any())
 
 
 @dataclass(frozen=True)
@@ -79,8 +87,14 @@ def first_fault(contents: Contents) -> str | None:
             if not values.isfinite().all():
                 return f"the {part} of {name} holds NaN or infinity"
         # Integers have one more code below zero, so some writers give it to the peak, whatever its sign.
-        if (scale < 0).any() and not is_integer(storage.packing.spec):
+        # bitsandbytes' double quantization can take a small scale below zero.
+        if (scale < 0).any() and isinstance(FORMATS[storage.packing.spec.format], SmallFloat):
             return f"the scale of {name} holds a negative number"
+        if (
+            storage.is_reordered
+            and (storage.order.sort().values.cpu() != torch.arange(storage.packing.width)).any()
+        ):
+            return f"the order of {name} does not name each input once"
         if "balance" in storage.calibration and (storage.calibration["balance"] <= 0).any():
             return f"the balance of {name} is not positive"
     return None

@@ -25,7 +25,7 @@ class Mismatch(ValueError):
 def fill(model: nn.Module, contents: Contents, device: torch.device | None) -> None:
     slots = list(slots_of(model))
     offered: dict[str, Held] = {**contents.tensors, **contents.storages}
-    sources = _match(slots, offered, contents.transient)
+    sources = _match(slots, offered, set(filter(contents.is_optional, offered)))
     announce = Announcer(strict=False)
     for slot in slots:
         if slot.is_transient:
@@ -47,7 +47,7 @@ def fill(model: nn.Module, contents: Contents, device: torch.device | None) -> N
             setattr(slot.module, slot.attribute, new)
 
 
-def _match(slots: list[Member], offered: dict[str, Held], transient: set[str]) -> dict[str, Held]:
+def _match(slots: list[Member], offered: dict[str, Held], optional: set[str]) -> dict[str, Held]:
     """The value for each slot, except non-persistent buffers that the checkpoint does not fill."""
     names = [slot.name for slot in slots]
     ties = defaultdict(list)
@@ -69,7 +69,7 @@ def _match(slots: list[Member], offered: dict[str, Held], transient: set[str]) -
         if isinstance(found[0], Storage) and slot.attribute in own_buffers(slot.module):
             raise ValueError(f"{slot.name} is a compressed weight there, and a buffer in the model.")
         sources[slot.name] = found[0]
-    check_names(missing, sorted(offered.keys() - names - transient))
+    check_names(missing, sorted(offered.keys() - names - optional))
     return sources
 
 

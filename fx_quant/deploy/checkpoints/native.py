@@ -17,8 +17,8 @@ from fx_quant.numerics.references import FLOAT_DTYPES
 from fx_quant.recipes import tables
 from fx_quant.recipes.tables import resolve_recipe
 
-# Version 2 adds stacks of experts, so it reads a checkpoint of version 1 as it is.
-VERSIONS = 1, 2
+# Version 2 adds stacks of experts, and version 3 reordered columns. Each reads earlier ones as they are.
+VERSIONS = 1, 2, 3
 
 _MANIFEST = "fx_quant"
 
@@ -45,7 +45,7 @@ def pack(contents: Contents) -> tuple[Tensors, Metadata]:
             }
     ties = {name: other for name, other in first.items() if other != name}
     manifest = {
-        "version": VERSIONS[-1],
+        "version": 3 if any(each.is_reordered for each in contents.storages.values()) else 2,
         "layers": layers,
         "ties": ties,
         "transient": sorted(contents.transient),

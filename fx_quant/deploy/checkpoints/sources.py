@@ -8,7 +8,7 @@ from huggingface_hub import errors, hf_hub_download, list_repo_files
 
 from fx_quant.deploy.checkpoints import files, reading
 from fx_quant.deploy.checkpoints.files import ADAPTER_CONFIG, CONFIG
-from fx_quant.deploy.checkpoints.hub import layers, schemes
+from fx_quant.deploy.checkpoints.hub import kinds, layers
 
 _DOWNLOAD_OPTIONS = "cache_dir", "force_download", "local_files_only", "revision", "token"
 _IN_PLACE_OF_A_MODEL = {
@@ -84,7 +84,7 @@ class Source:
             return True
         if (settings := reading.hub_settings(self.folder)) is None:
             return False
-        schemes.interpret(settings)  # Before a long download.
+        kinds.reader_for(settings)  # Before a long download.
         self.fetch_weights(*files.entry_names(files.HUB_STEM))
         return True
 

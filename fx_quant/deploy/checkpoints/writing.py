@@ -16,11 +16,11 @@ from fx_quant.deploy.checkpoints import files, native, safety
 from fx_quant.deploy.checkpoints.contents import Contents, contents_of, first_fault
 from fx_quant.deploy.checkpoints.files import CONFIG, Metadata, Tensors
 from fx_quant.deploy.checkpoints.hub import schemes
-from fx_quant.deploy.checkpoints.hub.layout import DoesNotFit, OtherRecipe, Packed, pack
+from fx_quant.deploy.checkpoints.hub.layout import HUB_LAYOUTS, DoesNotFit, OtherRecipe, Packed, pack
 from fx_quant.model.libraries import callers, library_of
 from fx_quant.model.naming import unwrap
 
-LAYOUTS = ("native", *schemes.LAYOUTS)
+LAYOUTS = ("native", *HUB_LAYOUTS)
 SHARD_BYTES = 5 * 10**9
 
 
@@ -29,7 +29,7 @@ def save(
 ) -> None:
     """Write a compressed model to the folder `dir`. If that fails, what was there stays as it was.
 
-    `layout` is "native", or one of the Hugging Face hub's: "compressed-tensors" or "fp8".
+    `layout` is "native", or one of the Hugging Face hub's: "compressed-tensors", "fp8" or "mxfp4".
     """
     checks.instance("model", model, nn.Module, "an nn.Module")
     layout, contents = checks.choice("layout", layout, LAYOUTS), checked_contents(model)
@@ -55,7 +55,7 @@ def save_exactly(model: nn.Module, folder: Path, shard_size: int | str) -> None:
 def pack_exactly(contents: Contents, model: nn.Module) -> Packed:
     """In the first standard layout that fits. If none does, the error is of one that takes the recipe."""
     misfits = []
-    for layout in schemes.LAYOUTS:
+    for layout in HUB_LAYOUTS:
         try:
             return pack(contents, model, layout, is_exact=True)
         except DoesNotFit as misfit:

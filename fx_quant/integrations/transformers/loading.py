@@ -9,6 +9,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -73,13 +74,23 @@ def assemble(kind: Any, settings: Any, contents: Contents, options: dict[str, An
     )
     state = {name: each.as_subclass(_Uncast) if keeps_dtypes else each for name, each in state.items()}
     bits = max((FORMATS[each.packing.spec.format].bits for each in contents.storages.values()), default=16)
-    options = options | {"config": settings, "state_dict": state | as_rows(contents.storages)}
+    turned = _in_conv1d(kind, settings) if contents.has_linears else ()
+    state |= {
+        name: rows.t() if name.endswith(turned) else rows for name, rows in as_rows(contents.storages).items()
+    }
+    options = options | {"config": settings, "state_dict": state}
     model, info = _through_the_loader(kind, None, _Request(None, bits, keeps_dtypes), options)
     # A head that the class lacks is no fault, but a block or a part of one is.
-    check_names(
-        [], sorted(name for name in info["unexpected_keys"] if any(map(str.isdigit, name.split("."))))
-    )
+    extra = (name for name in info["unexpected_keys"] if not contents.is_optional(name))
+    check_names([], sorted(name for name in extra if any(map(str.isdigit, name.split(".")))))
     return model, info
+
+
+def _in_conv1d(kind: Any, settings: Any) -> tuple[str, ...]:
+    """The endings of the names of weights that the model has as [K, N]."""
+    with torch.device("meta"):
+        modules = kind(copy.deepcopy(settings)).base_model.named_modules()
+    return tuple(f"{name}.weight" for name, module in modules if isinstance(module, Conv1D))
 
 
 def _quantizing(kind: Any, source: Source, config: Config, options: dict[str, Any]) -> tuple[Any, Any]:

@@ -22,7 +22,7 @@ from fx_quant.deploy.checkpoints.hub.layout import Packed
 from fx_quant.integrations.transformers import private
 from fx_quant.model.extensions import plain_class
 from fx_quant.model.naming import TOWER, Names
-from fx_quant.numerics.spec import has_byte_scales
+from fx_quant.numerics.spec import NVFP4, has_byte_scales
 
 Faults = Iterator[tuple[str, str]]
 
@@ -50,9 +50,8 @@ def faults(model: Any, packed: Packed) -> Faults:
 
 
 def _in_the_loader(model: Any, packed: Packed) -> Faults:
-    across, along = packed.recipe.forward.right.tile
     for name, storage in packed.stored.items():
-        outputs, width = storage.packing.shape
+        (outputs, width), (across, along) = storage.packing.shape, storage.packing.recipe.forward.right.tile
         # It infers a tile's size by division.
         is_ragged = any(
             tile and size > tile and size % tile for size, tile in ((outputs, across), (width, along))
@@ -80,22 +79,30 @@ def _in_fp8_linears(model: Any, names: Names, packed: Packed) -> Faults:
 
 
 def _in_compressed_tensors(model: Any, names: Names, packed: Packed) -> Faults:
-    kind, weight = type(model).__name__, packed.recipe.forward.right
+    kind = type(model).__name__
     if model.config.is_encoder_decoder:
         yield kind, "has an encoder that transformers' generate() runs before it is dequantized"
     if any(type(each).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION for each in names.modules.values()):
         yield kind, "has experts that transformers expects apart in this layout"
+    recipes = dict.fromkeys(each.packing.recipe for each in packed.storages.values())
     has_stacks = any(each.packing.is_stack for each in packed.storages.values())
-    is_fp8_by_row = weight.format == "e4m3" and weight.tile[1] is None
-    if (has_stacks and not is_fp8_by_row) or (private.converted_names(model) and weight.format != "e4m3"):
-        yield kind, f"has experts that transformers cannot open in a folder of {packed.recipe}"
-    if has_byte_scales(weight) and model.dtype != torch.bfloat16:
-        yield kind, f"is in {model.dtype}, while transformers dequantizes {packed.recipe} to bf16"
-    if schemes.is_packed(packed.recipe) and not _initializes_without_weights(model, packed):
+    for recipe in recipes:
+        weight = recipe.forward.right
+        is_fp8_by_row = weight.format == "e4m3" and weight.tile[1] is None
+        if (has_stacks and not is_fp8_by_row) or (private.converted_names(model) and weight.format != "e4m3"):
+            yield kind, f"has experts that transformers cannot open in a folder of {recipe}"
+        if (has_byte_scales(weight) or weight == NVFP4) and model.dtype != torch.bfloat16:
+            yield kind, f"is in {model.dtype}, while transformers dequantizes {recipe} to bf16"
+    if any(map(schemes.is_packed, recipes)) and not _initializes_without_weights(model, packed):
         yield kind, "has an initializer that transformers cannot run on packed weights"
-    for name in () if _CASTS_RENAMED_SCALES or has_byte_scales(weight) else packed.stored:
+    for name in () if _CASTS_RENAMED_SCALES else packed.stored:
         scale = packed.tensors[name.removesuffix("weight") + layers.SCALE]
-        if name not in packed.storages and ".experts." not in name and scale.dtype != model.dtype:
+        if (
+            name not in packed.storages
+            and ".experts." not in name
+            and scale.itemsize > 1
+            and scale.dtype != model.dtype
+        ):
             yield name, "this release of transformers renames, and then cannot run with scales in fp32"
 
 
@@ -105,15 +112,19 @@ def _in_servers(names: Names, packed: Packed) -> Faults:
             yield owner.parameter, f"is {TOWER}, whose scales SGLang does not read"
     for name, storage in packed.stored.items():
         parent, _, layer = name.removesuffix(".weight").rpartition(".")
-        is_fp8 = packed.recipe.forward.left and packed.recipe.forward.right.format == "e4m3"
-        if ".experts." in name and not is_fp8:
-            yield name, f"is an expert, and vLLM or SGLang fails on those in {packed.recipe}"
+        recipe = storage.packing.recipe
+        if ".experts." in name and not (recipe.forward.left and recipe.forward.right.format == "e4m3"):
+            yield name, f"is an expert, and vLLM or SGLang fails on those in {recipe}"
         fused = next((each for each in _FUSED if layer in each), ())
         siblings = [f"{parent}.{each}.weight" for each in fused]
         for sibling in siblings:
             if sibling in packed.tensors and sibling not in packed.stored:
                 yield name, f"vLLM fuses with {sibling}, and refuses as that is left alone"
-        height = packed.recipe.forward.right.tile[0] or 1
+            if schemes.operands_of(packed.stored.get(sibling, storage).packing.recipe) != schemes.operands_of(
+                recipe
+            ):
+                yield name, f"vLLM fuses with {sibling}, and refuses as that is in another recipe"
+        height = recipe.forward.right.tile[0] or 1
         if name in siblings[:-1] and storage.packing.outputs % height:
             yield (
                 name,
@@ -141,7 +152,9 @@ def _initializes_without_weights(model: Any, packed: Packed) -> bool:
     try:
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
             blank = plain_class(model)(copy.deepcopy(model.config))
-            for name in packed.storages:
+            for name in (
+                name for name, each in packed.storages.items() if schemes.is_packed(each.packing.recipe)
+            ):
                 path, _, attribute = name.rpartition(".")
                 del own_parameters(blank.get_submodule(path))[attribute]
             blank.initialize_weights()

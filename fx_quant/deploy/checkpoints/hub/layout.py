@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -12,19 +12,21 @@ from fx_quant._base.fallbacks import Announcer
 from fx_quant.config.calibration import effects_of
 from fx_quant.deploy.checkpoints.contents import Contents, first_names
 from fx_quant.deploy.checkpoints.files import SAVE_ID, Metadata, Tensors
-from fx_quant.deploy.checkpoints.hub import layers, schemes, skip_lists
+from fx_quant.deploy.checkpoints.hub import gpt_oss, kinds, layers, nvfp4, schemes, skip_lists
+from fx_quant.deploy.checkpoints.hub.readers import Table
 from fx_quant.deploy.checkpoints.hub.rows import NotRows, Rows, as_rows
-from fx_quant.deploy.checkpoints.hub.schemes import Table
 from fx_quant.deploy.checkpoints.native import DTYPES, blaming_the_manifest, name_of
+from fx_quant.model.extensions import plain_class
 from fx_quant.model.libraries import library_of
 from fx_quant.model.naming import Names, unwrap
 from fx_quant.model.storage import Storage
 from fx_quant.numerics.references import FLOAT_DTYPES
+from fx_quant.numerics.spec import NVFP4
 from fx_quant.recipes import Recipe, tables
 
-# In the files' metadata, for the options that the layout has no words for, such as fast_accum.
-_RECIPE = "fx_quant_recipe"
-# Also there: the dtype of each compressed weight, if the model mixes dtypes.
+# In the order in which they are tried.
+HUB_LAYOUTS = schemes.FP8, gpt_oss.MXFP4, schemes.COMPRESSED_TENSORS
+# In the files' metadata: the dtype of each compressed weight, if the model mixes dtypes.
 _DTYPES = "fx_quant_dtypes"
 _KV_SCALE = re.compile(r".*(\.(k|v|q|kv|prob)|_proj\.output)_(scale|zero_point)")
 
@@ -44,7 +46,6 @@ class Packed:
     """What is to be written. The compressed weights are there by the model's names and by the files'."""
 
     layout: str
-    recipe: Recipe
     settings: Table
     tensors: Tensors
     metadata: Metadata
@@ -53,10 +54,8 @@ class Packed:
 
 
 def check_recipes(recipes: dict[str, Recipe], layout: str) -> None:
-    """The layout holds one recipe, of those that it has words for."""
-    held = None
     for name, recipe in recipes.items():
-        held = held or schemes.nearest_recipe(recipe, layout)
+        held = gpt_oss.RECIPE if layout == gpt_oss.MXFP4 else schemes.nearest_recipe(recipe, layout)
         if schemes.operands_of(recipe) != schemes.operands_of(held):
             how = "with a rotation" if recipe.forward.right.rotation else f"not as {held}"
             raise OtherRecipe(layout, name, f"is compressed as {recipe}, {how}")
@@ -64,15 +63,13 @@ def check_recipes(recipes: dict[str, Recipe], layout: str) -> None:
 
 def pack(contents: Contents, model: nn.Module, layout: str, *, is_exact: bool = False) -> Packed:
     """Raises `DoesNotFit` if a reader would fail, or if `is_exact` and anything would come back changed."""
-    names, first = Names(model), next(iter(contents.storages.values())).packing.recipe
-    recipe = schemes.nearest_recipe(first, layout)
+    names = Names(model)
     for name, storage in contents.storages.items():
         if obstacle := _obstacle(name, storage, names):
             raise DoesNotFit(layout, name, obstacle)
     check_recipes({name: each.packing.recipe for name, each in contents.storages.items()}, layout)
-    for name, storage in contents.storages.items():
-        if is_exact and storage.packing.recipe != first:
-            raise DoesNotFit(layout, name, "has other options than the first layer")
+    if layout == gpt_oss.MXFP4:
+        return _pack_stacks(contents, model, names)
     renamed = _renamed(contents, model, layout)
     if whole := [
         each for each in renamed.values() if isinstance(each, Rows) and (each.dim() > 2 or each.is_transposed)
@@ -83,13 +80,17 @@ def pack(contents: Contents, model: nn.Module, layout: str, *, is_exact: bool = 
         renamed = _renamed(contents, model, layout)
     stored = {name: each.stored() for name, each in renamed.items() if isinstance(each, Rows)}
     tensors = {name: each for name, each in renamed.items() if name not in stored and not each.is_meta}
-    metadata = _metadata(stored, first, schemes.as_written(recipe), tensors)
+    two_levels = {name: each for name, each in stored.items() if each.packing.spec == NVFP4}
+    scales, factors, rounded = nvfp4.write(two_levels)
+    if rounded and is_exact:
+        raise DoesNotFit(layout, rounded[0], "has scales too far apart to share one outer scale exactly")
+    metadata = _metadata(stored, tensors) | factors
     for name, storage in stored.items():
         if name.rpartition(".")[2] != "weight":
             raise DoesNotFit(layout, name, "is not stored as a linear's weight")
-        if schemes.operands_of(storage.packing.recipe) != schemes.operands_of(recipe):
+        if storage.packing.recipe not in {each.packing.recipe for each in contents.storages.values()}:
             raise DoesNotFit(layout, name, "shares its tiles with the weight beside it")
-        parts = layers.write(storage, layout, is_exact=is_exact)
+        parts = layers.write(storage, layout, is_exact=is_exact) | scales.get(name, {})
         tensors |= {name.removesuffix("weight") + part: each for part, each in parts.items()}
     skipped, patterns = skip_lists.left_alone(contents, names, renamed), []
     if prefix := getattr(unwrap(model), "base_model_prefix", None):
@@ -97,21 +98,64 @@ def pack(contents: Contents, model: nn.Module, layout: str, *, is_exact: bool = 
     is_exponent = layout == schemes.FP8 and all(
         (each.scale.frexp()[0] == 0.5).all() for each in stored.values()
     )
-    settings = schemes.describe(
-        schemes.as_written(recipe), layout, skipped, patterns, in_powers_of_two=is_exponent
-    )
-    packed = Packed(layout, recipe, settings, tensors, metadata, contents.storages, stored)
+    targets = _targets({**contents.storages, **stored}, layout, prefix or "")
+    settings = schemes.describe(targets, layout, skipped, patterns, in_powers_of_two=is_exponent)
+    packed = Packed(layout, settings, tensors, metadata, contents.storages, stored)
     if fault := library_of(unwrap(model)).misreading(unwrap(model), packed):
         raise DoesNotFit(layout, *fault)
     return packed
 
 
-def _metadata(stored: dict[str, Storage], first: Recipe, written: Recipe, plain: Tensors) -> Metadata:
+def _pack_stacks(contents: Contents, model: nn.Module, names: Names) -> Packed:
+    layout, renamed = gpt_oss.MXFP4, _renamed(contents, model, gpt_oss.MXFP4)
+    for owner, weight in names.matrices:
+        storage, holder = contents.storages.get(owner.parameter), plain_class(names.modules[owner.name])
+        is_expert = holder.__name__ == "GptOssExperts" and weight.dim() == 3
+        if not (is_expert and gpt_oss.holds(storage.packing) if storage else not is_expert):
+            raise OtherRecipe(
+                layout, owner.parameter, "is not as in gpt-oss, where all experts and no other layers are"
+            )
+    stored = {name: each.stored() for name, each in renamed.items() if isinstance(each, Rows)}
+    tensors = {name: each for name, each in renamed.items() if name not in stored and not each.is_meta}
+    metadata = _metadata(stored, tensors)
+    tensors |= {name + part: each for name in stored for part, each in gpt_oss.write(stored[name]).items()}
+    settings = {
+        "quant_method": layout,
+        "modules_to_not_convert": skip_lists.left_alone(contents, names, renamed),
+    }
+    return Packed(layout, settings, tensors, metadata, contents.storages, stored)
+
+
+def _written(storage: Storage, layout: str) -> Recipe:
+    return schemes.as_written(schemes.nearest_recipe(storage.packing.recipe, layout))
+
+
+def _targets(storages: dict[str, Storage], layout: str, prefix: str) -> dict[Recipe, list[str]]:
+    """The commonest recipe needs none."""
+    recipes = {name: _written(each, layout) for name, each in storages.items()}
+    (usual, _), *others = Counter(recipes.values()).most_common()
+    targets: dict[Recipe, list[str]] = {usual: []}
+    for recipe, _ in others:
+        own, rest = (
+            [name for name in recipes if (recipes[name] == recipe) == wanted] for wanted in (True, False)
+        )
+        targets[recipe] = skip_lists.targets_for(own, rest, prefix)
+    return targets
+
+
+def _metadata(stored: dict[str, Storage], plain: Tensors) -> Metadata:
     """What the layout's own settings would not tell."""
     metadata = {}
-    is_uniform = all(each.packing.recipe == first for each in stored.values())
-    if is_uniform and first != written:
-        metadata[_RECIPE] = json.dumps(tables.describe(first))
+    recipes = {name: each.packing.recipe for name, each in stored.items()}
+    own = {
+        name: tables.describe(recipes[name])
+        for name, each in stored.items()
+        if recipes[name] != _written(each, schemes.COMPRESSED_TENSORS)
+    }
+    if own and len(set(recipes.values())) == 1:
+        metadata[layers.RECIPE] = json.dumps(next(iter(own.values())))
+    elif own:
+        metadata[layers.RECIPES] = json.dumps(own)
     dtypes = {each.dtype for each in stored.values()} | {each.dtype for each in plain.values()}
     if len(dtypes.intersection(FLOAT_DTYPES)) > 1:
         metadata[_DTYPES] = json.dumps({name: name_of(each.dtype) for name, each in stored.items()})
@@ -120,17 +164,10 @@ def _metadata(stored: dict[str, Storage], first: Recipe, written: Recipe, plain:
 
 def unpack(tensors: Tensors, metadata: Metadata, settings: Table, dtype: torch.dtype) -> Contents:
     """The names stay those of the files. `dtype` is the likeliest for the compressed weights."""
-    scheme = schemes.interpret(settings)
-    if _RECIPE in metadata:
-        with blaming_the_manifest("model"):
-            own = tables.resolve_recipe(tables.recipe(json.loads(metadata[_RECIPE])))
-        spellings = (own, schemes.as_written(own)) if own else ()
-        if own and schemes.operands_of(scheme.recipe) in map(schemes.operands_of, spellings):
-            scheme = replace(scheme, recipe=own)
-    found = {}
-    for name in [name for name in tensors if _is_quantized(name, tensors)]:
-        layer = name[: name.rfind(".") + 1]
-        found[layer] = {part: tensors.pop(layer + part) for part in layers.PARTS if layer + part in tensors}
+    reader, found = kinds.reader_for(settings), {}
+    for stem in dict.fromkeys(reader.stem_of(name, tensor) for name, tensor in tensors.items()):
+        if stem is not None:
+            found[stem] = {part: tensors.pop(stem + part) for part in reader.parts if stem + part in tensors}
     is_ours = SAVE_ID in metadata
     if unused := [name for name in tensors if _KV_SCALE.fullmatch(name) and not is_ours]:
         Announcer(strict=False)(
@@ -141,11 +178,12 @@ def unpack(tensors: Tensors, metadata: Metadata, settings: Table, dtype: torch.d
     with blaming_the_manifest("model"):
         dtypes = {name: DTYPES[each] for name, each in json.loads(metadata.get(_DTYPES, "{}")).items()}
     usual = _usual_dtype(tensors, dtype)
-    storages = {
-        f"{layer}weight": layers.read(layer, parts, scheme, dtypes.get(f"{layer}weight", usual))
-        for layer, parts in found.items()
-    }
-    return Contents(tensors, storages, has_own_dtypes=is_ours)
+    storages = {}
+    for stem, parts in found.items():
+        name, (packing, stored) = reader.name_of(stem), reader.read(stem, parts, metadata)
+        packing.check(name, stored)
+        storages[name] = Storage(packing, dtypes.get(name, usual), **stored)
+    return Contents(tensors, storages, has_own_dtypes=is_ours, has_linears=reader.has_linears)
 
 
 def _usual_dtype(tensors: Tensors, likeliest: torch.dtype) -> torch.dtype:
@@ -157,17 +195,14 @@ def _usual_dtype(tensors: Tensors, likeliest: torch.dtype) -> torch.dtype:
     return found[0] if found and likeliest not in found else likeliest
 
 
-def _is_quantized(name: str, tensors: Tensors) -> bool:
-    part = name.rpartition(".")[2]
-    return part == layers.PACKED or (part == layers.WEIGHT and tensors[name].itemsize == 1)
-
-
 def _obstacle(name: str, storage: Storage, names: Names) -> str | None:
     path, _, attribute = name.rpartition(".")
     if not storage.packing.is_stack and (
         attribute != "weight" or not isinstance(names.modules[path], nn.Linear)
     ):
         return "is not the weight of an nn.Linear"
+    if storage.is_reordered:
+        return "has reordered groups, which compressed-tensors no longer reads"
     return f"is {effects_of(storage.calibration)[0]}" if storage.calibration else None
 
 

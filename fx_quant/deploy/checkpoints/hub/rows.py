@@ -118,7 +118,26 @@ class Rows(Tensor):
         else:
             shape = {"shape": tuple(self.shape), "is_transposed": self.is_transposed}
             packing, parts = _tiled(replace(first.packing, **shape), *self._gathered())  # type: ignore[arg-type]
+            if any(each.is_reordered for each in (first, *others)):
+                parts["order"] = self._orders(packing)
         return Storage(packing, self.dtype, **{name: part.to(self.device) for name, part in parts.items()})
+
+    def _orders(self, packing: Packing) -> Tensor:
+        """The order of each matrix's columns, which all of its rows must share."""
+
+        def order_at(id: int) -> Tensor:
+            source, row = self.sources[id >> _ROW_BITS], id & 2**_ROW_BITS - 1
+            orders = source.order.cpu() if source.is_reordered else torch.arange(packing.width, device="cpu")
+            return orders.view(-1, packing.width)[row // source.packing.outputs]
+
+        found = []
+        for ids in self.ids.reshape(-1, packing.outputs):
+            starts = ids[ids.diff(prepend=ids[:1]) != 1]
+            first, *others = map(order_at, starts.tolist())
+            if not all(torch.equal(first, other) for other in others):
+                raise ValueError("weights whose g_idx differ cannot be joined into one, as this model needs.")
+            found.append(first)
+        return torch.stack(found).view(*packing.shape[:-2], -1)
 
     def _gathered(self) -> tuple[Tensor, Tensor]:
         """The codes and the scales of each row."""

@@ -50,6 +50,18 @@ def for_other_classes(skipped: list[str], quantized: Collection[str], prefix: st
     return [*inside, "".join(f"(?!{each})" for each in (_IN_A_BLOCK, *outside)) + ".+$"]
 
 
+def targets_for(weights: list[str], others: list[str], prefix: str) -> list[str]:
+    """The targets of a config group, which match the layers of `weights` with or without `prefix`."""
+    own, rest = (
+        [name.removeprefix(f"{prefix}.").removesuffix(".weight") for name in each]
+        for each in (weights, others)
+    )
+    return [
+        *(name.removesuffix(".weight") for name in weights),
+        *(f"re:{each}" for each in _by_their_endings(own, rest)),
+    ]
+
+
 def _by_their_endings(names: list[str], others: Collection[str]) -> list[str]:
     """Each name's shortest ending that none of `others` has."""
     taken = {ending for name in others for ending in _endings(name)}
