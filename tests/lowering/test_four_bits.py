@@ -7,6 +7,7 @@ from torch import nn
 
 import fx_quant
 from fx_quant import Spec
+from fx_quant._base.gpus import GPUS
 from fx_quant.numerics.formats import FORMATS
 from fx_quant.numerics.scales import join_levels
 from fx_quant.numerics.spec import NVFP4
@@ -18,10 +19,6 @@ from tests.support import Module, binaries_of, error, everywhere, one_linear, re
 
 ops = torch.ops.fx_quant
 NF4, FP4, INT4 = Spec("nf4", (1, 64), remainder="partial"), Spec("fp4", (1, 64)), Spec("int4", (1, 128))
-
-
-def launches(code):
-    return [str(each) for each in code.launches]
 
 
 @pytest.mark.parametrize(
@@ -164,3 +161,12 @@ def test_one_token_of_experts(kernels, spec):
     x, bias, experts = torch.randn(2, 160).half(), torch.randn(3, 13).half(), torch.tensor([2, 0, 2, 3])
     inputs = x, *fx_quant.quantize(torch.randn(3, 13, 160), spec), bias, experts
     assert error(kernels(function, *inputs)(*inputs), function(*inputs)) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("recipe", "target"), [("nvfp4", "sm80"), ("nvfp4", "sm90"), ("mxfp4", "sm89"), ("mxfp4", "sm90")])
+def test_the_kernels_for_any_batch_fit(recipe, target):
+    model, x = one_linear(1024, 8192).bfloat16(), torch.randn(40, 1024).bfloat16()
+    code = generated_code(model, x, config=everywhere(recipe), target=target, dynamic=True)
+    for binary in binaries_of(code, "small_m+small_m+small_m+small_m"):
+        assert binary.shared_memory <= GPUS[target].shared_memory
