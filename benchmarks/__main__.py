@@ -83,7 +83,8 @@ def main() -> None:
         "workloads": "jobs blocks models as-called generate profile overheads",
         "variants": "generate",
         "variant": "profile",
-        "jobs": "jobs blocks models as-called kernels profile recipes batches compression centring packages sweep",
+        "jobs": "jobs blocks models as-called kernels profile recipes batches compression centring "
+        "packages sweep",
     }
     for option, modes in modes_of.items():
         if getattr(args, option) is not None and args.mode not in modes.split():

@@ -14,8 +14,8 @@ from fx_quant.lowering.operands import Side, ceil_div
 from fx_quant.numerics import quantization
 from fx_quant.ops.arguments import Encoding
 
-_BLOCK = 128
-_WARPS = 8
+# Measured on sm90: where whole rows share a scale, smaller programs overlap their loads better.
+_BLOCK, _BLOCK_OF_WHOLE_ROWS = 128, 64
 
 
 @dataclass(frozen=True)
@@ -51,25 +51,27 @@ class _Grid:
     width: int
     is_stack: bool = False  # Each sequence's transpose is a matrix of its own, and not part of a wider one.
     rows: TensorBox | None = None  # Those of the input, if it is not read in order.
+    block: int = _BLOCK
 
     @property
     def bands(self) -> Any:
-        return ceil_div(self.padded, _BLOCK)
+        return ceil_div(self.padded, self.block)
 
     @property
     def stripes(self) -> int:
-        return ceil_div(self.width, _BLOCK)
+        return ceil_div(self.width, self.block)
 
     @property
     def settings(self) -> dict[str, Any]:
         fills = (
-            V.graph.sizevars.statically_known_multiple_of(self.length, _BLOCK) and self.width % _BLOCK == 0
+            V.graph.sizevars.statically_known_multiple_of(self.length, self.block)
+            and self.width % self.block == 0
         )
         sizes = {
             name: getattr(self, name)
             for name in ("width", "length", "padded", "bands", "stripes", "is_stack")
         }
-        return sizes | {"block": _BLOCK, "is_ragged": not fills or self.padded != self.length}
+        return sizes | {"block": self.block, "is_ragged": not fills or self.padded != self.length}
 
     def copy(self, encoding: Encoding, *, is_transposed: bool) -> _Copy:
         beside = 1 if self.is_stack else self.sequences
@@ -123,17 +125,21 @@ def _lower(
     operand = inlining.Input(x)
     order = {} if grid.rows is None else {"ROWS": template.contiguous(grid.rows)}
     settings = {"kind": kind, "x": operand, "hadamard": hadamard, "signs": quantization.HADAMARD_SIGNS}
-    settings |= grid.settings | encoders.SETTINGS | {"column_rank": 2}
+    settings |= encoders.SETTINGS | {"column_rank": 2}
+    is_by_row = not hadamard and not any(copy.side.along for copy in copies)
 
     def launch(these: list[_Copy], given: dict[str, Any], layouts: dict[str, Any]) -> list[TensorBox]:
         (_, first), *others = layouts.items()
         written = {name: template.allocate(layout) for name, layout in others}
-        own = {"copies": these, "finds_peaks": these is spread}
-        inputs, programs = (
-            inlining.buffers_of([operand]) | order | given,
-            grid.sequences * grid.bands * grid.stripes,
-        )
-        options: dict[str, Any] = {"programs": programs, "warps": _WARPS, "also_writes": written}
+        blocks = replace(grid, block=_BLOCK_OF_WHOLE_ROWS) if is_by_row and these is not spread else grid
+        own = blocks.settings | {"copies": these, "finds_peaks": these is spread}
+        inputs = inlining.buffers_of([operand]) | order | given
+        programs = blocks.sequences * blocks.bands * blocks.stripes
+        options: dict[str, Any] = {
+            "programs": programs,
+            "warps": 4 if is_by_row else 8,
+            "also_writes": written,
+        }
         return [template.run("blocks", settings | own, inputs, first, **options), *written.values()]
 
     given = {f"{copy.name}SEED": template.contiguous(copy.seed) for copy in copies if copy.seed is not None}

@@ -1,5 +1,6 @@
 """The lowering of `scaled_mm` and `gated_mm`."""
 
+import itertools
 import math
 import sys
 from dataclasses import dataclass, replace
@@ -134,20 +135,33 @@ def scaled_mm(
         left, right = (converted(each, width, large.spec) for each in (x, weight))
         return replace(_posed(left, right, bias, out_dtype, None, gate), rows=rows)
 
-    if least_rows == sys.maxsize or V.graph.sizevars.statically_known_lt(problem.m, least_rows):
-        return _whole(problem, size)
     if V.graph.sizevars.statically_known_geq(problem.m, least_rows):
-        return (
-            _whole(for_many_rows(_ANY_ROWS), size) if large else lowering.view(_decoded_ahead(problem), size)
+        many = for_many_rows(_ANY_ROWS)
+        return _whole(many, size) if large else lowering.view(_decoded_ahead(many), size)
+    edges = [0, _FEW_ROWS + 1, least_rows] if problem.decodes else [0]
+    edges = [
+        each
+        for each in edges
+        if each < sys.maxsize and not V.graph.sizevars.statically_known_lt(problem.m, each)
+    ]
+    if problem.m.is_number or len(edges) == 1:
+        return _whole(problem, size)
+    # Only the call knows which kernels suit it, so all are compiled, and the others have no programs. In one
+    # kernel, the tiles for few rows would lose their occupancy to the registers of larger ones.
+    result: Any = None
+    for start, stop in reversed(list(itertools.pairwise([*edges, sys.maxsize]))):
+        rows, reached = (
+            range(start, stop),
+            [sympy.Min(FloorDiv(problem.m, each), 1) if each else 1 for each in (start, stop)],
         )
-    # Only the call knows which is better, so both are compiled, and one of them has no programs.
-    has_many = sympy.Min(FloorDiv(problem.m, least_rows), 1)
-    with template.launching_if(has_many):
-        result = (_choose if large else _decoded_ahead)(for_many_rows(range(least_rows, sys.maxsize)))
-    template.forbid_epilogue(result)
-    with template.launching_if(1 - has_many):
-        few = replace(problem, rows=range(least_rows))
-        template.forbid_epilogue(_template(few, _regimes(few), into=result).output_node())
+        with template.launching_if(reached[0] - (reached[1] if stop < sys.maxsize else 0)):
+            if start == least_rows:
+                found = (_choose if large else _decoded_ahead)(for_many_rows(rows))
+            else:
+                some = replace(problem, rows=rows)
+                found = _template(some, _regimes(some), into=result).output_node()
+        template.forbid_epilogue(found)
+        result = found if result is None else result
     return lowering.view(result, size)
 
 
@@ -266,7 +280,7 @@ def _choose(problem: _Problem) -> TensorBox:
 def _regimes(problem: _Problem) -> list[Regime]:
     """Measuring would favour whichever batch size came first, so the kernel picks at run time."""
     table = problem.table
-    if V.graph.sizevars.statically_known_leq(problem.m, _FEW_ROWS):
+    if problem.rows.stop <= _FEW_ROWS + 1 or V.graph.sizevars.statically_known_leq(problem.m, _FEW_ROWS):
         table = [tile for tile in table if tile.m <= _FEW_ROWS] or table
     found = (tiles.decoding_regimes if problem.decodes else tiles.regimes)(table, problem.gpu, problem.n)
     return [each for each in found if (each.most_rows or sys.maxsize) >= problem.rows.start]

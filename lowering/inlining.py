@@ -80,13 +80,22 @@ def _inspect(tensor: ir.IRNode) -> Any:
 
 
 def inline_concatenations(graph: Graph) -> None:
-    """The gradients of merged linears are concatenated only to be quantized. No pass sees a backward graph."""
-    for node in graph.find_nodes(op="call_function", target=ops.quantize):
-        whole: Any = node.args[0]
-        is_joined = whole.target is _aten.cat.default and len(whole.users) == 1 and not node.kwargs
-        if is_joined and whole.args[1:] in ((-1,), (whole.meta["val"].dim() - 1,)):
-            node.target, node.args = ops.quantize_joined, (list(whole.args[0]), None, None, *node.args[1:])
+    """Merged linears' gradients are concatenated only to be quantized. No pass sees a backward graph."""
+    for whole in graph.find_nodes(op="call_function", target=_aten.cat.default):
+        parts: Any = whole.args[0]
+        if len(whole.users) != 1 or whole.args[1:] not in ((-1,), (whole.meta["val"].dim() - 1,)):
+            continue
+        [user] = whole.users
+        if user.target is ops.quantize and not user.kwargs:
+            user.target, user.args = ops.quantize_joined, (list(parts), None, None, *user.args[1:])
             graph.erase_node(whole)
+        elif user.target is ops.quantize_both and len(parts) == 2:
+            whole.target, whole.args = ops.side_by_side, (parts,)
+
+
+def side_by_side(parts: Sequence[ir.TensorBox]) -> ir.TensorBox:
+    """One kernel then writes both halves. As pointwise work, each would read their inputs again."""
+    return ir.TensorBox(ir.ConcatKernel.create(parts, len(parts[0].get_size()) - 1))
 
 
 def has_epilogue(node: Node) -> bool:

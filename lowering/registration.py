@@ -10,7 +10,17 @@ from fx_quant import ops
 from fx_quant._base import gpus
 from fx_quant._base.torch_api.inductor import TensorBox, V, convert_shape_to_inductor, lowering
 from fx_quant._base.torch_api.tensors import tree_leaves
-from fx_quant.lowering import attention, attention_8bit, blocks, dequantize, gemm, grouped, rotary, rows
+from fx_quant.lowering import (
+    attention,
+    attention_8bit,
+    blocks,
+    dequantize,
+    gemm,
+    grouped,
+    inlining,
+    rotary,
+    rows,
+)
 from fx_quant.lowering.outside import Kernel
 from fx_quant.numerics.formats import FORMATS
 from fx_quant.ops import packaged
@@ -37,6 +47,7 @@ _LOWERINGS: dict[object, Callable[..., Any]] = {
     ops.rmsnorm_fp8: functools.partial(rows.norm, "rmsnorm_fp8"),
     ops.rotary: rotary.rotary,
     ops.scaled_mm: gemm.scaled_mm,
+    ops.side_by_side: inlining.side_by_side,
     ops.sort_by_expert: grouped.sort_by_expert,
 }
 

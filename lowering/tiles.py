@@ -22,7 +22,7 @@ class Tile:
     splits: int = 1
     # A step multiplies the rows in this many pieces, so that only one's partial sums take registers.
     pieces: int = 1
-    # The weight is the left operand at any height, which the tensor cores take from registers as it is decoded.
+    # The weight is the left operand at any height, so the tensor cores take it straight from registers.
     is_swapped: bool = False
 
     @property
@@ -204,7 +204,7 @@ def regimes(tiles: list[Tile], gpu: Gpu, n: int) -> list[Regime]:
 def decoding_regimes(tiles: list[Tile], gpu: Gpu, n: int) -> list[Regime]:
     """`regimes`, for a kernel that decodes. Its tiles have the same warps, and none is persistent."""
     *lower, tallest = sorted({tile.m for tile in tiles})
-    found = [Regime(pick(tiles, gpu, rows, n), rows) for rows in lower if rows != 32]
+    found = [Regime(pick(tiles, gpu, rows, n), rows) for rows in lower]
     return [*found, Regime(pick(tiles, gpu, tallest, n))]
 
 

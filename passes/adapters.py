@@ -17,9 +17,9 @@ _NARROWING = 4  # An adapter's rank is at most its input's width over this.
 
 
 def speed_up_adapters(gm: GraphModule, ctx: PassContext) -> None:
-    """In training, for two linears in a row that stay in the model's precision, with few values between them."""
+    """In training, for two unquantized linears in a row, with few values between them."""
     weights = Weights(gm.graph)
-    effects, siblings = weights.effects, defaultdict(list)
+    effects, siblings = weights.effects, defaultdict[object, list[Linear]](list)
     layers = {node: Linear.at(node, weights) for node in gm.graph.nodes if node.meta.get(LEFT_ALONE)}
     for down in filter(None, layers.values()):
         up = layers.get(next(iter(down.node.users))) if len(down.node.users) == 1 else None

@@ -38,7 +38,8 @@ def _replace_call(call: Node, replacer: sdpa.Replacer) -> None:
         return
     query, key, values = (value(given[name]) for name in ("query", "key", "value"))
     if is_known := bool(mask and replacer.pattern(mask) and query.shape[3] == values.shape[3]):
-        mask, is_causal = None, replacer.pattern(mask) == CAUSAL
+        is_causal = replacer.pattern(mask) == CAUSAL
+        mask = None
     if mask is None:
         # cuDNN, which the library would call, takes longer to plan for each new length than to run.
         is_decoder = (is_causal or same(query.shape[2:3], [1])) and (

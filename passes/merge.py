@@ -115,7 +115,12 @@ def _merge(siblings: list[Node], effects: Effects) -> None:
         move_before(bias, first)
         pairs = zip(gemms, lengths, strict=True)
         bias = concatenate([gemm["bias"] or build.call("new_zeros", bias, length) for gemm, length in pairs])
-    whole = gemms[0] | {"weight_data": data, "weight_scale": scale, "weight_tile": tile, "bias": bias}
+    whole: dict[str, Any] = gemms[0] | {
+        "weight_data": data,
+        "weight_scale": scale,
+        "weight_tile": tile,
+        "bias": bias,
+    }
     if whole["weight"] is not None:
         transposing = named_arguments(operand(whole["transposed_data"])) | {
             "x": concatenate([gemm["weight"] for gemm in gemms])

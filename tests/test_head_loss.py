@@ -1,4 +1,4 @@
-"""The head that is fused with its loss: the op, the pass, and logits that are computed only if they are read."""
+"""The head that is fused with its loss: the op, the pass, and logits that wait until they are read."""
 
 import copy
 import os

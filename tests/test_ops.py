@@ -57,7 +57,8 @@ def test_opcheck(name, grad, device):
     sides = [part for rows in (8, 4) for part in ops.quantize(torch.randn(rows, 256, device=device))]
     arguments = {
         "attention": (*(random(2, 2, 5, 16) for _ in range(3)), *attended[3:]),
-        # The next eight have no gradient.
+        # The next nine have no gradient.
+        "side_by_side": (list(heads.unbind()),),
         "attention_forward": attended,
         "attention_backward": (heads[0].transpose(1, 2), *ops.attention_forward(*attended), *attended),
         "sort_by_expert": (torch.randint(4, (12,), device=device), 3, 128),

@@ -298,3 +298,21 @@ def test_double_backward_is_refused():
     for result in (rewrite(model, x, grad=True)[0], torch.compile(model, backend=TracingBackend())(x)):
         with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
             torch.autograd.grad(result.square().sum(), x, create_graph=True)[0].sum().backward()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_trained_siblings_merge_and_keep_no_copy_of_their_weights(dynamic):
+    parts = {name: nn.Linear(64, 96) for name in ("gate", "up")}
+    model = Module(lambda m, x: F.silu(m.gate(x)) * m.up(x), **parts).bfloat16()
+    x, upstream = torch.randn(40, 64).bfloat16().requires_grad_(), torch.randn(40, 96).bfloat16()
+    code, saved = generated_code(model, x, config=ALL, dynamic=dynamic, grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        found = gradients(code.run, model, x, upstream)
+    assert [each.kind for each in code.launches].count("scaled_mm") == 3
+    assert all(isinstance(each, nn.Parameter) or each.numel() < 96 * 64 for each in saved)
+    apart = EagerBackend(
+        ALL, [each for each in fx_quant.default_passes() if each is not fx_quant.passes.merge_siblings]
+    )
+    expected = gradients(torch.compile(model, backend=apart), model, x, upstream)
+    assert apart.ops["scaled_mm"] == 2 and max(map(error, found[1:], expected[1:])) < 0.02
+    assert error(found[0], gradients(model, model, x, upstream)[0]) < 0.07

@@ -28,9 +28,9 @@ class Prefill:
 # By the name that the ops' argument `prefill` takes.
 PREFILLS = {
     # FP8 would add more than a tenth to a 4-bit weight's own KL.
-    "int8": Prefill(Spec("int8", rotation=16), 256),
+    "int8": Prefill(Spec("int8", rotation=16), 129),
     # It holds MXFP4 exactly, but for blocks that are 2 ** -14 of their row's largest.
-    "e4m3": Prefill(Spec("e4m3", scale="pow2"), 256),
+    "e4m3": Prefill(Spec("e4m3", scale="pow2"), 129),
     "nvfp4": Prefill(NVFP4, 128),
 }
 

@@ -4,7 +4,14 @@ Called eagerly, on any device, an op runs its plain-torch reference. docs/passes
 """
 
 from fx_quant.ops.attention_8bit import attention_8bit, quantize_for_attention, used_keys
-from fx_quant.ops.encoding import dequantize, quantize, quantize_both, quantize_joined, quantize_transposed
+from fx_quant.ops.encoding import (
+    dequantize,
+    quantize,
+    quantize_both,
+    quantize_joined,
+    quantize_transposed,
+    side_by_side,
+)
 from fx_quant.ops.grouped import grouped_mm
 from fx_quant.ops.grouped_backward import grouped_sums, sort_by_expert
 from fx_quant.ops.losses import head_loss
@@ -36,6 +43,7 @@ __all__ = [
     "rmsnorm_fp8",
     "rotary",
     "scaled_mm",
+    "side_by_side",
     "sort_by_expert",
     "used_keys",
 ]

@@ -119,6 +119,12 @@ def quantize_both(
     return *_transposed(x, multiple, per_sequence, hadamard, transposed_encoding), *encode(x, encoding)
 
 
+@define(refuse_gradient("side_by_side"))
+def side_by_side(parts: Sequence[Tensor]) -> Tensor:
+    """A concatenation along the last axis, into which Inductor computes its parts."""
+    return torch.cat(list(parts), -1).contiguous()
+
+
 @define(refuse_gradient("dequantize", "No gradient flows along quantized data or scales: detach them."))
 def dequantize(
     data: Tensor,

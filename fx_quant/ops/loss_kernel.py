@@ -1,4 +1,4 @@
-"""`losses.differentiate_rows` on a GPU. It bypasses Inductor, since only a call knows how many chunks it has."""
+"""`losses.differentiate_rows` on a GPU. It bypasses Inductor, since only a call knows its chunks."""
 
 import torch
 import triton

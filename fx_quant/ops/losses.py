@@ -1,4 +1,4 @@
-"""An output head and its cross-entropy as one op, which holds the logits of only a chunk of rows at a time."""
+"""An output head and its cross-entropy as one op, which holds only a chunk of the logits at a time."""
 
 import math
 from collections.abc import Callable
@@ -28,10 +28,11 @@ def head_loss(
     scale: float = 1.0,
     cap: float = 0.0,
 ) -> Tensor:
-    """`F.cross_entropy` of ``scale * F.linear(x, weight, bias)``, or of `cap` times the tanh of that, in fp32."""
+    """`F.cross_entropy` of ``scale * F.linear(x, weight, bias)``, or of `cap` times its tanh, in fp32."""
     if reduction not in ("mean", "sum") or not 0 <= label_smoothing <= 1:
         raise ValueError(
-            f"head_loss takes the mean or sum, and smoothing from 0 to 1; got {reduction!r} and {label_smoothing}."
+            f"head_loss takes the mean or sum, and smoothing from 0 to 1; "
+            f"got {reduction!r} and {label_smoothing}."
         )
     check_shape("target", target, x.shape[:-1])
     needs = [

@@ -117,10 +117,10 @@ def attention_forward(**given: Any) -> tuple[Tensor, Tensor]:
 def attention_backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float, **given: Any
 ) -> tuple[Tensor, ...]:
-    """The gradients of the three operands, each with its heads second to last, and each row's for its sink."""
+    """The three operands' gradients, each with its heads second to last, and each row's for its sink."""
     if is_shape_only(query):
-        d_operands = (each.new_empty(each.transpose(1, 2).shape) for each in (query, key, value))
-        return *d_operands, query.new_empty(query.shape[:3], dtype=torch.float32)
+        blanks = (each.new_empty(each.transpose(1, 2).shape) for each in (query, key, value))
+        return *blanks, query.new_empty(query.shape[:3], dtype=torch.float32)
     heads, keys, grad = query.shape[1], key.shape[2], grad.float().transpose(1, 2)
     with torch.autocast(query.device.type, enabled=False):
         scores = _scores(query, key, scale, cap)

@@ -49,7 +49,7 @@ def register(
     for earlier in [each for each in OPS if str(each) == str(op)]:  # As when a notebook's cell runs again.
         del OPS[earlier]
     parameters, digests = parameters_of(reference), _digests([reference, lowering], paths[1:])
-    OPS[op] = Op(parameters, tuple(parameters), lowering=lowering, template=paths[0], sources=digests)
+    OPS[op] = Op(parameters, tuple(parameters or ()), lowering=lowering, template=paths[0], sources=digests)
     return op
 
 

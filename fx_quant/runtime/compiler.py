@@ -181,7 +181,7 @@ class Compiler:
             return product.deferred()
 
     def _leaves_alone(self, module: nn.Module) -> bool:
-        """Whether it has nothing to quantize. A tower then runs as it is, as images vary in size and number."""
+        """Whether it has nothing to quantize. A tower then runs as it is, as images vary in size."""
         if module not in self._left_alone or not self._left_alone[module][0].holds():
             reason = reason_to_leave_alone(module, calls.names_in(self._root_of(module)), self.backend.config)
             self._left_alone[module] = Outline((), list(module.modules())), reason

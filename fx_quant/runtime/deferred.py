@@ -1,4 +1,4 @@
-"""Logits that are computed only if something reads them, so that eager code's loss can be fused with the head."""
+"""Logits that are computed only if something reads them, so that an eager loss can fuse with the head."""
 
 import functools
 import itertools
@@ -136,7 +136,8 @@ class _Value:
         if type(given["target"]) is not Tensor or not self.made.can_fuse(tensor, given):
             return None
         product, options = self.product, logits.options_of(self.made, given)
-        loss = logits.fused_loss(*product.operands, given["target"], dtype=product.dtype, **options)  # type: ignore[call-arg]
+        x, weight, bias = product.operands
+        loss = logits.fused_loss(x, weight, bias, given["target"], dtype=product.dtype, **options)
         product.is_fused = True
         return loss if torch.is_autocast_enabled(product.device.type) else loss.to(self.geometry.dtype)
 

@@ -8,7 +8,7 @@ import torch
 import fx_quant
 from fx_quant import quantize, recipes
 from fx_quant.testing import generated_code
-from tests.support import EagerBackend, Module, binaries_of, error, everywhere
+from tests.support import SAME_BUT_FOR_ROUNDING, EagerBackend, Module, binaries_of, error, everywhere
 
 COUNT = 3
 
@@ -75,7 +75,9 @@ def test_both_products_are_quantized(way, name, sizes):
         )
         found = d_x.cpu(), (d_stack.mT if sizes[2:] else d_stack).cpu()
         for actual, expected in zip(found, fake_backward(recipe, x, stack, upstream, ends), strict=True):
-            assert error(actual, expected) < 0.005 and not actual[expected.flatten(1).abs().sum(1) == 0].any()
+            # A GPU divides approximately, so a bf16 value that lies between two codes may get the other.
+            assert error(actual, expected) < (SAME_BUT_FOR_ROUNDING if way == "gpu" else 0.002)
+            assert not actual[expected.flatten(1).abs().sum(1) == 0].any()
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from fx_quant.ops.arguments import stored_as
 from fx_quant.testing import generated_code
 from tests.lowering.test_one_row import takes_one_row_kernel
 from tests.lowering.test_recipe_kernels import MX4, arguments, product
-from tests.support import Module, binaries_of, error, everywhere, one_linear, rewrite
+from tests.support import Module, allowing_bare_ops, binaries_of, error, everywhere, one_linear, rewrite
 
 ops = torch.ops.fx_quant
 NF4, FP4, INT4 = Spec("nf4", (1, 64), remainder="partial"), Spec("fp4", (1, 64)), Spec("int4", (1, 128))
@@ -87,17 +87,17 @@ def test_one_compile_serves_few_rows_and_many(kernels, recipe):
     model = Module(lambda m, x: m.fc(x) + x[:, :48], fc=nn.Linear(256, 48)).bfloat16()
     config, x = everywhere(recipe), torch.randn(520, 256).bfloat16()
     run = kernels(model, x[:100], config=config, dynamic=True)
-    for rows in (100, 3, 255, 256, 511, 520):
-        assert error(run(x[:rows]), rewrite(model, x[:rows], config=config)[0]) < 0.007
+    for rows in (100, 3, 16, 32, 33, 128, 129, 511, 512):
+        assert error(run(x[:rows]), rewrite(model, x[:rows], config=config, dynamic=True)[0]) < 0.007
 
 
 @pytest.mark.parametrize(
     ("recipe", "prefill", "rows", "expected"),
     [
-        ("int4", "auto", 255, ["scaled_mm"]),
-        ("int4", "auto", 256, ["quantize", "quantize", "scaled_mm"]),
+        ("int4", "auto", 128, ["scaled_mm"]),
+        ("int4", "auto", 129, ["quantize", "quantize", "scaled_mm"]),
         ("int4", "exact", 512, ["dequantize", "scaled_mm"]),
-        ("mxfp4", "auto", 256, ["quantize", "quantize", "quantize", "scaled_mm"]),
+        ("mxfp4", "auto", 129, ["quantize", "quantize", "quantize", "scaled_mm"]),
     ],
 )
 def test_large_batches_run_in_8_bits_unless_told_not_to(recipe, prefill, rows, expected):
@@ -121,7 +121,7 @@ def test_a_gate_is_fused_for_any_batch(kernels):
     model, config = Module(lambda m, x: F.silu(m.gate(x)) * m.up(x), **parts).bfloat16(), everywhere("nvfp4")
     x = torch.randn(2, 256, 128).bfloat16()
     kinds = [each.kind for each in generated_code(model, x, config=config, dynamic=True).launches]
-    assert kinds == ["quantize", "quantize", "gated_mm", "gated_mm"]
+    assert kinds == ["quantize", "quantize", "gated_mm", "gated_mm", "gated_mm"]
     run = kernels(model, x, config=config, dynamic=True)
     for rows in (x, x[:, :9].contiguous()):
         assert error(run(rows), rewrite(model, rows, config=config)[0]) < 0.01
@@ -145,6 +145,15 @@ def test_blackwell_multiplies_nvfp4_in_its_block_scaled_units():
 
 
 @pytest.mark.slow
+def test_wide_rows_compile_to_nvfp4():
+    def function(x):
+        return ops.quantize(x, *arguments(NVFP4))
+
+    with allowing_bare_ops(function):
+        assert binaries_of(generated_code(function, torch.empty(2, 33_001)), "quantize")[0].spilled == 0
+
+
+@pytest.mark.slow
 def test_blackwell_compiles_them():
     model, x = one_linear(512, 256).bfloat16(), torch.randn(256, 512).bfloat16()
     [binary] = binaries_of(generated_code(model, x, config=everywhere("nvfp4"), target="sm100"), "scaled_mm")
@@ -164,9 +173,11 @@ def test_one_token_of_experts(kernels, spec):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("recipe", "target"), [("nvfp4", "sm80"), ("nvfp4", "sm90"), ("mxfp4", "sm89"), ("mxfp4", "sm90")])
+@pytest.mark.parametrize(
+    ("recipe", "target"), [("nvfp4", "sm80"), ("nvfp4", "sm90"), ("mxfp4", "sm89"), ("mxfp4", "sm90")]
+)
 def test_the_kernels_for_any_batch_fit(recipe, target):
     model, x = one_linear(1024, 8192).bfloat16(), torch.randn(40, 1024).bfloat16()
     code = generated_code(model, x, config=everywhere(recipe), target=target, dynamic=True)
-    for binary in binaries_of(code, "small_m+small_m+small_m+small_m"):
+    for binary in binaries_of(code, "small_m+small_m", "small_m+small_m+small_m"):
         assert binary.shared_memory <= GPUS[target].shared_memory

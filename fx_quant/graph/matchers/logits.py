@@ -73,8 +73,8 @@ def fused_loss(
     labels = target.new_full((*x.shape[:-1], 1), options["ignore_index"])
     picked = functools.reduce(operator.getitem, indices, labels)
     picked.copy_(target.reshape(picked.shape))
-    operands: Any = (each if each is None else each.to(dtype) for each in (x, weight, bias))
-    return ops.head_loss(*operands, labels[..., 0], **options)  # type: ignore[call-arg]
+    bias = None if bias is None else bias.to(dtype)
+    return ops.head_loss(x.to(dtype), weight.to(dtype), bias, labels[..., 0], **options)
 
 
 def options_of(logits: Logits, given: dict[str, Any]) -> dict[str, Any]:

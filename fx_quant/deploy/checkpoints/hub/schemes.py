@@ -104,7 +104,7 @@ def describe(
     *,
     in_powers_of_two: bool,
 ) -> Table:
-    """A recipe with no `targets` is for all other layers. `patterns` match more layers that are left alone."""
+    """A recipe with no `targets` is for all other layers. `patterns` match more that are left alone."""
     if layout == FP8:
         own = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
         own |= {"scale_fmt": "ue8m0"} if in_powers_of_two else {}
@@ -238,7 +238,7 @@ def _scheme_of(group: Any) -> Scheme:
     expect(group.get("weights") if isinstance(group, dict) else group, actorder=orders)
     expect(group, format=[*_FORMATS, None])
     weight = _DEFAULTS | group["weights"]
-    inputs, notes = group.get("input_activations"), ()
+    inputs, notes = group.get("input_activations"), tuple[str, ...]()
     layout = {
         "has_zero_points": weight["symmetric"] is False,
         "has_g_idx": weight.get("actorder") in _BY_GROUP,
