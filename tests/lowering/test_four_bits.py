@@ -15,7 +15,16 @@ from fx_quant.ops.arguments import stored_as
 from fx_quant.testing import generated_code
 from tests.lowering.test_one_row import takes_one_row_kernel
 from tests.lowering.test_recipe_kernels import MX4, arguments, product
-from tests.support import Module, allowing_bare_ops, binaries_of, error, everywhere, one_linear, rewrite
+from tests.support import (
+    Module,
+    allowing_bare_ops,
+    binaries_of,
+    by_reference,
+    error,
+    everywhere,
+    one_linear,
+    rewrite,
+)
 
 ops = torch.ops.fx_quant
 NF4, FP4, INT4 = Spec("nf4", (1, 64), remainder="partial"), Spec("fp4", (1, 64)), Spec("int4", (1, 128))
@@ -87,8 +96,9 @@ def test_one_compile_serves_few_rows_and_many(kernels, recipe):
     model = Module(lambda m, x: m.fc(x) + x[:, :48], fc=nn.Linear(256, 48)).bfloat16()
     config, x = everywhere(recipe), torch.randn(520, 256).bfloat16()
     run = kernels(model, x[:100], config=config, dynamic=True)
+    expected = by_reference(model, config=config, dynamic=True)
     for rows in (100, 3, 16, 32, 33, 128, 129, 511, 512):
-        assert error(run(x[:rows]), rewrite(model, x[:rows], config=config, dynamic=True)[0]) < 0.007
+        assert error(run(x[:rows]), expected(x[:rows])) < 0.007
 
 
 @pytest.mark.parametrize(
