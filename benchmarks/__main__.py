@@ -16,6 +16,7 @@ from benchmarks import (
     generation,
     jobs,
     kernels,
+    learning,
     models,
     output,
     overheads,
@@ -47,6 +48,7 @@ _MODES = {
     "accuracy": "accuracy by preset on small pretrained models (needs no GPU)",
     "trade-off": "chart speed against KL, after recipes and accuracy have run (needs no GPU)",
     "training": "race a training step of llama-train, and list its time by kernel",
+    "learning": "the held-out loss after fine-tuning, with and without FP8 (needs no GPU)",
     "compression": "memory and speed of compressed models",
     "centring": "what centring costs in speed, after tuning has run",
     "tuning": "what tune gains on unseen text, and how long it takes (needs no GPU)",
@@ -148,6 +150,8 @@ def main() -> None:
     elif args.mode == "training":
         table("training", training.race, [()])
         table("training_profile", training.profile, [()])
+    elif args.mode == "learning":
+        output.write("learning", learning.losses(), args.out)
     elif args.mode == "compression":
         table("compression", deployment.compression, deployment.COMPRESSION_CASES)
     elif args.mode == "centring":
