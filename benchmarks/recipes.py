@@ -102,7 +102,7 @@ def accuracy() -> Iterator[Row]:
 def encoder_accuracy() -> Iterator[Row]:
     """The output's SQNR in dB, for a sentence embedder on 16 texts and a ViT on matplotlib's sample photo."""
     embedder, rows = language_model("sentence-transformers/all-MiniLM-L6-v2")
-    vit = pretrained.model("google/vit-base-patch16-224", torch.device("cpu"), torch.float32)
+    vit = pretrained.Checkpoint("google/vit-base-patch16-224").original(torch.device("cpu"), torch.float32)
     photo = torch.tensor(imread(cbook.get_sample_data("grace_hopper.jpg"))).permute(2, 0, 1) / 127.5 - 1
     pixels = torch.nn.functional.interpolate(photo[None], (224, 224), mode="bilinear", antialias=True)
     for name, model, sample in (("all-MiniLM-L6-v2", embedder, rows[:16, :128]), ("ViT-base", vit, pixels)):
@@ -137,7 +137,7 @@ def chart(folder: Path) -> None:
 
 def language_model(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
     """In fp32, with rows of text for it."""
-    return pretrained.model(name, torch.device("cpu"), torch.float32), text.sequences(
+    return pretrained.Checkpoint(name).original(torch.device("cpu"), torch.float32), text.sequences(
         pretrained.tokenizer(name)
     )
 

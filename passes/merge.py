@@ -7,6 +7,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fx_quant import ops
+from fx_quant._base.torch_api.tensors import tree_leaves
 from fx_quant.graph.builder import Builder
 from fx_quant.graph.context import PassContext
 from fx_quant.graph.edits import erase_dead, move_before, replace
@@ -31,8 +32,10 @@ def merge_siblings(gm: GraphModule, ctx: PassContext) -> None:
     """Each sibling's weight keeps its own scales."""
     weights, effects = Weights(gm.graph), Effects(gm.graph)
     families: dict[object, list[Node]] = defaultdict(list)
+    differentiated = _differentiated(gm)
     for node in calls_to(gm, ops.scaled_mm):
-        if _can_merge(node, weights):
+        # Merged, a weight that should have no gradient would get zeros, and an optimizer would decay it.
+        if _can_merge(node, weights) and (node in differentiated or _encoding_if_trained(node) is None):
             gemm = named_arguments(node)
             data, scale, _ = map(gemm.pop, _OWN)
             gemm |= {name: gemm[name] is None for name in _OWN_FOR_GRADIENTS}
@@ -44,6 +47,17 @@ def merge_siblings(gm: GraphModule, ctx: PassContext) -> None:
     for siblings in families.values():
         if len(siblings) > 1:
             _merge(siblings, effects)
+
+
+def _differentiated(gm: GraphModule) -> set[Node]:
+    """The nodes that a gradient can reach from the graph's results."""
+    found: set[Node] = set()
+    for node in reversed(gm.graph.nodes):
+        values = tree_leaves(node.meta.get("example_value"))
+        has_gradient = any(getattr(each, "requires_grad", False) for each in values)
+        if node.op == "output" or (has_gradient and not found.isdisjoint(node.users)):
+            found.add(node)
+    return found
 
 
 def _can_merge(node: Node, weights: Weights) -> bool:

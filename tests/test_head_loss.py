@@ -5,12 +5,14 @@ import os
 import pickle
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import fx_quant
 from fx_quant import Config, ops
@@ -270,3 +272,35 @@ def test_heads_that_are_not_fused(fused, why):
     with torch.set_grad_enabled(why != "no gradients"):
         ours, theirs = model(**inputs), plain(**inputs)
     assert not fused and type(ours.logits) is torch.Tensor and error(ours.loss, theirs.loss) < 0.01
+
+
+@quietly
+def test_logits_in_a_class_of_the_models_own_are_those_of_their_call(fused):
+    plain = own_model(lambda logits, y: types.SimpleNamespace(logits=logits))
+    fx_quant.compile(model := copy.deepcopy(plain), EXACT)
+    x, y = torch.randn(10, 32), torch.randint(CLASSES, (10,))
+    outputs = model(x, y)
+    F.cross_entropy(outputs.logits, y).backward()
+    torch.optim.SGD(model.parameters(), 10).step()
+    assert error(outputs.logits, plain(x, y).logits) < 1e-5
+
+
+@quietly
+@pytest.mark.version_dependent
+@pytest.mark.parametrize("part", ["the head and the loss", "the loss", "a later penalty"])
+def test_checkpointing(fused, part):
+    def forward(model, x, y):
+        for block in model.blocks:
+            x = block(x)
+        if part == "the head and the loss":
+            return checkpoint(lambda x: F.cross_entropy(model.lm_head(x), y), x, use_reentrant=False)
+        logits = model.lm_head(x)
+        if part == "the loss":
+            return checkpoint(F.cross_entropy, logits, y, use_reentrant=False) + logits.std()
+        return F.cross_entropy(logits, y) + checkpoint(torch.std, logits, use_reentrant=False)
+
+    plain = Module(forward, blocks=nn.ModuleList(mlp() for _ in range(3)), lm_head=nn.Linear(32, CLASSES))
+    fx_quant.compile(model := copy.deepcopy(plain), EXACT)
+    inputs = torch.randn(10, 32), torch.randint(CLASSES, (10,))
+    assert_same(gradients(model(*inputs), model), gradients(plain(*inputs), plain))
+    assert bool(fused) == (part == "a later penalty")

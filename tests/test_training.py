@@ -316,3 +316,12 @@ def test_trained_siblings_merge_and_keep_no_copy_of_their_weights(dynamic):
     expected = gradients(torch.compile(model, backend=apart), model, x, upstream)
     assert apart.ops["scaled_mm"] == 2 and max(map(error, found[1:], expected[1:])) < 0.02
     assert error(found[0], gradients(model, model, x, upstream)[0]) < 0.07
+
+
+def test_a_sibling_that_gets_no_gradient_gets_none():
+    model = Module(
+        lambda m, x: m.a(x) * m.b(x).detach() + m.c(x), **{name: nn.Linear(64, 64) for name in "abc"}
+    )
+    backend = TracingBackend(ALL)
+    torch.compile(model, backend=backend)(torch.randn(8, 64)).sum().backward()
+    assert backend.ops["scaled_mm"] == 2 and model.b.weight.grad is None and model.c.weight.grad.any()

@@ -46,7 +46,7 @@ class Product:
         object.__setattr__(self, "fast_accum", False)
 
     def __str__(self) -> str:
-        return f"{self.left or 'unquantized'} by {self.right}"
+        return f"{self.left} by {self.right}" if self.left else f"{self.right}, weight only"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Product, (self.left, self.right, self.fast_accum, self.hadamard)

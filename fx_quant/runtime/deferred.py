@@ -11,7 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fx_quant._base.torch_api.modules import has_any_hooks
-from fx_quant._base.torch_api.tensors import tree_leaves, tree_map_only, without_torch_function, wrapper_like
+from fx_quant._base.torch_api.tensors import (
+    is_in_a_checkpoint,
+    outside_any_checkpoint,
+    tree_leaves,
+    tree_map_only,
+    without_torch_function,
+    wrapper_like,
+)
 from fx_quant.graph.matchers import logits
 from fx_quant.graph.matchers.logits import Logits
 from fx_quant.graph.nodes import CASTS, function_name
@@ -43,6 +50,7 @@ def can_defer(head: nn.Module, args: Any) -> bool:
     return (
         type(head) is nn.Linear
         and torch.is_grad_enabled()
+        and not is_in_a_checkpoint()  # Its second run is outside the model's call, and would not fuse.
         and [type(each) for each in (*args, head.weight)] == [Tensor, nn.Parameter]
         and (args[0].requires_grad or head.weight.requires_grad)
         and args[0].shape[-1:] == head.weight.shape[1:]
@@ -72,10 +80,10 @@ class Product:
     def settle(self, result: Any) -> Any:
         """What the model returns for `result`."""
         if not self.is_fused:
+            self.read()  # Also those that the model keeps, or returns in a class of its own.
             return computed(result)
-        if (
-            self.values and not self.is_read
-        ):  # An optimizer may change the weights before anything reads them.
+        # An optimizer may change the weights before anything reads them.
+        if self.values and not self.is_read:
             self.operands[1:] = (
                 each if each is None else each.to(self.dtype, copy=True) for each in self.operands[1:]
             )
@@ -88,6 +96,7 @@ class Product:
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autocast(self.device.type, enabled=False),
+            outside_any_checkpoint(),  # Its second run would find them computed.
         ):
             for value in list(self.values):
                 value.tensor  # noqa: B018
@@ -202,7 +211,7 @@ def computed(tree: Any) -> Any:
 
 
 def _without_reading(name: str, function: Any, args: Any, kwargs: Any) -> Tensor | None:
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or is_in_a_checkpoint():
         return None
     if function is F.cross_entropy:
         given = logits.CROSS_ENTROPY | dict(zip(logits.CROSS_ENTROPY, args, strict=False)) | kwargs

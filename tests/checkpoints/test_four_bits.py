@@ -81,7 +81,6 @@ def test_no_missing_or_shortened_tensor_is_guessed(tmp_path, kind):
     ("kind", "key", "value"),
     [
         ("awq", "version", "gemv"),
-        ("awq", "zero_point", False),
         ("awq", "group_size", 32),
         ("gptq", "bits", 3),
         ("gptq", "checkpoint_format", "marlin"),
@@ -265,6 +264,32 @@ def test_gpt_oss_opens_and_is_saved_as_it_came(tmp_path):
     assert before.keys() == after.keys() and all(torch.equal(before[name], after[name]) for name in before)
     assert settings_in(tmp_path / "again")["quant_method"] == "mxfp4"
     assert_identical(from_pretrained(type(expected), tmp_path / "again"), model)
+
+
+def test_symmetric_awq_opens_and_its_scaled_activations_are_refused(tmp_path):
+    write, settings = KINDS["awq"]
+    expected = written(build("llama"), tmp_path, write, settings | {"zero_point": False})
+    assert_has_the_weights_of(opened(tmp_path), expected)
+    with editing(tmp_path) as (_, tensors):
+        tensors["model.layers.0.mlp.act.scales"] = torch.rand(128)
+    with pytest.raises(ValueError, match="scaled activations"):
+        opened(tmp_path)
+
+
+@pytest.mark.version_dependent
+def test_pefts_preparation_for_qlora_checkpoints_and_keeps_the_dtype(tmp_path):
+    import peft
+
+    written(build("llama"), tmp_path, *KINDS["nf4"])
+    base = peft.prepare_model_for_kbit_training(opened(tmp_path))
+    assert (
+        base.is_gradient_checkpointing
+        and base.dtype == torch.bfloat16
+        and not hasattr(base, "quantization_method")
+    )
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear")).train()
+    model(TOKENS, labels=TOKENS).loss.backward()
+    assert all(each.grad.any() for name, each in model.named_parameters() if "lora_B" in name)
 
 
 def test_exact_prefill_stays_with_a_compressed_model():

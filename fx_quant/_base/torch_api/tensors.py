@@ -101,6 +101,18 @@ def extent(tensor: Tensor) -> tuple[int, int]:
     return first_address(tensor), (last + 1) * tensor.itemsize if tensor.numel() else 0
 
 
+def is_in_a_checkpoint() -> bool:
+    """Whether activation checkpointing is taking what autograd saves, in either of its runs."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def outside_any_checkpoint() -> contextlib.AbstractContextManager[Any]:
+    if not is_in_a_checkpoint():
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+
+
 def is_in_backward() -> bool:
     """Whether this thread is running a backward pass."""
     return torch._C._current_graph_task_id() != -1

@@ -31,7 +31,10 @@ def entry_in(folder: Path) -> Path:
     names = [name for stem in STEMS for name in entry_names(stem)]
     if found := next((name for name in names if (folder / name).exists()), None):
         return folder / found
-    raise FileNotFoundError(f"{folder} holds no checkpoint: it has none of {', '.join(names)}.")
+    raise FileNotFoundError(
+        f"{folder} holds no checkpoint: it has none of {', '.join(names)}. "
+        "Quantized weights are read only from safetensors files."
+    )
 
 
 def shards_of(entry: Path) -> list[Path]:

@@ -13,7 +13,7 @@ from fx_quant.deploy import pretrained
 from fx_quant.deploy.checkpoints.files import ADAPTER_CONFIG
 from fx_quant.integrations.transformers import hub_kernels
 from fx_quant.model import extensions
-from fx_quant.model.libraries import Library, Table
+from fx_quant.model.libraries import Library, Table, callers
 from fx_quant.model.naming import HEAD, TOWER
 from fx_quant.runtime import in_place
 
@@ -192,7 +192,20 @@ def model_members(plain: Any) -> dict[str, Any]:
 
     # transformers refuses these casts for a model that `is_quantized`, but a compressed weight takes them.
     casts = {"half": nn.Module.half, "float": nn.Module.float}
-    return {"save_pretrained": save_pretrained, "is_quantized": IS_QUANTIZED, **casts}
+    for_trainers = {"is_quantized": IS_QUANTIZED, "quantization_method": _MethodForPeft()}
+    return {"save_pretrained": save_pretrained, **for_trainers, **casts}
+
+
+class _MethodForPeft:
+    """Told this, PEFT's `prepare_model_for_kbit_training` turns on checkpointing, and casts nothing.
+
+    Otherwise it casts the parameters to fp32, which the compressed weights could not follow.
+    """
+
+    def __get__(self, model: Any, kind: Any = None) -> str:
+        if not list(callers("prepare_model_for_kbit_training", object)):
+            raise AttributeError("quantization_method")
+        return "gptq"
 
 
 def _would_train_in_part(model: Any) -> bool:

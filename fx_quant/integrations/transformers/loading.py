@@ -136,7 +136,8 @@ def _through_the_loader(
         () if options.get("ignore_mismatched_sizes") else sorted(info["mismatched_keys"])
     ):
         check_shape(key, tuple(found), tuple(needed))
-    check_names(sorted(_essential(model, info["missing_keys"])), [])
+    if missing := sorted(_essential(model, info["missing_keys"])):
+        check_names(missing, sorted(info["unexpected_keys"]))  # They may be there under unknown names.
     return model, info
 
 

@@ -39,6 +39,8 @@ class Groups(Reader):
     has_linears = True
 
     def stem_of(self, name: str, tensor: Tensor) -> str | None:
+        if name.endswith(".scales") and tensor.dim() == 1:
+            raise ValueError(f"{name} is one of AWQ's scaled activations, which fx_quant does not apply.")
         return name.removesuffix("qweight") if name.rpartition(".")[2] == "qweight" else None
 
     def read(self, stem: str, parts: Tensors, metadata: Metadata) -> tuple[Packing, Tensors]:
@@ -71,7 +73,7 @@ class Groups(Reader):
 def awq(settings: Table) -> Groups:
     settings = {key: each.lower() if isinstance(each, str) else each for key, each in settings.items()}
     settings = {"bits": settings.get("w_bit", 4), "group_size": settings.get("q_group_size", 128)} | settings
-    expect(settings, version=["gemm", None], format=["gemm", None], zero_point=[True, None])
+    expect(settings, version=["gemm", None], format=["gemm", None])
     if settings.get("backend") == "llm-awq":
         expect(settings, backend=["autoawq"])
     return Groups(_sizes(settings, "dynamic"), is_awq=True)
