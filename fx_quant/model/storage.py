@@ -239,7 +239,8 @@ class Storage(nn.Module):
         if not torch.equal(state_dict.pop(f"{prefix}encoding", self.encoding).cpu(), self.encoding):
             raise ValueError(
                 f"{prefix.removesuffix(f'{SUFFIX}.')} is compressed as {self.packing.recipe} here, and in "
-                "another way in the state dict, or in another order. fx_quant.save and fx_quant.load carry the recipe along."
+                "another way in the state dict, or in another order. "
+                "fx_quant.save and fx_quant.load carry the recipe along."
             )
         super()._load_from_state_dict(state_dict, prefix, *rest)
         self.loads += bool(self.calibration) or self.is_reordered
