@@ -13,7 +13,7 @@ from fx_quant.graph.context import PassContext
 from fx_quant.graph.edits import erase_dead, move_before, replace
 from fx_quant.graph.effects import Effects
 from fx_quant.graph.layouts import accept_strides_of
-from fx_quant.graph.nodes import calls_to, named_arguments, op_name, operand, value
+from fx_quant.graph.nodes import TRACED_BY_A_PASS, calls_to, named_arguments, op_name, operand, value
 from fx_quant.graph.weights import JOINED, STORED, Weights, needs_gradients
 from fx_quant.numerics.spec import ROWWISE
 
@@ -54,7 +54,9 @@ def _differentiated(gm: GraphModule) -> set[Node]:
     found: set[Node] = set()
     for node in reversed(gm.graph.nodes):
         values = tree_leaves(node.meta.get("example_value"))
-        has_gradient = any(getattr(each, "requires_grad", False) for each in values)
+        has_gradient = node.meta.get(TRACED_BY_A_PASS) or any(
+            getattr(each, "requires_grad", False) for each in values
+        )
         if node.op == "output" or (has_gradient and not found.isdisjoint(node.users)):
             found.add(node)
     return found

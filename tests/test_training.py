@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fx_quant
 from fx_quant import Config, quantize, recipes
+from fx_quant._base.gpus import GPUS
 from fx_quant.recipes import PRESETS
 from fx_quant.testing import generated_code
 from tests.support import (
@@ -23,6 +24,7 @@ from tests.support import (
     one_linear,
     rewrite,
     rewritten,
+    tiny_lm,
 )
 
 pytestmark = pytest.mark.slow
@@ -325,3 +327,12 @@ def test_a_sibling_that_gets_no_gradient_gets_none():
     backend = TracingBackend(ALL)
     torch.compile(model, backend=backend)(torch.randn(8, 64)).sum().backward()
     assert backend.ops["scaled_mm"] == 2 and model.b.weight.grad is None and model.c.weight.grad.any()
+
+
+def test_a_decoders_siblings_merge_on_either_side_of_our_attention():
+    model, tokens = tiny_lm(num_hidden_layers=1).bfloat16().train(), torch.randint(96, (2, 9))
+    backend = EagerBackend(Config(rules=[fx_quant.Rule("*_proj", "fp8_rowwise")]), simulated=GPUS["sm90"])
+    torch.compile(model, backend=backend)(
+        tokens, attention_mask=(tokens > 9).long(), labels=tokens
+    ).loss.backward()
+    assert backend.ops["attention"] == 1 and backend.ops["scaled_mm"] == 4

@@ -1,7 +1,7 @@
 """One call of a layer, which can be computed exactly or under any recipe."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,11 +11,12 @@ from torch.fx import Graph, GraphModule
 
 from fx_quant import ops
 from fx_quant._base.torch_api.tensors import FakeTensorMode
-from fx_quant.config import Config
+from fx_quant.config import Config, Rule
 from fx_quant.config.calibration import FIELDS, Calibration, content_of
 from fx_quant.graph import value
 from fx_quant.graph.behaviour import declare_read_only
 from fx_quant.model.naming import Names, Owner
+from fx_quant.numerics.prefill import PREFILLS
 from fx_quant.numerics.stacks import grouped_linear
 from fx_quant.passes import quantize_experts, quantize_linears
 from fx_quant.recipes import Recipe
@@ -80,11 +81,12 @@ AnyCall = Call | AttentionCall
 class Previews:
     """Single layers, as the backend rewrites them."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: Config) -> None:
+        self._config = Config(prefill=config.prefill, target=config.target)
         self._rewritten: dict[object, Rewritten] = {}
 
     def run(self, call: Call, recipe: Recipe, calibration: Calibration) -> Tensor:
-        # With one leading axis, the rewritten graph holds no size of the batch.
+        # With one leading axis, the rewritten graph holds no size of the batch but whether it is large.
         args = [call.x.reshape(-1, call.x.shape[-1]), call.weight, call.bias, *call.routing]
         dtype = call.x.dtype if call.routing else _result_dtype(call.x)
         contents = {name: content_of(vector) for name, vector in calibration.items()}
@@ -94,9 +96,14 @@ class Previews:
             call.weight.shape,
             *(getattr(arg, "dtype", arg) for arg in args),
             *contents.items(),
+            *(len(args[0]) >= each.least_rows for each in PREFILLS.values()),
         )
         if key not in self._rewritten:
-            self._rewritten[key] = _rewritten_layer(call.function, args, dtype, recipe, calibration)
+            fields: Any = {
+                FIELDS[name]: {"weight": calibration[name]} for name in FIELDS.keys() & calibration
+            }
+            config = replace(self._config, rules=[Rule("*", recipe)], **fields)
+            self._rewritten[key] = _rewritten_layer(call.function, args, dtype, config)
         result = self._rewritten[key](*_tensors(args))
         return result if call.routing else result.view(*call.x.shape[:-1], len(call.weight))
 
@@ -110,11 +117,7 @@ def _result_dtype(x: Tensor) -> torch.dtype:
 
 
 def _rewritten_layer(
-    function: Callable[..., Tensor],
-    args: list[Any],
-    dtype: torch.dtype,
-    recipe: Recipe,
-    calibration: Calibration,
+    function: Callable[..., Tensor], args: list[Any], dtype: torch.dtype, config: Config
 ) -> Rewritten:
     graph, holder = Graph(), nn.Module()
     holder.register_buffer("weight", args[1])
@@ -130,9 +133,10 @@ def _rewritten_layer(
         layer.meta["example_value"] = value(inputs[0]).new_empty(rows, args[1].shape[-2], dtype=dtype)
     declare_read_only(layer)
     graph.output(layer)
-    fields: Any = {FIELDS[name]: {"weight": calibration[name]} for name in FIELDS.keys() & calibration}
-    settings = Settings(Config(recipe=recipe, select="all", **fields), [quantize_linears, quantize_experts])
+    settings = Settings(config, [quantize_linears, quantize_experts])
     rewritten = rewrite(GraphModule(holder, graph), _tensors(args), [1], Names(holder), settings)
     if not rewritten.layers[0].rewritten:
-        raise ValueError(f"{recipe} cannot be measured here, because {rewritten.layers[0].reason}.")
+        raise ValueError(
+            f"{config.rules[0].recipe} cannot be measured here, because {rewritten.layers[0].reason}."
+        )
     return rewritten

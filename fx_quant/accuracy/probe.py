@@ -111,7 +111,7 @@ class _Probing(Uncompiled):
         super().__init__(
             config, [*passes[: passes.index(quantize_linears)], self._attach], model, is_trial=True
         )
-        self._previews = Previews()
+        self._previews = Previews(config)
         self.layers: dict[str, tuple[Owner, Recipe]] = {}  # The chosen ones that have run, by their weights.
         self.compute: Compute = _exact
         self.followers: dict[str, list[str]] = {}  # For each attention among those, the linears after it.

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node, map_arg
 from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.operators import enable_python_dispatcher
 from fx_quant._base.torch_api.tensors import maybe_get_fake_mode, tree_leaves
-from fx_quant.graph.nodes import value
+from fx_quant.graph.nodes import TRACED_BY_A_PASS, value
 from fx_quant.numerics.quantization import SEEDS
 from fx_quant.ops.arguments import by_name
 from fx_quant.ops.table import OPS
@@ -92,6 +92,7 @@ class Builder:
                 "call_method" if isinstance(target, str) else "call_function", target, args
             )
         node.meta.update({key: self._anchor.meta[key] for key in _PROVENANCE if key in self._anchor.meta})
+        node.meta[TRACED_BY_A_PASS] = True
         return node
 
 

@@ -7,13 +7,14 @@ from torch.fx import Graph, Node, map_arg
 
 from fx_quant._base.torch_api import dynamo
 from fx_quant.graph.behaviour import behaviour_of
-from fx_quant.graph.nodes import value
+from fx_quant.graph.nodes import TRACED_BY_A_PASS, value
 
 
 def replace(old: Node, new: Node) -> None:
     """Use `new` in place of `old`, which must have the same shape, type and strides."""
     # Later nodes' example values alias the old one, and that is how writes to it are found.
     new.meta["example_value"] = value(old)
+    new.meta[TRACED_BY_A_PASS] = old.meta.get(TRACED_BY_A_PASS, False)
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
 

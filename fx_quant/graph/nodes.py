@@ -17,6 +17,9 @@ TRANSPOSES = {"t", "T", "mT", "numpy_T", "transpose", "swapaxes", "swapdims", "p
 SLICES = {"getitem", "narrow", "select", "slice", "chunk", "split", "split_with_sizes", "unbind"}
 VIEWS = RESHAPES | SLICES | TRANSPOSES | {"contiguous", "expand", "detach"}
 
+# A key of a node's metadata. If true, its example value does not tell whether it needs a gradient.
+TRACED_BY_A_PASS = "fx_quant_traced_by_a_pass"
+
 _SYNONYMS = {
     "truediv": "div",
     "true_divide": "div",

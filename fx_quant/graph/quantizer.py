@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from fx_quant import ops
+from fx_quant._base.torch_api.inductor import inductor_prims
 from fx_quant.config.calibration import EFFECTS, Calibration, content_of
 from fx_quant.graph.builder import Builder
 from fx_quant.graph.context import CENTRED_BIAS, NOTES, PassContext
@@ -91,6 +92,9 @@ class Quantizer:
         storage = self._ctx.storages.get(layer.owner.parameter)
         key = x, storage.order_digest if storage else order
         if key not in self._done or not self._effects.can_move([x], self._done[key][0], layer.node):
+            if self._ctx.gpu(value(x).device) and not layer.needs_gradient:
+                # Fused with a norm, the gather would wait on scattered reads of each of its inputs.
+                x = build.call(inductor_prims.force_stride_order, x, build.call("stride", x))
             self._done[key] = [build.call("index_select", x, -1, order)]
         return self._done[key][0]
 

@@ -10,6 +10,7 @@ import fx_quant
 from fx_quant import Config, FallbackWarning, Rule, compress, from_pretrained, load
 from fx_quant.model.naming import Names
 from fx_quant.runtime import runner
+from fx_quant.testing import generated_code
 from tests.checkpoints.four_bits import E2M1, KINDS, in_bytes, written
 from tests.checkpoints.support import MAY_BE_NATIVE, TOKENS, assert_identical, logits, written_by_the_library
 from tests.checkpoints.test_hub_kinds import assert_has_weights, editing, opened
@@ -126,6 +127,21 @@ def test_reordered_groups_through_the_kernels(tmp_path, kernels, rows):
     assert (
         error(kernels(mlp, x, config=everywhere(fx_quant.recipes.int4(tile_size=32)))(x), expected(x)) < 0.025
     )
+
+
+def test_siblings_gather_once_in_a_kernel_apart_from_the_norm(tmp_path):
+    written(build("llama"), tmp_path, *REORDERED)
+    block, x = opened(tmp_path).model.layers[0], torch.randn(1, 128).bfloat16()
+    part = Module(lambda m, x: m.mlp(m.norm(x)), mlp=block.mlp, norm=block.input_layernorm)
+    code = generated_code(part, x, config=everywhere(fx_quant.recipes.int4(tile_size=32)))
+    assert [each.kind for each in code.launches] == [
+        "reduction",
+        "pointwise",
+        "gated_mm",
+        "pointwise",
+        "scaled_mm",
+    ]
+    assert error(code.run(), part(x)) < 0.01
 
 
 def test_a_reordered_weight_that_a_graph_reads(tmp_path, kernels):
@@ -290,6 +306,34 @@ def test_pefts_preparation_for_qlora_checkpoints_and_keeps_the_dtype(tmp_path):
     model = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear")).train()
     model(TOKENS, labels=TOKENS).loss.backward()
     assert all(each.grad.any() for name, each in model.named_parameters() if "lora_B" in name)
+
+
+def test_nvfp4_rounds_with_samples_tunes_and_exports(references_on_a_cpu):
+    model = torch.nn.Sequential(torch.nn.Linear(128, 64), torch.nn.GELU(), torch.nn.Linear(64, 32))
+    config, mixing = everywhere("nvfp4"), torch.randn(16, 128)
+    samples, x = [torch.randn(100, 16) @ mixing for _ in range(2)], torch.randn(50, 16) @ mixing
+    nearest, fitted = (
+        compress(copy.deepcopy(model), config, each, progress=False) for each in (None, samples)
+    )
+    assert error(fitted(x), model(x)) < 0.7 * error(nearest(x), model(x))
+    program = fx_quant.export(fitted, (x,))
+    assert (
+        str(program.graph).count("fx_quant.scaled_mm") == 2 and error(program.module()(x), fitted(x)) < 1e-5
+    )
+    tuned = fx_quant.tune(model, samples, config, min_sqnr=30, progress=False)
+    assert fx_quant.compare(model, samples, config).sqnr < 30 <= fx_quant.compare(model, samples, tuned).sqnr
+
+
+@pytest.mark.parametrize("options", [{}, {"prefill": "exact"}, {"target": "sm100"}], ids=str)
+def test_compare_measures_the_prefill_that_would_run(options):
+    model = torch.nn.Sequential(torch.nn.Linear(128, 64))
+    config, samples = (
+        Config(rules=[Rule("0", "nvfp4")], **options),
+        [torch.randn(rows, 128) for rows in (4, 300)],
+    )
+    found = torch.cat([rewrite(model, x, config=config)[0] for x in samples])
+    expected = -20 * torch.tensor(error(found, model(torch.cat(samples)))).log10()
+    assert fx_quant.compare(model, samples, config).sqnr == pytest.approx(expected.item(), abs=1e-3)
 
 
 def test_exact_prefill_stays_with_a_compressed_model():
