@@ -94,7 +94,9 @@ def rounding() -> Iterator[Row]:
         for recipe, kind in itertools.product(("int4", "nf4"), kinds):
             torch.compiler.reset()
             start, samples = time.perf_counter(), None if kind == "none" else _samples(model, kinds[kind])
-            small = fx_quant.compress(copy.deepcopy(model), Config(recipe=recipe), samples, progress=False)
+            small = fx_quant.compress(
+                copy.deepcopy(model), Config(recipe=recipe, prefill="exact"), samples, progress=False
+            )
             seconds = round(time.perf_counter() - start)
             kl = fx_quant.compare(model, _samples(model, text.for_testing(rows)), compressed=small).kl
             row = {"model": name.rpartition("/")[2], "recipe": recipe, "samples": kind}

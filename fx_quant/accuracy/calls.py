@@ -96,7 +96,7 @@ class Previews:
             call.weight.shape,
             *(getattr(arg, "dtype", arg) for arg in args),
             *contents.items(),
-            *(len(args[0]) >= each.least_rows for each in PREFILLS.values()),
+            *(call.x[..., 0].numel() >= each.least_rows for each in PREFILLS.values()),
         )
         if key not in self._rewritten:
             fields: Any = {
