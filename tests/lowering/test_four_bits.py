@@ -55,10 +55,11 @@ def test_each_code_has_its_value_in_each_place(kernels, format, dtype, rows):
     def function(x, data, scale):
         return ops.scaled_mm(x, None, data, scale, None, dtype, weight_format=format, weight_tile=(1, 32))
 
-    data = (torch.arange(256)[:, None] + 37 * torch.arange(16)).to(torch.uint8)
-    scale = torch.ones(256, 1)
-    expected = ops.dequantize(data, scale, 32, torch.float32, format, (1, 32)).T
-    units = torch.eye(32, dtype=dtype).split(rows)[:: 3 if rows == 1 else 1]
+    data = (torch.arange(256)[:, None] + 37 * torch.arange(32)).to(torch.uint8)
+    scale = torch.ones(256, 2)
+    expected = ops.dequantize(data, scale, 64, torch.float32, format, (1, 32)).T
+    units = torch.eye(64, dtype=dtype).split(rows)[:: 9 if rows == 1 else 1]
+    assert takes_one_row_kernel(function, units[0], data, scale) == (rows == 1 and dtype.itemsize == 2)
     run = kernels(function, units[0], data, scale)
     for x in units:
         found, wanted = run(x, data, scale).float(), x.float() @ expected
@@ -93,7 +94,7 @@ def test_quantizing_to_nvfp4(kernels, shape):
 
 @pytest.mark.parametrize("recipe", ["int4", "nf4", "nvfp4", "mxfp4", "fp8_weight_only"])
 def test_one_compile_serves_few_rows_and_many(kernels, recipe):
-    model = Module(lambda m, x: m.fc(x) + x[:, :48], fc=nn.Linear(256, 48)).bfloat16()
+    model = Module(lambda m, x: m.fc(x) + 0.1 * x[:, :48], fc=nn.Linear(256, 48)).bfloat16()
     config, x = everywhere(recipe), torch.randn(520, 256).bfloat16()
     run = kernels(model, x[:100], config=config, dynamic=True)
     expected = by_reference(model, config=config, dynamic=True)
