@@ -3,6 +3,7 @@
 import itertools
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -138,31 +139,42 @@ def scaled_mm(
     if V.graph.sizevars.statically_known_geq(problem.m, least_rows):
         many = for_many_rows(_ANY_ROWS)
         return _whole(many, size) if large else lowering.view(_decoded_ahead(many), size)
-    edges = [0, _FEW_ROWS + 1, least_rows] if problem.decodes else [0]
-    edges = [
-        each
-        for each in edges
-        if each < sys.maxsize and not V.graph.sizevars.statically_known_lt(problem.m, each)
-    ]
-    if problem.m.is_number or len(edges) == 1:
+    if (
+        problem.m.is_number
+        or not problem.decodes
+        or V.graph.sizevars.statically_known_leq(problem.m, _FEW_ROWS)
+    ):
         return _whole(problem, size)
-    # Only the call knows which kernels suit it, so all are compiled, and the others have no programs. In one
-    # kernel, the tiles for few rows would lose their occupancy to the registers of larger ones.
+    ahead = _choose if large else _decoded_ahead
+    return lowering.view(_by_range(problem, least_rows, lambda rows: ahead(for_many_rows(rows))), size)
+
+
+def _by_range(problem: _Problem, least_rows: int, ahead: Callable[[range], TensorBox]) -> TensorBox:
+    """Kernels for each range of a symbolic batch size. Those for the other ranges get no programs.
+
+    From `least_rows` on, `ahead` converts the weight before its product. Few rows have their own kernel,
+    since beside larger tiles they would lose their occupancy.
+    """
+
+    def reaches(rows: int) -> Any:
+        return 0 if rows == sys.maxsize else sympy.Min(FloorDiv(problem.m, rows), 1) if rows else 1
+
+    if V.graph.sizevars.statically_known_lt(problem.m, least_rows):
+        least_rows = sys.maxsize
     result: Any = None
-    for start, stop in reversed(list(itertools.pairwise([*edges, sys.maxsize]))):
-        rows, reached = (
-            range(start, stop),
-            [sympy.Min(FloorDiv(problem.m, each), 1) if each else 1 for each in (start, stop)],
-        )
-        with template.launching_if(reached[0] - (reached[1] if stop < sys.maxsize else 0)):
-            if start == least_rows:
-                found = (_choose if large else _decoded_ahead)(for_many_rows(rows))
-            else:
-                some = replace(problem, rows=rows)
-                found = _template(some, _regimes(some), into=result).output_node()
+    for start, stop in reversed(
+        list(itertools.pairwise(sorted({0, _FEW_ROWS + 1, least_rows, sys.maxsize})))
+    ):
+        some = replace(problem, rows=range(start, stop))
+        with template.launching_if(reaches(start) - reaches(stop)):
+            found = (
+                ahead(some.rows)
+                if start == least_rows
+                else _template(some, _regimes(some), result).output_node()
+            )
         template.forbid_epilogue(found)
         result = found if result is None else result
-    return lowering.view(result, size)
+    return result
 
 
 def _posed(
