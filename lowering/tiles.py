@@ -86,7 +86,7 @@ _DECODED = [
     Tile(16, 16, 1024, warps=4, stages=3, residents=2, splits=4),
     Tile(16, 16, 512, warps=4, stages=3, residents=4, splits=4),
     Tile(16, 32, 512, warps=4, stages=3, splits=4),
-    Tile(32, 32, 256, warps=4, stages=4, residents=2, splits=4),
+    Tile(32, 32, 256, warps=4, stages=3, residents=2, splits=4),
     Tile(32, 64, 128, warps=4, stages=4),
     Tile(64, 64, 128, warps=4, stages=4, is_swapped=True),
     Tile(128, 64, 128, warps=4, stages=3, is_swapped=True),

@@ -85,8 +85,8 @@ def test_the_bias_is_inside_and_the_kernels_fit(name, rows, target):
     binaries = code.compile()
     assert all(each.shared_memory <= GPUS[target].shared_memory for each in binaries)
     assert target != "sm90" or not any(each.spilled for each in binaries)
-    assert ("dot_scaled" in code.launches[-1].source) == name.startswith("mx")
-    assert ("block_scale" in binaries[-1].ptx) == (name.startswith("mx") and target == "sm100")
+    has_units = name in ("mxfp8", "mxfp4") and target == "sm100"
+    assert ("dot_scaled" in code.launches[-1].source) == ("block_scale" in binaries[-1].ptx) == has_units
 
 
 @pytest.mark.slow
