@@ -218,11 +218,17 @@ def test_4_bit_floats_that_compressed_tensors_wrote(tmp_path, preset, recipe):
 MIXED = Config(
     recipe="nvfp4", rules=[Rule("*.down_proj", "fp8_weight_only"), Rule("*.1.self_attn.*", "int4")]
 )
+MIXED_IN_4_BITS = Config(recipe="nvfp4", rules=[Rule("*.down_proj", "mxfp4_weight_only"), MIXED.rules[1]])
 
 
 @pytest.mark.version_dependent
 @pytest.mark.parametrize(
-    ("config", "format"), [(Config(recipe="nvfp4"), "nvfp4-pack-quantized"), (MIXED, "mixed-precision")]
+    ("config", "format"),
+    [
+        (Config(recipe="nvfp4"), "nvfp4-pack-quantized"),
+        (MIXED, "mixed-precision"),
+        (MIXED_IN_4_BITS, "mixed-precision"),
+    ],
 )
 def test_transformers_opens_what_is_saved(tmp_path, config, format):
     model = build("llama", num_hidden_layers=2)
@@ -238,7 +244,7 @@ def test_transformers_opens_what_is_saved(tmp_path, config, format):
     }
     assert len(fused) == 1
     assert error(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model)) < 0.01
-    with torch.no_grad():
+    if config is not MIXED:  # transformers 5.17 raises an error for fp32 scales under another prefix.
         states = transformers.AutoModel.from_pretrained(tmp_path)(TOKENS)[0]
         assert error(states, model.model(TOKENS)[0]) < 0.01
 
