@@ -12,23 +12,19 @@ import torch
 
 from fx_quant._base.gpus import Gpu
 from fx_quant._base.torch_api.inductor import CeilDiv, FloorDiv, TensorBox, V, config, fastest, ir, lowering
-from fx_quant.lowering import dequantize, inlining, library, template, tiles
+from fx_quant.lowering import dequantize, inlining, library, products, template, tiles
 from fx_quant.lowering.operands import Side
 from fx_quant.lowering.rows import converted
 from fx_quant.lowering.tiles import Regime, Tile
-from fx_quant.numerics.formats import FORMATS
-from fx_quant.numerics.methods import DECODE, Method, method_for
+from fx_quant.numerics.methods import DECODE, Method
 from fx_quant.numerics.prefill import PREFILLS
-from fx_quant.numerics.spec import Spec, has_two_levels
 from fx_quant.ops.arguments import Operand, summed_length
 
-_ALIGNMENT = 16  # The alignment in bytes that TMA and cuBLASLt need.
 # From this many rows on, decoding the operands once costs less than doing so in every tile.
 _DECODE_AHEAD_ROWS = 512
 _FEW_ROWS = 32
 _USUAL_ROWS = 4096  # Stands for a number of rows that only the call knows.
 _ANY_ROWS = range(sys.maxsize)
-_RUN = 32  # The 4-bit codes in one load, which must share one scale or two.
 _PREFETCHED = 1024  # Bytes of each row of the weight, by a kernel that starts early.
 # With a longer K, the library's faster main loop gains more than a fused epilogue saves.
 _LONGEST_FUSED_SUM = 12288
@@ -63,19 +59,21 @@ class _Problem:
 
     @property
     def is_aligned(self) -> bool:
-        return _are_aligned(self.x, self.weight, self.inputs)
+        return products.are_aligned(self.x, self.weight, self.inputs)
 
     @property
     def table(self) -> list[Tile]:
-        needs = tile_needs(self.x, self.weight, self.inputs, self.layout.dtype, fast_accum=self.fast_accum)
+        needs = products.tile_needs(
+            self.x, self.weight, self.inputs, self.layout.dtype, fast_accum=self.fast_accum
+        )
         table = tiles.gemm_tiles(self.gpu, self.method, needs)
-        if self.m == 1 and suits_one_row(self.method, self.x, self.weight, self.inputs):
+        if self.m == 1 and products.suits_one_row(self.method, self.x, self.weight, self.inputs):
             return [tiles.one_row_tile(self.gpu, self.n, self.k, self.weight.packing), *table]
         return table
 
     @property
     def decoded_dtype(self) -> torch.dtype:
-        return decoded_dtype(self.x, self.layout.dtype)
+        return products.decoded_dtype(self.x, self.layout.dtype)
 
     @property
     def is_one_element(self) -> bool:
@@ -85,7 +83,8 @@ class _Problem:
     @property
     def can_store_by_tma(self) -> bool:
         return (
-            not self.has_epilogue and int(self.layout.size[-1]) * self.layout.dtype.itemsize % _ALIGNMENT == 0
+            not self.has_epilogue
+            and int(self.layout.size[-1]) * self.layout.dtype.itemsize % products.ALIGNMENT == 0
         )
 
     @property
@@ -185,14 +184,14 @@ def _posed(
     m = math.prod(leading, start=sympy.S.One)
     n, k = V.graph.sizevars.guard_int(weight.data.get_size()[0]), summed_length(x, weight)
     # Only a padded K stays symbolic: with no known alignment, the main loop would lose its pipelining.
-    if k.is_number or not V.graph.sizevars.statically_known_multiple_of(k, 2 * _ALIGNMENT):
+    if k.is_number or not V.graph.sizevars.statically_known_multiple_of(k, 2 * products.ALIGNMENT):
         k = V.graph.sizevars.guard_int(k)
-    method, left, right = sides(gpu, x, weight, k)
+    method, left, right = products.sides(gpu, x, weight, k)
     if fast_accum is None and isinstance(k, int) and k <= tiles.LONGEST_RUN[None]:
         fast_accum = True
     scale_rows = m if x.scale is None or left.across == 1 else x.scale.get_size()[0]
     scale = None if x.scale is None else lowering.view(x.scale, [scale_rows, left.scales_per_row])
-    tensors = pointers(Operand(lowering.view(x.data, [m, x_length]), scale, x.spec), weight, bias)
+    tensors = products.pointers(Operand(lowering.view(x.data, [m, x_length]), scale, x.spec), weight, bias)
     inputs = {name: template.contiguous(tensor) for name, tensor in tensors.items()}
     layout = ir.FixedLayout(device, out_dtype, [m, sympy.Integer(n // 2 if gate else n)])
     return _Problem(gpu, tensors, inputs, layout, m, n, left, right, method, fast_accum, gate)
@@ -216,60 +215,6 @@ def _whole(problem: _Problem, size: list[Any]) -> TensorBox:
 
 def gated_mm(kind: str, gate_first: bool, **operands: Any) -> TensorBox:
     return scaled_mm(**operands, gate=_Gate(kind, gate_first))
-
-
-def pointers(x: Operand, weight: Operand, bias: TensorBox | None) -> dict[str, TensorBox]:
-    """By their names in the templates."""
-    given = {
-        "X": x.data,
-        "X_SCALE": x.scale,
-        "WEIGHT": weight.data,
-        "WEIGHT_SCALE": weight.scale,
-        "BIAS": bias,
-    }
-    return {name: tensor for name, tensor in given.items() if tensor is not None}
-
-
-def sides(gpu: Gpu, x: Operand, weight: Operand, k: Any) -> tuple[Method, Side, Side]:
-    def simplified(spec: Spec) -> Spec:
-        is_one_tile = (spec.tile[1] or 0) >= k and not has_two_levels(spec)
-        return replace(spec, tile=(spec.tile[0], None)) if is_one_tile else spec
-
-    left, right = x.spec, weight.spec
-    assert right is not None
-    if not method_for(left, right).keeps_tiles and isinstance(k, int):
-        left, right = left and simplified(left), simplified(right)
-    method = method_for(left, right)
-    fits = not isinstance(k, int) or k <= method.longest_sum
-    return (
-        method if fits and not method.decodes_on(gpu) else DECODE,
-        Side("x", left, k),
-        Side("weight", right, k),
-    )
-
-
-def suits_one_row(method: Method, x: Side, weight: Side, inputs: dict[str, Any]) -> bool:
-    if not isinstance(weight.width, int) or not _are_aligned(x, weight, inputs):
-        return False
-    if method is not DECODE:
-        return method.has_one_row_schedule
-    if weight.packing != 2 or weight.width % _RUN or (weight.along or 1) % (_RUN // 2):
-        return False
-    if x.spec is None:
-        return inputs["X"].get_dtype() in (torch.bfloat16, torch.float16)
-    return x.format == weight.format == FORMATS["e2m1"] and not (x.along or 1) % _RUN
-
-
-def tile_needs(
-    x: Side, weight: Side, inputs: dict[str, Any], dtype: torch.dtype, *, fast_accum: bool | None
-) -> tiles.Needs:
-    step = math.gcd(x.along or 0, weight.along or 0, 2**16)
-    return tiles.Needs(_are_aligned(x, weight, inputs), fast_accum, step, wide=dtype.itemsize == 4)
-
-
-def decoded_dtype(x: Side, result: torch.dtype) -> torch.dtype:
-    # An input that was quantized may have been beyond fp16's range.
-    return torch.bfloat16 if x.spec and result.itemsize == 2 else result
 
 
 def _choose(problem: _Problem) -> TensorBox:
@@ -412,7 +357,7 @@ def _suits_library(problem: _Problem) -> bool:
         and library.is_safe_on(problem.gpu)
         and not problem.has_epilogue
         and problem.is_aligned
-        and problem.n % _ALIGNMENT == 0
+        and problem.n % products.ALIGNMENT == 0
         and problem.method.needs_fp8_units
         and (not problem.method.scales_each_step or (problem.is_static and _fills_blocks(problem)))
         and found in library.TILES
@@ -430,15 +375,3 @@ def _fills_blocks(problem: _Problem) -> bool:
     is_whole = not (problem.m % 4 or problem.n % library.BLOCK or problem.k % (4 * library.BLOCK))
     is_tiled_across = None not in (problem.x.across, problem.weight.across)
     return is_whole and is_tiled_across and problem.fast_accum is not False
-
-
-def _are_aligned(x: Side, weight: Side, inputs: dict[str, Any]) -> bool:
-    row_bytes = x.length * inputs["X"].get_dtype().itemsize, weight.length
-    rows_align = not isinstance(weight.width, int) or not any(n % _ALIGNMENT for n in row_bytes)
-    return rows_align and all(map(_starts_aligned, inputs.values()))
-
-
-def _starts_aligned(tensor: Any) -> bool:
-    offset = tensor.get_layout().offset * tensor.get_dtype().itemsize
-    is_multiple = V.graph.sizevars.statically_known_multiple_of(offset, _ALIGNMENT)
-    return is_multiple and tensor.get_name() not in V.graph.unaligned_buffers

@@ -8,7 +8,7 @@ import sympy
 import torch
 
 from fx_quant._base.torch_api.inductor import CeilDiv, FloorDiv, TensorBox, V, ir, lowering
-from fx_quant.lowering import gemm, template, tiles
+from fx_quant.lowering import products, template, tiles
 from fx_quant.numerics.methods import DECODE
 from fx_quant.ops.arguments import Operand, by_name, summed_length
 from fx_quant.ops.grouped_backward import RUN
@@ -32,10 +32,12 @@ def grouped_mm(
     if m == 0:
         return template.allocate(layout)
     k, fast_accum = static(summed_length(x, weight)), options["fast_accum"]
-    method, left, right = gemm.sides(gpu, x, weight, k)
-    inputs = {name: template.contiguous(tensor) for name, tensor in gemm.pointers(x, weight, bias).items()}
+    method, left, right = products.sides(gpu, x, weight, k)
+    inputs = {
+        name: template.contiguous(tensor) for name, tensor in products.pointers(x, weight, bias).items()
+    }
 
-    needs = gemm.tile_needs(left, right, inputs, out_dtype, fast_accum=fast_accum)
+    needs = products.tile_needs(left, right, inputs, out_dtype, fast_accum=fast_accum)
     table = tiles.grouped_tiles(gpu, method, needs)
     is_sorted = not (m.is_number and m <= min(_MOST_UNSORTED, table[-1].m))
     if is_sorted:
@@ -51,7 +53,7 @@ def grouped_mm(
     else:
         inputs["EXPERTS"] = template.contiguous(experts)
         regimes = [tiles.Regime(next(tile for tile in table if tile.m >= m))]
-        if m <= _MOST_ALONE and method is DECODE and gemm.suits_one_row(method, left, right, inputs):
+        if m <= _MOST_ALONE and method is DECODE and products.suits_one_row(method, left, right, inputs):
             regimes = [tiles.Regime(tiles.one_row_tile(gpu, int(m) * n, k, right.packing))]
         programs = m * math.ceil(n / regimes[0].tile.n)
     settings = {
@@ -64,7 +66,7 @@ def grouped_mm(
         "fast_accum": fast_accum,
     }
     settings |= {"count": count, "stored_rows": stored_rows, "repeats": static(repeats), "regimes": regimes}
-    settings |= {"is_sorted": is_sorted, "dtype": gemm.decoded_dtype(left, out_dtype)}
+    settings |= {"is_sorted": is_sorted, "dtype": products.decoded_dtype(left, out_dtype)}
     # Indices past an edge are clamped, so no load needs a mask for its rows.
     settings |= {"is_ragged": lambda side, tile: False, "gate": None}
     tile = regimes[-1].tile
@@ -106,11 +108,11 @@ def grouped_sums(x: Operand, weight: Operand, ends: TensorBox, out_dtype: Any, f
     device, k = ends.get_device_or_error(), summed_length(x, weight)
     count, m, n = (V.graph.sizevars.guard_int(each.get_size()[0]) for each in (ends, x.data, weight.data))
     gpu = template.gpu(device)
-    method, left, right = gemm.sides(gpu, x, weight, int(k) if k.is_number else k)
-    tensors = gemm.pointers(x, weight, None) | {"ENDS": ends}
+    method, left, right = products.sides(gpu, x, weight, int(k) if k.is_number else k)
+    tensors = products.pointers(x, weight, None) | {"ENDS": ends}
     inputs = {name: template.contiguous(tensor) for name, tensor in tensors.items()}
     tile = tiles.gemm_tiles(
-        gpu, method, gemm.tile_needs(left, right, inputs, out_dtype, fast_accum=fast_accum)
+        gpu, method, products.tile_needs(left, right, inputs, out_dtype, fast_accum=fast_accum)
     )[-1]
     settings = {
         "m": m,
@@ -122,7 +124,7 @@ def grouped_sums(x: Operand, weight: Operand, ends: TensorBox, out_dtype: Any, f
         "method": method,
         "tile": tile,
     }
-    settings |= {"fast_accum": fast_accum, "dtype": gemm.decoded_dtype(left, out_dtype), "gate": None}
+    settings |= {"fast_accum": fast_accum, "dtype": products.decoded_dtype(left, out_dtype), "gate": None}
     settings |= {"uses_tma": tile.tma, "is_ragged": lambda side, tile: m % tile.m or n % tile.n}
     layout = ir.FixedLayout(device, out_dtype, sympy.sympify([count, m, n]))
     programs = min(count * tile.count(m, n), tile.residents * gpu.sms)

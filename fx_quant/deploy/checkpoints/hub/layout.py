@@ -78,17 +78,17 @@ def pack(contents: Contents, model: nn.Module, layout: str, *, is_exact: bool = 
             contents, {origin for each in whole for origin in each.origins()}, layout, is_exact
         )
         renamed = _renamed(contents, model, layout)
-    stored = {name: each.stored() for name, each in renamed.items() if isinstance(each, Rows)}
-    tensors = {name: each for name, each in renamed.items() if name not in stored and not each.is_meta}
+    stored, tensors = _compressed_and_plain(renamed)
     two_levels = {name: each for name, each in stored.items() if each.packing.spec == NVFP4}
     scales, factors, rounded = nvfp4.write(two_levels)
     if rounded and is_exact:
         raise DoesNotFit(layout, rounded[0], "has scales too far apart to share one outer scale exactly")
     metadata = _metadata(stored, tensors) | factors
+    recipes = {each.packing.recipe for each in contents.storages.values()}
     for name, storage in stored.items():
         if name.rpartition(".")[2] != "weight":
             raise DoesNotFit(layout, name, "is not stored as a linear's weight")
-        if storage.packing.recipe not in {each.packing.recipe for each in contents.storages.values()}:
+        if storage.packing.recipe not in recipes:
             raise DoesNotFit(layout, name, "shares its tiles with the weight beside it")
         parts = layers.write(storage, layout, is_exact=is_exact) | scales.get(name, {})
         tensors |= {name.removesuffix("weight") + part: each for part, each in parts.items()}
@@ -115,8 +115,7 @@ def _pack_stacks(contents: Contents, model: nn.Module, names: Names) -> Packed:
             raise OtherRecipe(
                 layout, owner.parameter, "is not as in gpt-oss, where all experts and no other layers are"
             )
-    stored = {name: each.stored() for name, each in renamed.items() if isinstance(each, Rows)}
-    tensors = {name: each for name, each in renamed.items() if name not in stored and not each.is_meta}
+    stored, tensors = _compressed_and_plain(renamed)
     metadata = _metadata(stored, tensors)
     tensors |= {name + part: each for name in stored for part, each in gpt_oss.write(stored[name]).items()}
     settings = {
@@ -124,6 +123,11 @@ def _pack_stacks(contents: Contents, model: nn.Module, names: Names) -> Packed:
         "modules_to_not_convert": skip_lists.left_alone(contents, names, renamed),
     }
     return Packed(layout, settings, tensors, metadata, contents.storages, stored)
+
+
+def _compressed_and_plain(renamed: Tensors) -> tuple[dict[str, Storage], Tensors]:
+    stored = {name: each.stored() for name, each in renamed.items() if isinstance(each, Rows)}
+    return stored, {name: each for name, each in renamed.items() if name not in stored and not each.is_meta}
 
 
 def _written(storage: Storage, layout: str) -> Recipe:

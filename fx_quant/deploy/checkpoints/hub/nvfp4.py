@@ -46,11 +46,12 @@ def write(stored: dict[str, Storage]) -> tuple[dict[str, Tensors], Metadata, lis
     """
     written, factors, rounded, families = {}, {}, [], defaultdict(dict)  # type: ignore[var-annotated]
     for name, storage in stored.items():
-        inner, multiplier, divisor = split_levels(storage.scale.cpu())
+        scale = storage.scale.cpu()
+        inner, multiplier, divisor = split_levels(scale)
         inner = inner[:, : -(-storage.packing.width // _TILE)]
-        real = real_scale(storage.scale.cpu())[:, : inner.shape[1]]
+        real = real_scale(scale)[:, : inner.shape[1]]
         is_uniform = len(torch.cat([multiplier, divisor], 1).unique(dim=0)) == 1
-        if is_uniform and not torch.equal(in_two_levels(real), storage.scale.cpu()):
+        if is_uniform and not torch.equal(in_two_levels(real), scale):
             written[name] = {SCALE: inner, DIVISOR: divisor[0] / multiplier[0]}
             factors[name] = multiplier[0].item(), divisor[0].item()
         else:

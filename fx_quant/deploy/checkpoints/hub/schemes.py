@@ -19,7 +19,7 @@ BLOCK = 128
 
 _ANY = "Linear"
 _BY_GROUP = "group", "dynamic", True  # The values of `actorder` with which layers have a `weight_g_idx`.
-_PACKED, _MIXED = "pack-quantized", "mixed-precision"
+_MIXED = "mixed-precision"
 _FORMATS = [
     f"{kind}-quantized" for kind in ("float", "naive", "int", "mxfp8", "pack", "nvfp4-pack", "mxfp4-pack")
 ]
@@ -130,14 +130,10 @@ def _group_for(recipe: Recipe) -> Table:
     inputs, weight = operands_of(recipe)
     if weight.format == "e2m1":
         kind = "nvfp4-pack" if weight == NVFP4 else "mxfp4-pack"
+    elif is_packed(recipe):
+        kind = "pack"
     else:
-        kind = (
-            "pack"
-            if is_packed(recipe)
-            else "mxfp8"
-            if has_byte_scales(weight)
-            else _arguments(weight)["type"]
-        )
+        kind = "mxfp8" if has_byte_scales(weight) else _arguments(weight)["type"]
     group = {"weights": _arguments(weight), "input_activations": inputs and _arguments(inputs, is_input=True)}
     return {"format": f"{kind}-quantized", **group}
 

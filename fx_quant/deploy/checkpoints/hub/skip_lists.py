@@ -41,10 +41,7 @@ def for_other_classes(skipped: list[str], quantized: Collection[str], prefix: st
 
     A reader takes any linear that is not listed for a quantized one, and makes up its scales.
     """
-    skipped, quantized = (
-        [name.removeprefix(f"{prefix}.").removesuffix(".weight") for name in each]
-        for each in (skipped, quantized)
-    )
+    skipped, quantized = _layers(skipped, prefix), _layers(quantized, prefix)
     inside = _by_their_endings([name for name in skipped if re.match(_IN_A_BLOCK, name)], quantized)
     outside = _by_their_endings([name for name in quantized if not re.match(_IN_A_BLOCK, name)], skipped)
     return [*inside, "".join(f"(?!{each})" for each in (_IN_A_BLOCK, *outside)) + ".+$"]
@@ -52,14 +49,15 @@ def for_other_classes(skipped: list[str], quantized: Collection[str], prefix: st
 
 def targets_for(weights: list[str], others: list[str], prefix: str) -> list[str]:
     """The targets of a config group, which match the layers of `weights` with or without `prefix`."""
-    own, rest = (
-        [name.removeprefix(f"{prefix}.").removesuffix(".weight") for name in each]
-        for each in (weights, others)
-    )
+    own, rest = _layers(weights, prefix), _layers(others, prefix)
     return [
         *(name.removesuffix(".weight") for name in weights),
         *(f"re:{each}" for each in _by_their_endings(own, rest)),
     ]
+
+
+def _layers(names: Collection[str], prefix: str) -> list[str]:
+    return [name.removeprefix(f"{prefix}.").removesuffix(".weight") for name in names]
 
 
 def _by_their_endings(names: list[str], others: Collection[str]) -> list[str]:
