@@ -24,6 +24,7 @@ class Tile:
     pieces: int = 1
     # The weight is the left operand at any height, so the tensor cores take it straight from registers.
     is_swapped: bool = False
+    is_interleaved: bool = False  # See `interleaving`.
 
     @property
     def piece(self) -> "Tile":

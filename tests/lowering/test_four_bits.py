@@ -98,14 +98,31 @@ def test_one_compile_serves_few_rows_and_many(kernels, recipe):
     config, x = everywhere(recipe), torch.randn(520, 256).bfloat16()
     run = kernels(model, x[:100], config=config, dynamic=True)
     expected = by_reference(model, config=config, dynamic=True)
-    for rows in (100, 3, 16, 32, 33, 128, 129, 511, 512):
+    for rows in (100, 3, 8, 9, 16, 32, 33, 128, 129, 511, 512):
         assert error(run(x[:rows]), expected(x[:rows])) < 0.007
+
+
+@pytest.mark.parametrize(
+    ("recipe", "dtype", "rows"),
+    [("int4", torch.half, 9), ("nvfp4", torch.bfloat16, None), ("mxfp4", torch.half, 33)],
+    ids=str,
+)
+def test_programs_share_a_long_sum(kernels, recipe, dtype, rows):
+    parts = {"gate": nn.Linear(2208, 40), "up": nn.Linear(2208, 40), "other": nn.Linear(2208, 24)}
+    model = Module(lambda m, x, y: (F.silu(m.gate(x)) * m.up(x), m.other(y).relu()), **parts).to(dtype)
+    x, options = torch.randn(2, 70, 2208).to(dtype), {"config": everywhere(recipe), "dynamic": not rows}
+    first = [each[:rows].clone() for each in x]
+    assert generated_code(model, *first, **options).snapshot(bodies=False).count("join") == 2
+    run, expected = kernels(model, *first, **options), by_reference(model, **options)
+    for count in [rows] if rows else [70, 10, 32, 33]:
+        inputs = [each[:count].clone() for each in x]
+        assert max(map(error, run(*inputs), expected(*inputs))) < 0.007
 
 
 @pytest.mark.parametrize(
     ("recipe", "prefill", "rows", "expected"),
     [
-        ("int4", "auto", 128, ["scaled_mm"]),
+        ("int4", "auto", 128, ["interleave", "scaled_mm"]),
         ("int4", "auto", 129, ["quantize", "quantize", "scaled_mm"]),
         ("int4", "exact", 512, ["dequantize", "scaled_mm"]),
         ("mxfp4", "auto", 129, ["quantize", "quantize", "quantize", "scaled_mm"]),
@@ -132,7 +149,7 @@ def test_a_gate_is_fused_for_any_batch(kernels):
     model, config = Module(lambda m, x: F.silu(m.gate(x)) * m.up(x), **parts).bfloat16(), everywhere("nvfp4")
     x = torch.randn(2, 256, 128).bfloat16()
     kinds = [each.kind for each in generated_code(model, x, config=config, dynamic=True).launches]
-    assert kinds == ["quantize", "quantize", "gated_mm", "gated_mm", "gated_mm"]
+    assert kinds == ["quantize", "quantize", "gated_mm", "interleave", "gated_mm", "gated_mm"]
     run = kernels(model, x, config=config, dynamic=True)
     for rows in (x, x[:, :9].contiguous()):
         assert error(run(rows), rewrite(model, rows, config=config)[0]) < 0.01
@@ -190,5 +207,6 @@ def test_one_token_of_experts(kernels, spec):
 def test_the_kernels_for_any_batch_fit(recipe, target):
     model, x = one_linear(1024, 8192).bfloat16(), torch.randn(40, 1024).bfloat16()
     code = generated_code(model, x, config=everywhere(recipe), target=target, dynamic=True)
-    for binary in binaries_of(code, "small_m+small_m", "small_m+small_m+small_m"):
+    regimes = (1, 4) if target == "sm90" else (2, 3)
+    for binary in binaries_of(code, *("+".join(["small_m"] * count) for count in regimes)):
         assert binary.shared_memory <= GPUS[target].shared_memory
