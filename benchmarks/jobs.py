@@ -1,6 +1,7 @@
 """Whole jobs: stock models with random weights, called as users call them, on requests of many sizes."""
 
 import copy
+import functools
 import itertools
 import random
 from collections.abc import Callable, Iterator
@@ -103,14 +104,22 @@ def _chats_with_an_image(model: Any, options: dict[str, Any]) -> Requests:
         yield _counted(_NEW_TOKENS, model.generate, **inputs, **_LENGTHS, **options)
 
 
-def _batches_of_prompts(model: Any, options: dict[str, Any]) -> Requests:
-    lengths, settings = (
-        _sizes(32, 512),
-        transformers.GenerationConfig(max_new_tokens=_NEW_TOKENS, eos_token_id=-1),
-    )
-    while True:
-        prompts = [_tokens(length).tolist() for length in itertools.islice(lengths, 128)]
-        yield _counted(128 * _NEW_TOKENS, model.generate_batch, inputs=prompts, generation_config=settings)
+def _batches_of_prompts(
+    count: int, low: int, high: int, new: int
+) -> Callable[[Any, dict[str, Any]], Requests]:
+    def requests(model: Any, options: dict[str, Any]) -> Requests:
+        def serve(prompts: list[list[int]]) -> int:
+            config = transformers.GenerationConfig(max_new_tokens=new, eos_token_id=-1)
+            results = model.generate_batch(prompts, config, transformers.ContinuousBatchingConfig(**options))
+            assert [len(each.generated_tokens) for each in results.values()] == [new] * count
+            return count * new
+
+        lengths = _sizes(low, high)
+        while True:
+            prompts = [torch.randint(1, 1000, (each,)).tolist() for each in itertools.islice(lengths, count)]
+            yield functools.partial(serve, prompts)
+
+    return requests
 
 
 def _padded_rows(low: int, high: int) -> Iterator[tuple[int, dict[str, torch.Tensor]]]:
@@ -223,7 +232,10 @@ JOBS = {
     ),
     "beams": _chat(LLAMA_1B, num_beams=4),
     "lookup": _chat(LLAMA_1B, prompt_lookup_num_tokens=8),
-    "many-requests": Job(_model(LLAMA_1B), _batches_of_prompts, stock_options={}),
+    "many-requests": Job(_model(LLAMA_1B), _batches_of_prompts(128, 32, 512, _NEW_TOKENS), stock_options={}),
+    "many-requests-8b": Job(
+        _model(LLAMA_8B), _batches_of_prompts(512, 128, 128, 128), contestants=("fx_quant",)
+    ),
     "full-tuning": Job(_model(LLAMA_1B), _FULL_ROWS, 1, contestants=(*_TUNERS, "torchao")),
     "packed-tuning": Job(_model(LLAMA_1B), _steps(_packed_rows, 100, 1500), 1, contestants=_TUNERS),
     "lora": Job(_with_a_lora, _RAGGED_ROWS, 4, contestants=_TUNERS),

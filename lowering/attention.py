@@ -1,7 +1,7 @@
-"""The lowerings of `attention`, and of its forward and backward passes in training."""
+"""The lowerings of `attention`, of its passes in training, and of attention on a cache."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -11,11 +11,11 @@ from fx_quant._base.gpus import Gpu
 from fx_quant._base.torch_api.inductor import FloorDiv, TensorBox, V, ir, lowering
 from fx_quant.lowering import template
 from fx_quant.lowering.operands import ceil_div
+from fx_quant.ops.cached_attention import LONGEST_CHUNK, MOST_SHARES, MOST_SPLITS
 
 # With so few queries, a program takes the rows of all the heads that share keys, and the keys are split.
 _MOST_DECODED_QUERIES, _MOST_DECODED_ROWS = 32, 64
 _DECODED_ROWS = 32  # In a program, if only the call knows how many there are.
-_MOST_SPLITS = 16
 _OPERANDS = "query", "key", "value", "result", "grad"
 
 
@@ -72,15 +72,31 @@ class _Attention:
         }
         self.settings |= {
             "strides": {name: strides_of(tensor) for name, tensor in self.inputs.items()},
-            "widths": dict.fromkeys(["QUERY", "KEY"], self.width)
+            "widths": dict.fromkeys(["QUERY", "KEY", "CENTRE"], self.width)
             | dict.fromkeys(["VALUE", "RESULT", "GRAD"], self.value_width),
-            "padded": _padded,
             "query_scale": float(scale),
             "scale": float(cap or scale) * math.log2(math.e),
             "before_cap": cap and 2 * math.log2(math.e) * float(scale) / float(cap),
             "is_causal": is_causal,
             "decodes": False,
+            "page_size": 0,
+            "window": 0,
+            "most_splits": MOST_SPLITS,
         }
+        self.settings["padded"] = {name: _padded(each) for name, each in self.settings["widths"].items()}
+        if "KEY_SCALE" in self.inputs:
+            self._read_codes_in_pairs(needs_centre=bool(cap) or "SINKS" in self.inputs)
+
+    def _read_codes_in_pairs(self, *, needs_centre: bool) -> None:
+        if self.width % 2 or self.value_width % 2:
+            raise ValueError("An 8-bit cache needs heads of even width.")
+        widths, strides = self.settings["widths"], self.settings["strides"]
+        for name in ("KEY", "VALUE"):
+            widths[name], strides[name] = widths[name] // 2, [FloorDiv(each, 2) for each in strides[name][:3]]
+        keys, values = _padded(widths["KEY"]), _padded(widths["VALUE"])
+        self.settings["padded"] = {"KEY": keys, "VALUE": values, "RESULT": 2 * values}
+        self.settings["padded"] |= dict.fromkeys(["QUERY", "CENTRE"], 2 * keys)
+        self.settings |= {"dtype": self.dtype, "bfloat16": torch.bfloat16, "needs_centre": needs_centre}
 
     def layout(self, *sizes: Any, dtype: torch.dtype | None = None) -> ir.FixedLayout:
         return ir.FixedLayout(self.device, dtype or self.dtype, sympy.sympify(list(sizes)))
@@ -103,13 +119,8 @@ class _Attention:
         most_rows = min(int(shared), _MOST_DECODED_ROWS) if shared.is_number else _DECODED_ROWS
         tile = tile_for(self.gpu, self.widest, most_rows, is_additive=self.is_additive)
         row_tiles, rows = ceil_div(shared, tile.rows), self.batch * self.queries * self.heads
-        splits = sympy.Min(FloorDiv(2 * self.gpu.sms - 1, self.batch * self.kv_heads) + 1, _MOST_SPLITS)
-        self.settings |= {
-            "decodes": True,
-            "splits": splits,
-            "row_tiles": row_tiles,
-            "most_splits": _MOST_SPLITS,
-        }
+        splits = sympy.Min(FloorDiv(2 * self.gpu.sms - 1, self.batch * self.kv_heads) + 1, MOST_SPLITS)
+        self.settings |= {"decodes": True, "splits": splits, "row_tiles": row_tiles}
         sinks = {"SINKS": self.inputs.pop("SINKS")} if "SINKS" in self.inputs else {}
         totals = template.allocate(self.layout(rows, splits, 2, dtype=torch.float32))
         parts = self.run(
@@ -122,6 +133,41 @@ class _Attention:
         inputs = {"PARTS": template.contiguous(parts), "TOTALS": template.contiguous(totals)} | sinks
         layout = self.layout(self.batch, self.queries, self.heads, self.value_width)
         return template.run("attention_join", self.settings, inputs, layout, programs=rows, warps=4)
+
+    def in_pages(self, singles: TensorBox, chunks: TensorBox, window: int) -> TensorBox:
+        """One kernel takes the chunks of prompts, and one the single tokens, whose shares a third joins."""
+        static = V.graph.sizevars.guard_int
+        self.settings |= {"page_size": static(self.keys), "window": static(window)}
+        layout = self.layout(1, self.queries, self.heads, self.value_width)
+        result = self._run_each(chunks, None, layout)
+        self.settings["decodes"], rows = True, MOST_SHARES * self.heads
+        totals = template.allocate(self.layout(rows, 2, dtype=torch.float32))
+        layout = self.layout(rows, self.value_width, dtype=torch.float32)
+        parts = self._run_each(singles, self.group, layout, also_writes={"TOTALS": totals, "OUT": result})
+        inputs = {"PARTS": template.contiguous(parts), "TOTALS": template.contiguous(totals)}
+        inputs |= {name: self.inputs[name] for name in ("RUNS", "SINKS") if name in self.inputs}
+        launch = {"programs": sympy.Min(singles.get_size()[0], MOST_SHARES) * self.heads, "warps": 4}
+        template.run(
+            "attention_join", self.settings, inputs, self.layout(1), also_writes={"OUT": result}, **launch
+        )
+        return result
+
+    def _run_each(
+        self, runs: TensorBox, rows: int | None, layout: ir.FixedLayout, **launch: Any
+    ) -> TensorBox:
+        tile = tile_for(self.gpu, self.widest, rows and min(rows, _MOST_DECODED_ROWS), is_additive=False)
+        # A tile's page is loaded before its keys, so the same number of keys in flight takes more stages.
+        tile = replace(tile, stages=2 * tile.stages - 1)
+        self.inputs["RUNS"] = template.contiguous(runs)
+        self.settings["row_tiles"] = row_tiles = ceil_div(rows or LONGEST_CHUNK * self.group, tile.rows)
+        return self.run(
+            "attention", tile, layout, programs=runs.get_size()[0] * self.kv_heads * row_tiles, **launch
+        )
+
+
+def paged_attention(singles: TensorBox, chunks: TensorBox, window: int, **given: Any) -> TensorBox:
+    given |= {name: template.contiguous(given[name]) for name in ("starts", "pages")}
+    return _Attention(is_causal=False, **given).in_pages(singles, chunks, window)
 
 
 def attention(**given: Any) -> TensorBox:

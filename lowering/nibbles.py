@@ -1,9 +1,10 @@
-"""PTX that decodes a word of eight 4-bit codes.
+"""PTX that decodes a word of eight 4-bit codes, or of four 8-bit ones.
 
 `prmt` picks among eight bytes, so it serves as a table in registers. If a selector's highest bit is set, it
 gives that byte's sign instead, as 0 or 255.
 """
 
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,7 @@ from fx_quant.numerics.formats import Format
 _DIGIT_BITS = 7
 # Of a code book, whose largest value is 1. Two digits hold this, and it is a whole number of FP4's steps.
 _UNITS = 8064
+_ONES_COUNT = {torch.bfloat16: 0x4300, torch.float16: 0x6400}  # Their lowest bit stands for 1.
 
 
 def spread_codes(dtype: torch.dtype) -> str:
@@ -21,12 +23,24 @@ def spread_codes(dtype: torch.dtype) -> str:
 
     A code is simply put in the lowest bits of a number that is so large that they count ones.
     """
-    offset = {torch.bfloat16: 0x4300, torch.float16: 0x6400}[dtype] * 0x10001
+    offset = _ONES_COUNT[dtype] * 0x10001
     lines = ["shr.b32 later, $4, 4"]
     for byte in range(4):
         lines.append(f"prmt.b32 pair, $4, later, {0x4400 + 0x1111 * byte:#x}")
         lines.append(f"lop3.b32 ${byte}, pair, 0xf000f, {offset:#x}, 0xea")
     return _block(["later", "pair"], {}, lines)
+
+
+def spread_bytes(dtype: torch.dtype) -> str:
+    """For INT8 codes: the pair of even ones and its offsets, then the same for the odd ones.
+
+    Seven bits of a code go where `spread_codes` puts four. Its sign adds 128 to the offset to take off.
+    """
+    offset = _ONES_COUNT[dtype] * 0x10001
+    lines = ["shr.b32 odd, $4, 8"]
+    for index, (word, bits) in enumerate(itertools.product(("$4", "odd"), (0x7F007F, 0x800080))):
+        lines.append(f"lop3.b32 ${index}, {word}, {bits:#x}, {offset:#x}, 0xea")
+    return _block(["odd"], {}, lines)
 
 
 def code_offset(dtype: torch.dtype) -> float:

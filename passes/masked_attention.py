@@ -10,7 +10,7 @@ from fx_quant.graph import Builder, PassContext
 from fx_quant.graph.context import LEFT_ALONE
 from fx_quant.graph.matchers.attention import match_attention
 from fx_quant.graph.matchers.masks import CAUSAL
-from fx_quant.graph.nodes import is_tensor, op_name, same, steps_to, value
+from fx_quant.graph.nodes import calls_to, is_tensor, op_name, same, steps_to, value
 from fx_quant.passes import sdpa
 
 _FEW_QUERIES = 8
@@ -29,6 +29,10 @@ def speed_up_masks(gm: GraphModule, ctx: PassContext) -> None:
     replacer = sdpa.Replacer(gm)
     for node in candidates:
         (_replace_call if sdpa.is_call(node) else _replace_spelled_out)(node, replacer)
+    if any(each.users for each in calls_to(gm, ops.from_cache)):
+        ctx.fallbacks.append(
+            "a step decodes the whole 8-bit KV cache, because more than plain attention reads it."
+        )
 
 
 def _replace_call(call: Node, replacer: sdpa.Replacer) -> None:
@@ -96,9 +100,24 @@ def _replace_spelled_out(node: Node, replacer: sdpa.Replacer) -> None:
     _attend(node, replacer, *operands, *masking, found.scale, False, sinks, float(found.cap))
 
 
-def _attend(node: Node, replacer: sdpa.Replacer, *arguments: object) -> None:
+def _attend(node: Node, replacer: sdpa.Replacer, query: Node, key: Node, values: Node, *rest: object) -> None:
     build = Builder(node)
-    replacer.substitute(node, build.call("transpose", build.call(ops.attention, *arguments), 1, 2))
+    if (
+        all(_is_from_cache(each, node, replacer) for each in (key, values))
+        and key.args[2]
+        and not values.args[2]
+    ):
+        result = build.call(ops.attention_on_codes, query, *key.args[:3], *values.args[:2], *rest)
+    else:
+        result = build.call(ops.attention, query, key, values, *rest)
+    replacer.substitute(node, build.call("transpose", result, 1, 2))
+
+
+def _is_from_cache(heads: Node, use: Node, replacer: sdpa.Replacer) -> bool:
+    """Whether it is decoded from an 8-bit cache, which the kernel can read as it is."""
+    return heads.target is ops.from_cache and replacer.effects.can_move(
+        [*heads.all_input_nodes, heads], heads, use
+    )
 
 
 def _has_kernels(node: Node, ctx: PassContext) -> bool:

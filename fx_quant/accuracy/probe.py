@@ -4,6 +4,7 @@ The backend's own passes find and select the linears, so these are the ones that
 is traced once and not compiled, and each run may compute them in another way.
 """
 
+import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -51,11 +52,11 @@ class Probe:
         """All the names of a layer's weight."""
         return [each.parameter for each in self._ties.get(owner.parameter, ())]
 
-    def run(self, sample: Sample, compute: Compute, *, grad: bool = False) -> Any:
+    def run(self, sample: Sample, compute: Compute, *, grad: bool = False, **more: Any) -> Any:
         """The model's output, in eval mode, with `compute` in the place of each chosen linear."""
         self._backend.compute = compute
         try:
-            return self._call(sample, grad=grad)
+            return self._call(sample, grad=grad, **more)
         finally:
             self._backend.compute = _exact
 
@@ -80,12 +81,13 @@ def runner(model: nn.Module, backend: Backend, samples: Sequence[Sample]) -> Cal
     def call(sample: Sample) -> Any:
         return model(*sample.args, **sample.kwargs)
 
-    def run(sample: Sample, *, grad: bool = False) -> Any:
+    def run(sample: Sample, *, grad: bool = False, **more: Any) -> Any:
         modes = {module: module.training for module in model.modules()}
         model.eval()
         try:
             with torch.inference_mode(False), torch.set_grad_enabled(grad):
-                return compiled(sample.copy())
+                copy = sample.copy()
+                return compiled(dataclasses.replace(copy, kwargs=copy.kwargs | more))
         finally:
             for module, training in modes.items():
                 module.training = training

@@ -14,19 +14,36 @@ from fx_quant.accuracy.probe import Probe, Uncompiled, runner
 from fx_quant.accuracy.samples import Sample
 from fx_quant.config import Config, Rule
 from fx_quant.model.choice import calibration_for
+from fx_quant.model.libraries import library_of
 from fx_quant.model.naming import Names, unwrap
+from fx_quant.model.reporting import Report
 
 
 class Configured:
     def __init__(self, model: nn.Module, config: Config, samples: Sequence[Sample]) -> None:
         self.probe, self._config = Probe(model, config, samples), config
-        self.report = self.probe.report
+        self._cached_in_8_bits = 0
+
+    def report(self) -> Report:
+        found = self.probe.report()
+        return Report(found.layers, found.model_weights, self._cached_in_8_bits)
 
     def layer(self, call: AnyCall) -> Tensor:
         return call.quantized(call.recipe, calibration_for(self._config, call.owner, call.recipe))
 
     def run(self, sample: Sample) -> Any:
-        return self.probe.run(sample, self.layer)
+        if self._config.kv_cache == "exact":
+            return self.probe.run(sample, self.layer)
+        with_cache, count = library_of(self.probe.model).rounding_cache(self.probe.model)
+        if any(sample.kwargs.get(name) not in (None, True, False) for name in with_cache):
+            raise ValueError("compare brings its own cache for kv_cache='8bit', so leave the samples' out.")
+        output = self.probe.run(sample, self.layer, **with_cache)
+        self._cached_in_8_bits = count()
+        if not self._cached_in_8_bits:
+            raise ValueError(
+                "kv_cache='8bit' cannot be measured: the model keeps no keys and values in a cache of transformers."
+            )
+        return output
 
 
 class Compressed:

@@ -57,6 +57,8 @@ def tune(
 
     moves: Moves = {}
     if most is not None:
+        if config.kv_cache != "exact":
+            announce("the budget does not count the 8-bit KV cache. compare measures the two together.")
         moves = Search(probe, inputs, exact, max_kl is not None, calibration, bar).meet(most)
     final = {name: calibration(name, moves.get(name, recipe)) for name, (_, recipe) in probe.layers.items()}
     if most is None and final and not any(final.values()):

@@ -15,14 +15,14 @@ from torch import Tensor, nn
 import fx_quant
 from fx_quant._base.fallbacks import Announcer
 from fx_quant.cli import generation, options, pretrained, text, timing
-from fx_quant.config import Config, or_default
+from fx_quant.config import Config, in_8_bits, or_default
 from fx_quant.config import files as config_files
 from fx_quant.deploy.checkpoints import companions, safety, writing
 from fx_quant.deploy.checkpoints.files import ADAPTER_CONFIG
 from fx_quant.deploy.checkpoints.hub.layout import DoesNotFit, OtherRecipe, check_recipes
 from fx_quant.deploy.compression import Plan
 from fx_quant.model import printing
-from fx_quant.model.libraries import ATTENTION_IS_NOT_STORED, library_of
+from fx_quant.model.libraries import NOT_STORED, library_of
 from fx_quant.model.naming import Names
 from fx_quant.model.reporting import Report, summary_of
 
@@ -116,8 +116,8 @@ def compress(args: Namespace) -> Result:
     if checkpoint.source.fetch(ADAPTER_CONFIG):
         raise ValueError(f"{args.model} has an adapter. Merge it into the model first, or move it elsewhere.")
     companions.check_none_is_stale(checkpoint.source, args.out)
-    if config.attention != "exact":
-        Announcer(config.strict)(ATTENTION_IS_NOT_STORED)
+    for field in in_8_bits(config):
+        Announcer(config.strict)(NOT_STORED.format(field))
     if args.calibrate:
         model = checkpoint.original(options.device(args.device), "auto")
         plan = Plan(model, config)

@@ -77,6 +77,7 @@ class Config:
     balances: Mapping[str, Tensor] | None = None
     attention: str = "exact"
     prefill: str = "auto"
+    kv_cache: str = "exact"
 
     def __post_init__(self) -> None:
         checks.flag("Config.strict", self.strict)
@@ -91,6 +92,7 @@ class Config:
             "gemm": checks.choice("Config.gemm", self.gemm, ["auto", "triton"]),
             "attention": checks.choice("Config.attention", self.attention, ["exact", "8bit"]),
             "prefill": checks.choice("Config.prefill", self.prefill, ["auto", "exact"]),
+            "kv_cache": checks.choice("Config.kv_cache", self.kv_cache, ["exact", "8bit"]),
             "target": None if self.target is None else checks.choice("Config.target", self.target, GPUS),
         }
         for field in FIELDS.values():
@@ -112,6 +114,11 @@ class Config:
         """Write this config to a .toml or .json file, and any vectors to safetensors files beside it."""
         with config_files.naming(path):
             config_files.write(path, self)
+
+
+def in_8_bits(config: Config | None) -> list[str]:
+    """The fields that ask for 8 bits beyond the linears."""
+    return [field for field in ("attention", "kv_cache") if getattr(config, field, None) == "8bit"]
 
 
 def or_default(cfg: Config | None) -> Config:

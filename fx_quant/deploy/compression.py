@@ -15,7 +15,7 @@ from fx_quant._base import checks
 from fx_quant._base.fallbacks import Announcer
 from fx_quant._base.gpus import GPUS, gpu_of
 from fx_quant._base.torch_api.modules import children_so_far, own_parameters
-from fx_quant.config import Config, or_default
+from fx_quant.config import Config, in_8_bits, or_default
 from fx_quant.config.calibration import Calibration, is_part_of
 from fx_quant.deploy.sampling import Inputs
 from fx_quant.lowering import quantizing
@@ -183,8 +183,7 @@ class Plan:
 
 def after_compress(model: nn.Module, config: Config | None = None) -> None:
     """Tell the libraries of `model`, and of any model that holds a part of it."""
-    if config is not None and config.attention != "exact":
-        vars(model)[libraries.WANTS_8BIT_ATTENTION] = True
+    vars(model).update({libraries.WANTS_8_BITS[field]: True for field in in_8_bits(config)})
     if config is not None and config.prefill == "exact":
         vars(model)[libraries.WANTS_EXACT_PREFILL] = True
     parents = defaultdict(list)  # Nothing leads from a module to its parents, so all are searched.

@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from fx_quant._base import checks
-from fx_quant.config import Config
+from fx_quant.config import Config, in_8_bits
 from fx_quant.deploy.checkpoints import reading, writing
 from fx_quant.deploy.checkpoints.sources import Source
-from fx_quant.model.libraries import WANTS_8BIT_ATTENTION, library_of
+from fx_quant.model.libraries import WANTS_8_BITS, library_of
 from fx_quant.model.storage import Storage
 
 # The libraries' options that a compressed model's files can have only one way.
@@ -41,8 +41,7 @@ def from_pretrained(
     place = Source(source, kwargs, library.marker)
     with reading.loading(place):
         model, info = load(model_class, place, cfg, kwargs)
-    if cfg is not None and cfg.attention != "exact":
-        vars(model)[WANTS_8BIT_ATTENTION] = True
+    vars(model).update({WANTS_8_BITS[field]: True for field in in_8_bits(cfg)})
     return (model, info) if wants_info else model
 
 

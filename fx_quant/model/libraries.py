@@ -13,11 +13,10 @@ from fx_quant.model import encoder_layers
 
 Table = dict[str, Any]
 
-ATTENTION_IS_NOT_STORED = (
-    "attention='8bit' is not kept with compressed weights. Give the same config when you compile the model."
-)
-# Marks on a module: it was part of a model when that was compressed; that config asked for 8-bit attention.
-CONSIDERED, WANTS_8BIT_ATTENTION = "_fx_quant_considered", "_fx_quant_wants_8bit_attention"
+NOT_STORED = "{}='8bit' is not kept with compressed weights. Give the same config when you compile the model."
+# Marks on a module: it was part of a model when that was compressed; that config asked for 8 bits in this field.
+CONSIDERED = "_fx_quant_considered"
+WANTS_8_BITS = {field: f"_fx_quant_wants_8bit_{field}" for field in ("attention", "kv_cache")}
 WANTS_EXACT_PREFILL = "_fx_quant_wants_exact_prefill"
 # What is assigned as a module is hooked or unhooked.
 HOOKING_ATTRIBUTES = frozenset(["forward", "_diffusers_hook"])
@@ -64,6 +63,10 @@ class Library:
     def stand_in(self, module: nn.Module, kwargs: Mapping[str, Any]) -> Callable[..., Any] | None:
         """What makes this call of a compiled module, from its plain `forward`, `args` and `kwargs`."""
         return None
+
+    def rounding_cache(self, model: nn.Module) -> tuple[dict[str, Any], Callable[[], int]]:
+        """Arguments with which a call attends to an 8-bit KV cache, and what then counts its layers."""
+        return {}, lambda: 0
 
     def focus(self, state: Any, index: int, undo: ExitStack) -> list[Tensor]:
         """If a block's argument has a part for each block, make the block's own look alike for all.

@@ -59,9 +59,13 @@ class Report:
     """A record for each linear met. It prints as a table."""
 
     model_weights = 0  # All that the model has, embeddings and convolutions included, if it is known.
+    cached_in_8_bits = 0  # The number of layers whose keys and values the last request kept in 8 bits.
 
-    def __init__(self, layers: Iterable[Layer] = (), model_weights: int = 0) -> None:
+    def __init__(
+        self, layers: Iterable[Layer] = (), model_weights: int = 0, cached_in_8_bits: int = 0
+    ) -> None:
         self._layers, self.model_weights = {layer.parameter: layer for layer in layers}, model_weights
+        self.cached_in_8_bits = cached_in_8_bits
 
     @property
     def layers(self) -> list[Layer]:
@@ -82,6 +86,8 @@ class Report:
             outcome = str(layer.recipe) if layer.rewritten else f"left alone: {layer.reason}"
             shape = " x ".join(map(str, layer.shape))
             rows.append((group.label, shape, "; ".join([outcome, *layer.notes])))
+        if self.cached_in_8_bits:
+            rows.append(("KV cache", "", f"8 bits, in {self.cached_in_8_bits} layers"))
         lines = [*printing.table(("layer", "weight", "runs as"), rows), summary_of(self)]
         return "\n".join(lines) if layers else f"No linear has reached the backend. {OTHER_METHODS}"
 
@@ -116,7 +122,8 @@ def completed(report: Report, model: nn.Module) -> Report:
     """`report` with the linears of `model` that it lacks."""
     names, listed = Names(model), {layer.parameter for layer in report.layers}
     unmet = [each for each in names.matrices if each[0].is_linear and each[0].parameter not in listed]
-    return Report([*report.layers, *(_never_ran(names, *each) for each in unmet)], names.weights)
+    layers = [*report.layers, *(_never_ran(names, *each) for each in unmet)]
+    return Report(layers, names.weights, _cached_in_8_bits(names))
 
 
 def add_layer(layers: dict[str, Layer], layer: Layer) -> None:
@@ -148,6 +155,11 @@ class Run:
 
 # For each live module, the runs that its weights have been in, whichever backend made them.
 _history = WeakIdKeyDictionary()
+_caches = WeakIdKeyDictionary()
+
+
+def remember_cache(model: nn.Module, layers_in_8_bits: int) -> None:
+    _caches[model] = layers_in_8_bits
 
 
 def remember(slot: Slot, layer: Layer, run: Run) -> None:
@@ -173,7 +185,11 @@ def report(model: nn.Module) -> Report:
             layers.append(replace(ran[-1], name=owner.name, parameter=owner.parameter))
         elif owner.is_linear:
             layers.append(_never_ran(names, owner, weight))
-    return Report(layers, names.weights)
+    return Report(layers, names.weights, _cached_in_8_bits(names))
+
+
+def _cached_in_8_bits(names: Names) -> int:
+    return sum(_caches.get(each, 0) for each in set(names.modules.values()))
 
 
 def _never_ran(names: Names, owner: Owner, weight: Tensor) -> Layer:

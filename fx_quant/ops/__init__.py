@@ -4,6 +4,7 @@ Called eagerly, on any device, an op runs its plain-torch reference. docs/passes
 """
 
 from fx_quant.ops.attention_8bit import attention_8bit, quantize_for_attention, used_keys
+from fx_quant.ops.cached_attention import attention_on_codes, from_cache, paged_attention
 from fx_quant.ops.encoding import (
     dequantize,
     quantize,
@@ -27,13 +28,16 @@ __all__ = [
     "attention_8bit",
     "attention_backward",
     "attention_forward",
+    "attention_on_codes",
     "dequantize",
+    "from_cache",
     "gated_mm",
     "grouped_mm",
     "grouped_sums",
     "head_loss",
     "layernorm_fp8",
     "mask_extents",
+    "paged_attention",
     "quantize",
     "quantize_both",
     "quantize_for_attention",

@@ -67,6 +67,8 @@ class Backend:
                 dynamo.trace_again()
             if call.progress:
                 call.progress.start_graph()
+        elif not self._is_trial:
+            self.announce_no_cache()
         self._expose_work()
         dynamo.guard_on_hooks()
         options = dict(options or {})
@@ -78,6 +80,12 @@ class Backend:
         patches = inductor.settings(mode, options or None, flags)
         compile = functools.partial(self.compile_graph, patches=patches)
         return GraphRunner(gm, example_inputs, compile, self.settings, self.ledger, self.model, is_region).run
+
+    def announce_no_cache(self) -> None:
+        if self.config.kv_cache != "exact":
+            self.ledger.announce(
+                "kv_cache='8bit' has no effect. It needs fx_quant.compile, on a model of transformers that generates."
+            )
 
     def _expose_work(self) -> None:
         """`torch.compile` shows a backend no model until it has traced some of it."""

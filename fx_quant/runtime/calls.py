@@ -23,6 +23,7 @@ class Call:
     trace: Trace | None = None
     is_plain: bool = False  # Nothing is compiled or quantized.
     is_whole: bool = False  # The model is compiled as one graph, even if it has blocks.
+    is_packed: bool = False  # Its one row holds the tokens of many requests, so one graph serves any length.
     has_graph_break: bool = False  # In one of its regions.
     progress: Progress | None = None
     block: nn.Module | None = None  # The one that is running, if its index is symbolic.

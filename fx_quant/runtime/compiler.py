@@ -97,9 +97,8 @@ class Compiler:
         if self.is_disabled():
             self.report_unquantized(module, RAN_EAGERLY)
             return inner(module, *args, **kwargs)
-        check = self._checks.get(module) or self._checks.setdefault(module, ModelCheck())
         if not call.checked:
-            call.checked |= check.run()
+            call.checked |= self.check(module)
         mode = between.Between(functools.partial(self.run_function, call, between.multiply), call.trace)
         products: list[deferred.Product] = []
         outer, call.between = call.between, (module, products)
@@ -119,8 +118,15 @@ class Compiler:
             raise
         finally:
             call.between = outer
-        check.add(call.entries)
+        self._check_of(module).add(call.entries)
         return result
+
+    def check(self, module: nn.Module) -> set[Any]:
+        """Compares the weights that earlier calls used with their copies. Returns those entries."""
+        return self._check_of(module).run()
+
+    def _check_of(self, module: nn.Module) -> ModelCheck:
+        return self._checks.get(module) or self._checks.setdefault(module, ModelCheck())
 
     def run_region(
         self,
@@ -330,7 +336,7 @@ def guard_on_few_rows(tokens: Tensor) -> None:
 @torch.compiler.assume_constant_result
 def _is_in_a_step() -> bool:
     """Steps have settings of their own, and so their own graphs."""
-    return bool((call := calls.current()) and call.settings)
+    return bool((call := calls.current()) and call.settings and not call.is_packed)
 
 
 def _call_region(function: Callable[..., Any], first: Any, /, *args: Any, **kwargs: Any) -> Any:

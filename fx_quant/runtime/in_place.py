@@ -59,6 +59,8 @@ def compile(
     if compiled_inner(model) is not None:
         raise TypeError("This model is already wrapped by torch.compile; pass the model itself.")
     compiler = Compiler(backend(cfg, model=model), torch_compile_kwargs, progress)
+    if not any(hasattr(type(each), "get_compiled_call") for each in model.modules()):
+        compiler.backend.announce_no_cache()
     if any(each.is_cuda for each in model.parameters()):
         start_compilers()
     for module in model.modules():

@@ -12,7 +12,7 @@ from fx_quant._base.gpus import Gpu
 from fx_quant.config import Config
 from fx_quant.graph import Pass, PassContext, subgraphs
 from fx_quant.graph.weights import ORIGIN, Origin
-from fx_quant.model.libraries import ATTENTION_IS_NOT_STORED, WANTS_8BIT_ATTENTION, WANTS_EXACT_PREFILL
+from fx_quant.model.libraries import NOT_STORED, WANTS_8_BITS, WANTS_EXACT_PREFILL
 from fx_quant.model.naming import Names
 from fx_quant.model.reporting import Layer
 from fx_quant.passes.selection import select
@@ -72,8 +72,9 @@ def rewrite(
         selector=select,
     )
     run_passes(gm, settings.passes, ctx)
-    if was_compressed_with(WANTS_8BIT_ATTENTION):
-        ctx.fallbacks.append(ATTENTION_IS_NOT_STORED)
+    ctx.fallbacks += [
+        NOT_STORED.format(field) for field, mark in WANTS_8_BITS.items() if was_compressed_with(mark)
+    ]
     return Rewritten(
         gm, hoist(gm), ctx.arguments[len(args) :], ctx.report.layers, ctx.positions, ctx.fallbacks
     )

@@ -38,6 +38,7 @@ def run(asm: str, operand: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
         operands = [registers[each] if each in registers else np.uint32(int(each, 0)) for each in sources]
         registers[result] = _INSTRUCTIONS[name](*operands)
     words = [registers[f"${index}"] for index in range(results)]
+    words = [each.view(np.uint16) for each in words] if operand.itemsize == 2 else words
     # Bytes are taken four at a time, and each gives one word.
     return [
         each.reshape(operand.shape) for each in ([np.stack(words, -1)] if operand.itemsize == 1 else words)

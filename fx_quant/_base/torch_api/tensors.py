@@ -94,6 +94,16 @@ def borrowed(first: Tensor, shape: tuple[int, ...]) -> Tensor:
     return torch.empty(0, dtype=first.dtype, device=first.device).set_(storage).view(shape)
 
 
+def alias_at(
+    memory: Tensor, start: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    """A tensor that begins `start` bytes into `memory`, and that the compiler takes for no view of it."""
+    start += int(memory.storage_offset()) * memory.itemsize
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    storage = memory.untyped_storage()[start : start + (last + 1) * dtype.itemsize]
+    return torch.empty(0, dtype=dtype, device=memory.device).set_(storage, 0, shape, strides)
+
+
 def extent(tensor: Tensor) -> tuple[int, int]:
     """The address of the tensor's first byte, and the number of bytes up to its last."""
     tensor = local_shard(tensor)

@@ -86,8 +86,16 @@ class Transformers(Library):
 
         return workspaces.stand_in(module, kwargs)
 
+    def rounding_cache(self, model: Any) -> tuple[dict[str, Any], Callable[[], int]]:
+        if not hasattr(model, "generate"):
+            return super().rounding_cache(model)
+        from fx_quant.integrations.transformers import coded_layers, private
+
+        own = coded_layers.RoundingCache(model.config.get_text_config(decoder=True))
+        return {private.CACHE: own.for_model(model), "use_cache": True}, lambda: own.rounded
+
     def focus(self, state: Any, index: int, undo: ExitStack) -> list[Tensor]:
-        if not hasattr(state, "get_seq_length"):
+        if not (hasattr(state, "get_seq_length") or hasattr(state, "attend")):
             return []
         from fx_quant.integrations.transformers import own_layer
 

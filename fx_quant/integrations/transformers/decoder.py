@@ -18,9 +18,10 @@ from transformers.masking_utils import create_bidirectional_mask
 from fx_quant._base.fallbacks import FallbackError
 from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.tensors import storage_address, tree_flatten, tree_unflatten
-from fx_quant.integrations.transformers import choosing, obstacles, private, step_cache
+from fx_quant.integrations.transformers import choosing, coded_layers, obstacles, private, step_cache
 from fx_quant.integrations.transformers.kv_cache import Arena, Loan
 from fx_quant.lowering.template import DEPENDENT_LAUNCH
+from fx_quant.model import reporting
 from fx_quant.model.libraries import library_of
 from fx_quant.runtime import in_place, replay, screening
 from fx_quant.runtime.cache import entries, watch
@@ -38,6 +39,7 @@ class Workspace:
         self.arena, self.replays, self.proofs = Arena(), Replays(device), Proofs()
         self.head: list[Tensor] = []  # The memory of a screened head.
         self.finished: Any = None  # An event that follows the last request's work.
+        self.survey: Any = None  # What continuous batching found out, and the state of the model then.
 
 
 @dataclass
@@ -60,6 +62,7 @@ class Decoder:
         self.model, self.cache, self._workspace, self._most = model, cache, workspace, most
         self.has_callbacks, self.copies_logits = has_callbacks, True
         self._compiler: Any = in_place.compiler_of(model)
+        self._in_8_bits = self._compiler.backend.config.kv_cache == "8bit"
         self._mask_name = library_of(model).mask_argument(model)
         self._first: Any = None  # The first call. Its graphs and weights went through all checks.
         self._loans: list[Loan] = []
@@ -95,7 +98,7 @@ class Decoder:
         """With a `reason`, later calls run as they are."""
         if reason and not self._is_refused:
             self._is_refused = True
-            obstacles.announce(self.model, reason)
+            obstacles.refuse(self.model, reason)
         return self._is_refused
 
     @property
@@ -138,6 +141,8 @@ class Decoder:
             if loan.is_open:
                 loan.end(gives_back=gives_back)
         self._loans, self._steps, self._last = [], {}, None
+        for layer in getattr(step_cache.self_and_cross(self.cache)[0], "layers", ()) if gives_back else ():
+            coded_layers.unpack(layer)
 
     def _run_as_it_is(self, inner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         call = self._compiler.new_call(self.model, kind=library_of(self.model).call_kind(args, kwargs))
@@ -145,6 +150,9 @@ class Decoder:
         with contextlib.ExitStack() as stack:
             if self._first is None and step_cache.is_new(self.cache):
                 stack.enter_context(_without_gradients())
+                if self._in_8_bits and not obstacles.of_cache(self.cache):
+                    own = vars(step_cache.self_and_cross(self.cache)[0])
+                    stack.callback(own.pop, coded_layers.PACKS, own.setdefault(coded_layers.PACKS, True))
             for each in kwargs.values() if call.is_whole else ():
                 if isinstance(each, Tensor) and each.dim() == 2:
                     stack.enter_context(dynamo.varying(each, (0, 1)))
@@ -189,7 +197,10 @@ class Decoder:
         arena, replays = self._workspace.arena, self._workspace.replays
         with _without_gradients():
             self._screen = self._screen if self._screen and self._screen.encode() else None
-            self._loans = [Loan(own, arena, replays, config, self._most)]
+            self._loans = [Loan(own, arena, replays, config, self._most, in_8_bits=self._in_8_bits)]
+            reporting.remember_cache(self.model, self._loans[0].coded)
+            if self._in_8_bits and not self._loans[0].coded:
+                obstacles.announce_exact_cache(self.model, "it has no keys and values that 8 bits can hold")
             self._loans[0].lay_out(*tokens.shape[:2])
             self._loans += [] if cross is None else [Loan(cross, arena, replays)]
         halves = [loan.stepped for loan in self._loans]
@@ -222,7 +233,7 @@ class Decoder:
             if each is self._stepped or hasattr(each, "get_seq_length"):
                 outputs[field] = self.cache
             elif isinstance(each, Mapping):
-                outputs[field] = {name: loan.as_returned(parts, count) for name, parts in each.items()}
+                outputs[field] = {name: loan.as_returned(name, parts, count) for name, parts in each.items()}
         return outputs
 
     def _fed(self, inner: Any, count: int, kwargs: dict[str, Any]) -> _Fed:
@@ -261,9 +272,7 @@ class Decoder:
         return self._steps[count]
 
     def _run(self, inner: Any, inputs: dict[str, Any], count: int, trace: Trace | None) -> Any:
-        # Combined, the rotary embedding and the two writes to the cache take one launch instead of three.
-        is_on_gpu = self._workspace.replays.device.type == "cuda"
-        settings = {DEPENDENT_LAUNCH: is_on_gpu, "combo_kernels": is_on_gpu}
+        settings = step_settings(self._workspace.replays.device)
         kind, checked = (len(private.tokens_in(inputs)) == 1, count == 1), self._first.checked
         checked |= self._first.entries  # The weights are compared once in a request.
         call = self._compiler.new_call(self.model, kind=kind, settings=settings, trace=trace, checked=checked)
@@ -284,6 +293,11 @@ class Decoder:
         return list(
             map(storage_address, (*copies, *self._workspace.arena.tensors.values(), *self._workspace.head))
         )
+
+
+def step_settings(device: torch.device) -> dict[str, bool]:
+    # Combined, the rotary embedding and the two writes to the cache take one launch instead of three.
+    return dict.fromkeys([DEPENDENT_LAUNCH, "combo_kernels"], device.type == "cuda")
 
 
 def _step(model: Any, inner: Any, inputs: dict[str, Any], mask: Tensor, bands: list[Any]) -> Any:

@@ -52,7 +52,19 @@ def members(plain: Any) -> dict[str, Any]:
         workspaces.free(model)  # A model that leaves the GPU leaves no KV cache there.
         return apply(model, *args, **kwargs)
 
+    def init_continuous_batching(
+        model: Any,
+        generation_config: Any = None,
+        continuous_batching_config: Any = None,
+        workload_hints: Any = None,
+    ) -> Any:
+        from fx_quant.integrations.transformers.batching import manager
+
+        given = model, generation_config, continuous_batching_config, workload_hints
+        return manager.manager_for(*given) or plain.init_continuous_batching(*given)
+
     loops = {name: _served(getattr(plain, name)) for name in private.LOOPS if hasattr(plain, name)}
+    loops["init_continuous_batching"] = init_continuous_batching
     return loops | {private.ENCODE: encode_any_length, private.APPLY: move, "get_compiled_call": _own_call}
 
 
@@ -61,10 +73,11 @@ def _served(loop: Callable[..., Any]) -> Callable[..., Any]:
     def served(model: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         config, compiler = kwargs.get("generation_config"), in_place.compiler_of(model)
         if args or config is None or _is_turned_off(config) or compiler is None or compiler.is_disabled():
+            obstacles.announce_exact_cache(model, "compiling is turned off")
             return loop(model, input_ids, *args, **kwargs)
         name = next((name for name, each in kwargs.items() if isinstance(each, Cache)), "")
         if reason := obstacles.of_request(model, kwargs.get(name), kwargs):
-            obstacles.announce(model, reason)
+            obstacles.refuse(model, reason)
             return loop(model, input_ids, **kwargs)
         is_visible = config.return_dict_in_generate or private.is_the_callers(kwargs[name])
         if type(kwargs[name]) is StaticCache and not (is_visible or kwargs[name].offloading):

@@ -13,7 +13,7 @@ from transformers.cache_utils import CacheLayerMixin, StaticLayer
 
 from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.tensors import contiguous_strides
-from fx_quant.integrations.transformers import step_cache
+from fx_quant.integrations.transformers import coded_layers, step_cache
 from fx_quant.integrations.transformers.step_cache import Band
 from fx_quant.runtime.replay import Replays, Trace
 from fx_quant.runtime.steps import Step
@@ -72,7 +72,16 @@ class _Growing:
 class Loan:
     """Until it ends, the cache is a stand-in that ends it when it is asked for anything but the basics."""
 
-    def __init__(self, cache: Any, arena: Arena, replays: Replays, config: Any = None, most: int = 0) -> None:
+    def __init__(
+        self,
+        cache: Any,
+        arena: Arena,
+        replays: Replays,
+        config: Any = None,
+        most: int = 0,
+        *,
+        in_8_bits: bool = False,
+    ) -> None:
         """`most` is how many tokens may still come. A cache for cross-attention is given no `config`."""
         self._cache, self._lent, self._arena, self._replays = cache, cache.layers, arena, replays
         self._own = list(map(copy.copy, self._lent))
@@ -94,12 +103,12 @@ class Loan:
             if own in filled and (isinstance(own, StaticLayer) or own.get_seq_length() == self.length):
                 window = _capacity(own) if own.is_sliding and not has_chunks else None
                 band = self._bands.setdefault(window, Band(window))
-                layer = self.stepped.layers[index] = step_cache.in_place(own, band)
+                held = self._taken_from(own, index, in_8_bits=in_8_bits)
+                layer = self.stepped.layers[index] = step_cache.in_place(own, band, held)
                 self._growing[index] = _Growing(layer, band, getattr(own, "record_past", False))
-                if isinstance(own, StaticLayer):
-                    layer.keys, layer.values = own.keys[:, :, : self.length], own.values[:, :, : self.length]
-                else:
-                    own.keys = own.values = None  # So that each is freed as it is moved.
+            else:
+                coded_layers.unpack(own)
+                coded_layers.unpack(layer)
             for name, state in self._states(index):
                 vars(layer)[name] = _mapped(functools.partial(self._moved, index, name), state)
         self.shapes = *self._growing, *(each.shape for i in range(len(self._own)) for each in self._rows(i))
@@ -111,6 +120,11 @@ class Loan:
     @property
     def grows(self) -> bool:
         return bool(self._growing)
+
+    @property
+    def coded(self) -> int:
+        """How many layers are in 8 bits."""
+        return sum(isinstance(each.layer, coded_layers.Coded) for each in self._growing.values())
 
     @property
     def is_open(self) -> bool:
@@ -151,8 +165,8 @@ class Loan:
         self.mask = self._arena.tensor("mask", (rows, column), truth, (0, 1)).fill_(True)
         for index, growing in self._growing.items():
             band, parts = growing.band, [each.clone() if self.layout else each for each in held.pop(index)]
-            growing.layer.keys = growing.layer.values = None
-            for name, part in zip(("keys", "values"), parts, strict=True):
+            vars(growing.layer).update(dict.fromkeys(growing.layer.PARTS))
+            for name, part in zip(growing.layer.PARTS, parts, strict=True):
                 shape, end = (*part.shape[:2], band.capacity, part.shape[3]), self.length - band.start
                 placed = self._arena.tensor((name, index), shape, part, (0, 2)).zero_()
                 placed[:, :, end - part.shape[2] : end] = part
@@ -194,11 +208,16 @@ class Loan:
             self._reordering()
         return True
 
-    def as_returned(self, parts: Any, count: int) -> Any:
+    def as_returned(self, name: str, parts: Any, count: int) -> Any:
         """`parts`, or if they are a layer's keys and values, what its `update` returns for `count` tokens."""
         is_pair = isinstance(parts, tuple) and len(parts) == 2 and isinstance(parts[0], Tensor)
         for index, growing in self._growing.items() if is_pair else ():
-            if parts[0].is_set_to(growing.layer.keys):
+            stored = getattr(growing.layer, growing.layer.PARTS[0])
+            # What was decoded shows its layer only by its shape, and by the kind of layer that names it.
+            is_decoded = isinstance(growing.layer, coded_layers.Coded) and parts[0].shape == stored.shape
+            if parts[0].is_set_to(stored) or (
+                is_decoded and growing.layer.is_sliding == ("sliding" in str(name))
+            ):
                 end = self.length - growing.band.start
                 start = max(end - count - _capacity(self._own[index]) + 1, 0)
                 return tuple(each[:, :, start:end] for each in parts)
@@ -216,9 +235,22 @@ class Loan:
                     {name: _mapped(lambda _, t: t.clone(), each) for name, each in self._states(index)}
                 )
                 if index in self._growing:
-                    _put_back(own, self._held(index), self.length)
+                    _put_back(
+                        own, coded_layers.decoded(self._growing[index].layer, self._held(index)), self.length
+                    )
             self._lent[index].__class__, self._lent[index].__dict__ = type(own), vars(own)
         self._lent += self.stepped.layers[len(self._own) :]
+
+    def _taken_from(self, own: Any, index: int, *, in_8_bits: bool) -> dict[str, Any]:
+        """A layer's keys and values, as `step_cache.in_place` takes them."""
+        if not (held := coded_layers.take_codes(own)):
+            held = {"keys": own.keys[:, :, : self.length], "values": own.values[:, :, : self.length]}
+            if not isinstance(own, StaticLayer):
+                own.keys = own.values = None  # So that each is freed as it is moved.
+            if not (in_8_bits and coded_layers.can_encode(**held)):
+                return held
+            held = coded_layers.encoded(**held)
+        return held | {"centre": self._arena.copy_of(("centre", index), held["centre"])}
 
     def _states(self, index: int) -> Iterator[tuple[str, Any]]:
         """All that a layer holds, but for keys and values that grow."""
@@ -237,12 +269,13 @@ class Loan:
         return [each for each in found if isinstance(each, Tensor) and each.dim() > 1]
 
     def _held(self, index: int) -> list[Tensor]:
-        """The keys and values that transformers' own layer would still hold."""
+        """The parts of the keys and values that transformers' own layer would still hold."""
         growing, own = self._growing[index], self._own[index]
-        end = self.length - growing.band.start if self.layout else growing.layer.keys.shape[2]
+        parts = [getattr(growing.layer, name) for name in growing.layer.PARTS]
+        end = self.length - growing.band.start if self.layout else parts[0].shape[2]
         dropped = (self._cropped_at if growing.keeps_past else self.length) - _capacity(own) + 1
         count = min(self.length - max(dropped, 0), end) if own.is_sliding else end
-        return [each[:, :, end - count : end] for each in (growing.layer.keys, growing.layer.values)]
+        return [each[:, :, end - count : end] for each in parts]
 
 
 def _mapped(function: Callable[[object, Tensor], Tensor], state: Any, key: object = None) -> Any:

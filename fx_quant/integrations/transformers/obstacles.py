@@ -9,6 +9,7 @@ from transformers.cache_utils import DynamicCache, StaticCache
 from fx_quant._base.torch_api.modules import has_forward_hooks
 from fx_quant.integrations.transformers import private
 from fx_quant.integrations.transformers.step_cache import self_and_cross
+from fx_quant.model import reporting
 from fx_quant.model.libraries import offloaders_of
 from fx_quant.runtime import in_place, replay
 
@@ -19,11 +20,23 @@ _HYBRIDS = "Full", "SlidingWindow", "StaticFull", "StaticSlidingWindow"
 _LAYERS = {f"{kind}Layer" for kind in (*_KINDS, *(f"LinearAttentionAnd{each}Attention" for each in _HYBRIDS))}
 
 
-def announce(model: Any, reason: str) -> None:
-    message = f"generate() runs without CUDA graphs, and so more slowly, because {reason}."
+def announce(model: Any, reason: str, subject: str = "generate()") -> None:
+    message = f"{subject} runs without CUDA graphs, and so more slowly, because {reason}."
     if replay.can_capture(model.device):
         warn(model, message)
     log.info(message)
+
+
+def refuse(model: Any, reason: str) -> None:
+    """The request runs on transformers' own cache."""
+    announce(model, reason)
+    announce_exact_cache(model, reason)
+
+
+def announce_exact_cache(model: Any, reason: str) -> None:
+    if (compiler := in_place.compiler_of(model)) is not None and compiler.backend.config.kv_cache != "exact":
+        reporting.remember_cache(model, 0)
+        compiler.backend.ledger.announce(f"the KV cache stays in the model's precision, because {reason}.")
 
 
 def warn(model: Any, message: str) -> None:
@@ -34,10 +47,6 @@ def warn(model: Any, message: str) -> None:
 def of_request(model: Any, cache: Any, arguments: dict[str, Any]) -> str | None:
     modules, config = list(model.modules()), model.config.get_text_config(decoder=True)
     settings = vars(config) | {name: each for name, each in arguments.items() if each is not None}
-    # Only causality hides the slots of the cache that are still empty.
-    looks_ahead = settings.get("use_bidirectional_attention") in (True, "all") or not settings.get(
-        "is_causal", True
-    )
     outputs = [
         name for name, each in settings.items() if name.lstrip("_").startswith("output_") and each is True
     ]
@@ -49,7 +58,8 @@ def of_request(model: Any, cache: Any, arguments: dict[str, Any]) -> str | None:
             each.training and vars(each).get("gradient_checkpointing") for each in modules
         ),
         f"{' and '.join(outputs)} is set": any(each != "output_past" for each in outputs),
-        "its attention is not causal": looks_ahead,
+        # Only causality hides the slots of the cache that are still empty.
+        "its attention is not causal": private.looks_ahead(settings),
         f"its attention is {private.attention_of(model)}": private.attention_of(model)
         not in ("sdpa", "eager"),
         # With ALiBi, Falcon claims to, and fails.
@@ -67,7 +77,7 @@ def of_cache(cache: Any) -> str | None:
             return f"its cache is a {type(half).__name__}, or is offloaded"
         for layer in half.layers:
             is_known = type(layer).__name__ in _LAYERS and type(layer).__module__ == cache_utils.__name__
-            if not is_known or getattr(getattr(layer, "keys", None), "ndim", 4) != 4:
+            if not is_known or getattr(vars(layer).get("keys"), "ndim", 4) != 4:
                 return f"its cache has a {type(layer).__name__}, which is not updated in place"
             if hasattr(layer, "conv_states") and layer.record_past:
                 return "its recurrent layers keep their past states, in order to roll back"

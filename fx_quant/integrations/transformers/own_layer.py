@@ -11,7 +11,8 @@ from torch import Tensor
 from transformers import cache_utils
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from fx_quant.integrations.transformers import step_cache
+from fx_quant.integrations.transformers import coded_layers, step_cache
+from fx_quant.integrations.transformers.batching.attention import PagedStep
 
 
 class _Focused:
@@ -43,6 +44,10 @@ class _Focused:
 
 def focus(cache: Any, index: int, undo: ExitStack) -> list[Tensor]:
     """Until `undo` closes. Returns the tensors of the block's own layers."""
+    if isinstance(cache, PagedStep):  # Its tensors have their marks already.
+        if 0 <= index < len(cache.layers):
+            _stand_in(cache, "layers", index, cache.layers[index], undo)
+        return []
     tensors = []
     for half in step_cache.self_and_cross(cache):
         if type(getattr(half, "layers", None)) is not list:
@@ -55,6 +60,9 @@ def focus(cache: Any, index: int, undo: ExitStack) -> list[Tensor]:
             half.layer_class_to_replicate = None  # Or the block would guard on the length of the list.
         if 0 <= index < len(half.layers):
             layer = half.layers[index]
+            if coded_layers.PACKS in vars(half):
+                coded_layers.unpack(layer)
+                undo.callback(coded_layers.pack, half.layers, index)
             if type(layer) is DynamicSlidingWindowLayer and not layer.is_initialized:
                 layer = _without_window(half.layers, index, undo)
             tensors += [each for each in vars(layer).values() if isinstance(each, Tensor)]

@@ -153,6 +153,14 @@ def takes_a_static_cache(model: Any) -> bool:
     return declares_a_static_cache(model) or {"create_causal_mask", "ALL_ATTENTION_FUNCTIONS"} <= names.keys()
 
 
+def looks_ahead(settings: dict[str, Any]) -> bool:
+    return settings.get("use_bidirectional_attention") in (True, "all") or not settings.get("is_causal", True)
+
+
+def is_sharded(model: Any) -> bool:
+    return getattr(model, "_device_mesh", None) is not None
+
+
 def attention_of(model: Any) -> str:
     return model.config.get_text_config(decoder=True)._attn_implementation
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicCache, EncoderDecoderCache, StaticLayer
 
 from fx_quant._base.torch_api.tensors import no_torch_function
+from fx_quant.integrations.transformers import coded_layers
 
-ADDED = "band", "written"  # The attributes that a layer gains.
+ADDED = "band", "written", *coded_layers.ADDED  # The attributes that a layer gains.
 
 
 @dataclass(eq=False)
@@ -52,29 +53,39 @@ class _InPlace:
     """It is mixed into the class of one of transformers' layers, which may also hold recurrent states."""
 
     is_compileable = True
-    keys: Tensor
-    values: Tensor
+    PARTS: tuple[str, ...] = "keys", "values"
     band: Band
     written: int  # In this step. A number, so that it takes no kernel in each layer.
 
     def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+        self: Any, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, ...]:
         count = key_states.shape[2]
         places = torch.arange(self.written, self.written + count, device=key_states.device) + self.band.slot
-        self.keys.index_copy_(2, places, key_states.to(self.keys.dtype))
-        self.values.index_copy_(2, places, value_states.to(self.values.dtype))
+        for name, new in zip(self.PARTS, self.parts_of(key_states, value_states), strict=True):
+            part = getattr(self, name)
+            part.index_copy_(2, places, new.to(part.dtype))
         self.written += count
         return self.keys, self.values
+
+    def parts_of(self, keys: Tensor, values: Tensor) -> list[Tensor]:
+        return [keys, values]
 
     def get_seq_length(self) -> Tensor:
         return _as_length(self.band.position + self.written if self.written else self.band.position)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.keys.shape[2], self.band.column
+        return self.get_max_length(), self.band.column
 
     def get_max_length(self) -> int:
-        return self.keys.shape[2]
+        return getattr(self, self.PARTS[0]).shape[2]
+
+
+class _InPlaceIn8Bits(coded_layers.Coded, _InPlace):
+    PARTS = coded_layers.PARTS
+
+    def parts_of(self, keys: Tensor, values: Tensor) -> list[Tensor]:
+        return coded_layers.parts_of(keys, values, self.centre)
 
 
 class _Stepped(DynamicCache):
@@ -106,9 +117,11 @@ def pair_like(cache: Any, own: Any, cross: Any) -> Any:
     return stepped
 
 
-def in_place(layer: Any, band: Band) -> Any:
-    made: Any = object.__new__(_mixed(layer.__class__))
-    vars(made).update(vars(layer), band=band, written=0)
+def in_place(layer: Any, band: Band, held: dict[str, Any]) -> Any:
+    """`held` has its keys and values, or the attributes of a coded layer."""
+    made: Any = object.__new__(_mixed(_InPlace if "keys" in held else _InPlaceIn8Bits, layer.__class__))
+    vars(made).update(vars(layer), keys=None, values=None, band=band, written=0)
+    vars(made).update(held)
     return made
 
 
@@ -148,8 +161,8 @@ def self_and_cross(cache: Any) -> tuple[Any, Any]:
 
 
 @functools.cache
-def _mixed(plain: type) -> type:
-    return type(plain.__name__, (_InPlace, plain), {"_layer_type": None})
+def _mixed(ours: type, plain: type) -> type:
+    return type(plain.__name__, (ours, plain), {"_layer_type": None})
 
 
 def _as_length(tensor: Tensor) -> Tensor:

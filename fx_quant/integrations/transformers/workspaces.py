@@ -40,10 +40,7 @@ def free(model: Any) -> None:
 
 
 @contextlib.contextmanager
-def decoding(
-    model: Any, cache: Any, most: int, *, is_visible: bool = False, has_callbacks: bool = False
-) -> Iterator[Decoder]:
-    """The cache `is_visible` if anyone will read it afterwards."""
+def lent(model: Any) -> Iterator[Workspace]:
     device = model.device
     with _lock:
         if not (isinstance(idle := vars(model).get(_IDLE), _Idle) and idle.is_of(model)):
@@ -52,14 +49,25 @@ def decoding(
         workspace = idle.pop() if idle else Workspace(device)
     if workspace.finished is not None:  # Its last step may still be running, on another stream.
         torch.cuda.current_stream(device).wait_event(workspace.finished)
-    decoder = _decoders[id(cache)] = Decoder(model, cache, workspace, most, has_callbacks=has_callbacks)
     try:
-        yield decoder
+        yield workspace
     finally:
-        _decoders.pop(id(cache), None)
-        decoder.finish(gives_back=is_visible)
         if device.type == "cuda":
             workspace.finished = torch.cuda.current_stream(device).record_event()
         if workspace.arena.size() <= _LARGEST_KEPT:
             with _lock:
                 idle.append(workspace)
+
+
+@contextlib.contextmanager
+def decoding(
+    model: Any, cache: Any, most: int, *, is_visible: bool = False, has_callbacks: bool = False
+) -> Iterator[Decoder]:
+    """The cache `is_visible` if anyone will read it afterwards."""
+    with lent(model) as workspace:
+        decoder = _decoders[id(cache)] = Decoder(model, cache, workspace, most, has_callbacks=has_callbacks)
+        try:
+            yield decoder
+        finally:
+            _decoders.pop(id(cache), None)
+            decoder.finish(gives_back=is_visible)

@@ -1,0 +1,136 @@
+"""What `init_continuous_batching`, and so `generate_batch`, gives for a compiled model."""
+
+import contextlib
+import copy
+import time
+from typing import Any
+
+import torch
+from transformers import ContinuousBatchingConfig
+from transformers.generation.continuous_batching import continuous_api, scheduler
+
+from fx_quant.integrations.transformers import obstacles, workspaces
+from fx_quant.integrations.transformers.batching import private, survey
+from fx_quant.integrations.transformers.batching.pages import Pages
+from fx_quant.integrations.transformers.batching.processor import Processor, checking
+from fx_quant.integrations.transformers.batching.steps import Steps
+from fx_quant.model import reporting
+from fx_quant.runtime import in_place
+from fx_quant.runtime.python_state import PythonState
+
+_MOST_TOKENS = 8192  # In a step, unless the settings say otherwise.
+# The model is compiled already, and our attention needs neither padded keys nor a table of fixed width.
+_NOT_NEEDED = "varlen_compile_config", "decode_compile_config", "default_compile_level"
+_NOT_NEEDED += "q_padding_interval_size", "kv_padding_interval_size", "max_blocks_per_request"
+
+
+def manager_for(model: Any, generation_config: Any, settings: Any, hints: Any) -> Any:
+    """None if transformers' own must serve."""
+    compiler, config = in_place.compiler_of(model), generation_config or model.generation_config
+    if compiler is None or compiler.is_disabled() or hasattr(model, "_cached_continuous_batching_manager"):
+        return None
+    try:
+        with workspaces.lent(model.eval()) as workspace:
+            if workspace.survey is None or not workspace.survey[1].holds():
+                workspace.survey = survey.cached_layers(model), PythonState(model)
+            layers = workspace.survey[0]
+    except survey.Unsuited as reason:
+        message = f"continuous batching runs on transformers' own attention, and slowly, because {reason}."
+        compiler.backend.ledger.announce(message)
+        obstacles.announce_exact_cache(model, str(reason))
+        return None
+    settings = settings or getattr(config, "continuous_batching_config", None) or ContinuousBatchingConfig()
+    return Manager(model, config, settings, hints, layers)
+
+
+class Manager(continuous_api.ContinuousBatchingManager):
+    def __init__(self, model: Any, config: Any, settings: Any, hints: Any, layers: list[Any]) -> None:
+        self._layers, self._hints, self._lease = layers, hints, contextlib.ExitStack()
+        self._replays = (True, True) if settings.use_cuda_graph is None else settings.cuda_graph_booleans
+        self._overlaps, settings = settings.use_async_batching is not False, copy.copy(settings)
+        for name in _NOT_NEEDED:
+            if getattr(settings, name):
+                obstacles.warn(model, f"ContinuousBatchingConfig.{name} has no effect on a compiled model.")
+            setattr(settings, name, getattr(ContinuousBatchingConfig, name))
+        settings.use_cuda_graph = settings.use_async_batching = False
+        settings.max_batch_tokens = settings.max_batch_tokens or _MOST_TOKENS
+        super().__init__(model, config, settings, hints)
+        settings = self.continuous_batching_config
+        settings.max_requests_per_batch = min(settings.max_requests_per_batch, settings.max_batch_tokens)
+        settings.max_blocks_per_request, settings.varlen_compile_config, settings.decode_compile_config = (
+            0,
+            None,
+            None,
+        )
+
+    def switch_to_cb_friendly_attn(self, *args: Any, **kwargs: Any) -> None:
+        """Each step does that for itself."""
+
+    def _processor(self) -> Any:
+        if self.batch_processor is not None:
+            return self.batch_processor
+        model, settings = self.model, self.continuous_batching_config
+        compiler: Any = in_place.compiler_of(model)
+        in_8_bits = compiler.backend.config.kv_cache == "8bit"
+        with torch.inference_mode(False):
+            pages = Pages(self, self._layers, self._hints, in_8_bits=in_8_bits)
+            steps = Steps(
+                model, pages, self._lease.enter_context(workspaces.lent(model)), settings, self._replays
+            )
+        self._lease.callback(steps.close)
+        reporting.remember_cache(model, len(self._layers) if in_8_bits else 0)
+        if settings.scheduler_type not in scheduler.SCHEDULER_MAPPING:
+            raise ValueError(f"scheduler_type must be one of {list(scheduler.SCHEDULER_MAPPING)}.")
+        kind = checking(scheduler.SCHEDULER_MAPPING[settings.scheduler_type])
+        queue = kind(pages.cache, settings.safety_margin, settings.max_requests_per_batch)
+        queue.longest, queue.vocabulary = pages.longest, model.get_input_embeddings().weight.shape[0]
+        self._use_prefix_sharing = pages.cache.use_prefix_sharing
+        names = (
+            "generation_config",
+            "continuous_batching_config",
+            "logit_processor",
+            "input_queue",
+            "cancel_queue",
+        )
+        names += "output_router", "background_thread_status", "distributed_helper"
+        given = {name: getattr(self, name) for name in names} | {
+            "cache": pages.cache,
+            "config": pages.cache.config,
+        }
+        given |= {"model_device": model.device, "model_dtype": model.dtype, "scheduler": queue}
+        return Processor(steps, pages.longest, overlaps=self._overlaps, **given)
+
+    def stop(
+        self,
+        block: bool = True,
+        timeout: float | None = None,
+        keep_for_next_session: bool = False,
+        hard_stop: bool = False,
+    ) -> None:
+        """As transformers' own, but the cache is freed without collecting garbage."""
+        if private.is_pausing(self):
+            raise RuntimeError("The manager cannot stop from inside a pause. Leave the pause first.")
+        if self._generation_thread is not None:
+            status = self.background_thread_status
+            status.request_stop(status.HARD_STOP if hard_stop else status.FLUSH_AND_STOP, 0)
+            private.wake(self)
+            if block:
+                self.join(time.perf_counter(), timeout)
+            if keep_for_next_session:
+                self.model._cached_continuous_batching_manager = self
+        if not self.is_running():
+            self._release()
+
+    def _run_generation_loop(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super()._run_generation_loop(*args, **kwargs)
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        """A later session gets a new cache: it may have other requests, and the model other weights."""
+        self.batch_processor, self._hints, self.warmed_up = None, None, False
+        self._lease.close()
+
+
+setattr(Manager, private.MAKE_PROCESSOR, Manager._processor)

@@ -1,0 +1,187 @@
+"""Stands between transformers' scheduler and the steps. The host schedules one while the last still runs."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation.continuous_batching import continuous_api
+
+from fx_quant.integrations.transformers.batching import private
+from fx_quant.integrations.transformers.batching.inputs import Request
+from fx_quant.integrations.transformers.batching.steps import Steps
+
+
+@dataclass
+class _Launched:
+    futures: list[Any] = field(default_factory=list)
+    rows: dict[int, int] = field(default_factory=dict)  # Of the tokens, by the id of a request's state.
+    results: Tensor | None = None  # On the host: the tokens, and their log-probabilities or largest logits.
+    done: Any = None
+
+
+class _Exchange:
+    """In the place of transformers' inputs and its runner, whose masks and indices we do not need."""
+
+    pad_inputs, compute_stream = False, None
+
+    def __init__(self) -> None:
+        self.scheduled: list[Any] = []
+        self.results: tuple[list[Any], list[int], list[float] | None] = [], [], None
+
+    def maybe_pad_inputs(self, *sizes: Any) -> tuple[Any, ...]:
+        return sizes[:2]
+
+    def prepare_batch_tensors(self, requests_in_batch: list[Any], **_: Any) -> None:
+        self.scheduled = requests_in_batch
+
+    def prepare_batch_update(self) -> tuple[Any, ...]:
+        return self.results
+
+    def clear_graphs(self) -> None:
+        """`Steps` notices for itself that the cache has moved."""
+
+
+class Processor(continuous_api.ContinuousBatchProcessor):
+    def __init__(self, steps: Steps, longest: int, *, overlaps: bool, **given: Any) -> None:
+        super().__init__(**given)
+        self.steps, self._longest, self._overlaps = steps, longest, overlaps
+        self._exchange = self.inputs_and_outputs = self.model_runner = _Exchange()  # type: ignore[assignment]
+        self.offloading_manager._compute_stream = None  # All work goes to the thread's own stream.
+        self._running, self._ready = _Launched(), _Launched()
+
+    def __del__(self) -> None:
+        """transformers would collect garbage here, which takes longer than a small job."""
+
+    def warmup(self, model: Any) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            self.steps.run([])
+
+    def prepare_next_batch(self) -> bool:
+        if not self.scheduler.active_requests:  # A cancellation does not lift this.
+            self.scheduler.block_new_requests = False
+        return super().prepare_next_batch()
+
+    def _handle_request_error(self, error: Exception, state: Any) -> None:
+        children = () if private.FAILS_CHILDREN else range(state.num_children)
+        super()._handle_request_error(error, state)
+        for child in children:
+            self.output_router.fail_and_deliver(state.fork(f"{state.request_id}__child#{child}"), error)
+
+    def _generation_step(self, model: Any) -> None:
+        launched, requests = _Launched(), []
+        for future in self._exchange.scheduled:
+            state, carried = future.state, self._running.rows.get(id(future.state), -1)
+            is_too_long = state.position_offset + future.query_length > self._longest
+            # It is scheduled once more while its last token is on the way.
+            if carried >= 0 and (is_too_long or len(state.generated_tokens) + 1 == state.max_new_tokens):
+                continue
+            if is_too_long:
+                self._fail(state, too_long(state, self._longest))
+                continue
+            requests.append(
+                Request(
+                    state.request_id,
+                    state.tokens_to_process,
+                    state.position_offset,
+                    carried,
+                    future.has_new_token,
+                )
+            )
+            state.position_offset += future.query_length
+            launched.futures.append(future)
+            if future.has_new_token:
+                launched.rows[id(state)], state.tokens_to_process = (
+                    len(launched.rows),
+                    state.tokens_to_process[-1:],
+                )
+        if requests:
+            self.steps.must_check |= self.scheduler.take_arrivals()  # type: ignore[attr-defined]
+            with torch.inference_mode(False), torch.no_grad():
+                self._choose(launched, *self.steps.run(requests))
+        self._ready, self._running = (self._running, launched) if self._overlaps else (launched, _Launched())
+
+    def _choose(self, launched: _Launched, logits: Tensor, given: dict[str, Tensor]) -> None:
+        if not (count := len(launched.rows)):
+            return
+        scores, processors = logits[:count], self.logit_processor
+        if processors.do_processing:
+            options = torch.zeros(
+                processors.tensors_required, count, dtype=torch.int32, pin_memory=scores.is_cuda
+            )
+            processors.prepare_tensor_args(launched.futures, options)
+            last = given["tokens"][0, given["rows"][:count]]
+            scores = processors(last, scores.float(), options.to(scores.device, non_blocking=True))
+        # Either result is finite unless the logits are unusable.
+        figures, tokens = scores.max(-1)
+        if self.do_sample or self.return_logprobs:
+            weights = scores.softmax(-1, dtype=torch.float32)
+            if self.do_sample:  # As `multinomial` draws, which would end all requests over one NaN.
+                tokens = (weights / torch.empty_like(weights).exponential_()).argmax(-1)
+            figures = weights.gather(1, tokens[:, None])[:, 0].log()
+        self.steps.chosen[1 : count + 1] = tokens
+        launched.results = torch.stack([tokens.double(), figures.double()]).to(
+            "cpu", non_blocking=scores.is_cuda
+        )
+        launched.done = torch.cuda.current_stream(scores.device).record_event() if scores.is_cuda else None
+
+    def update_batch(self) -> None:
+        ready, self._ready = self._ready, _Launched()
+        if ready.done is not None:
+            ready.done.synchronize()
+        found = [] if ready.results is None else list(zip(*ready.results.tolist(), strict=True))
+        futures, tokens, logprobs, active = [], [], [], self.scheduler.active_requests
+        for future in ready.futures:
+            if active.get((state := future.state).request_id) is not state:  # It has ended, or waits again.
+                continue
+            if future.has_new_token:
+                token, figure = found[ready.rows[id(state)]]
+                if figure - figure:
+                    self._fail(
+                        state, RuntimeError(f"The logits of request {state.request_id} are not finite.")
+                    )
+                    continue
+                tokens.append(int(token))
+                logprobs.append(figure)
+            futures.append(future)
+        self._exchange.results = futures, tokens, logprobs if self.return_logprobs else None
+        super().update_batch()
+
+    def _fail(self, state: Any, error: Exception) -> None:
+        self._handle_request_error(error, state)
+        self.scheduler.finish_request(state.request_id)
+
+
+def too_long(state: Any, longest: int) -> ValueError:
+    return ValueError(
+        f"Request {state.request_id} is too long: the cache and the model's positions allow {longest} tokens."
+    )
+
+
+@functools.cache
+def checking(plain: Any) -> Any:
+    """A scheduler that refuses a request which would end the others."""
+
+    class Checking(plain):
+        longest = vocabulary = 0
+        _has_arrivals = False
+
+        def add_waiting_request(self, state: Any) -> None:
+            tokens: Sequence[int] = state.initial_tokens
+            # A request that waits again may be one token over, and then fails when its turn comes.
+            if len(tokens) > self.longest + bool(state._true_initial_tokens):
+                raise too_long(state, self.longest)
+            if not tokens or min(tokens) < 0 or max(tokens) >= self.vocabulary:
+                raise ValueError(
+                    f"Request {state.request_id} needs a prompt of tokens from 0 to {self.vocabulary - 1}."
+                )
+            self._has_arrivals = True
+            super().add_waiting_request(state)
+
+        def take_arrivals(self) -> bool:
+            found, self._has_arrivals = self._has_arrivals, False
+            return found
+
+    return Checking
