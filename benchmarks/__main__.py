@@ -12,6 +12,7 @@ import torch
 
 from benchmarks import (
     as_called,
+    contexts,
     deployment,
     generation,
     jobs,
@@ -37,6 +38,7 @@ _MODES = {
     "models": "race compiled bf16, torchao and fx_quant on whole models (the default)",
     "as-called": "the same, and eager, on stock models with their own masks, experts and diffusion",
     "generate": "race generate() against transformers' static cache, on whole language models",
+    "contexts": "decoding with the 8-bit KV cache beside the 16-bit one, on short and long contexts",
     "speculation": "speculative decoding beside plain decoding, at fixed rates of right guesses",
     "acceptance": "how many guesses are right on real weights and prompts (needs no GPU)",
     "jobs": "whole jobs beside stock: the wait, cold and on a restart, the rate and the peak memory",
@@ -122,6 +124,8 @@ def main() -> None:
         found = list(generation.race(names, args.variants))
         output.write("generate_profile", [row for _, rows in found for row in rows], args.out)
         output.write("generate", [row for rows, _ in found for row in rows], args.out)
+    elif args.mode == "contexts":
+        output.write("contexts", contexts.race(), args.out)
     elif args.mode == "speculation":
         output.write("speculation", speculation.speed(), args.out)
         output.write("speculation_rounding", [*speculation.rounding(1), *speculation.rounding(8)], args.out)

@@ -47,6 +47,8 @@ class Job:
             fx_quant.compile(model, progress=False)
         elif variant == "unquantized":
             fx_quant.compile(model, fx_quant.Config(recipe=None), progress=False)
+        elif variant == "graphed":  # transformers' continuous batching, from its own CUDA graphs.
+            return self.requests(model, {"use_cuda_graph": True})
         elif self.stock_options is None:
             if variant == "torchao":
                 variants.convert_for_training(model.model)
@@ -80,8 +82,8 @@ def _counted(count: int, function: Callable[..., Any], **arguments: Any) -> Call
     return serve
 
 
-def _chats(model: Any, options: dict[str, Any]) -> Requests:
-    for length in _sizes(100, 600):
+def _chats(model: Any, options: dict[str, Any], shortest: int = 100) -> Requests:
+    for length in _sizes(shortest, 600):
         yield _counted(_NEW_TOKENS, model.generate, **_padded([length]), **_LENGTHS, **options)
 
 
@@ -228,11 +230,20 @@ JOBS = {
     "hybrid-chat": _chat(_HYBRID),
     "gpt-oss-chat": _chat(transformers.GptOssConfig(num_hidden_layers=4, num_local_experts=32)),
     "gpt-oss-20b": replace(
-        _chat(transformers.GptOssConfig(num_hidden_layers=24, num_local_experts=32)), compression=_AS_GPT_OSS
+        _chat(transformers.GptOssConfig(num_hidden_layers=24, num_local_experts=32)),
+        compression=_AS_GPT_OSS,
+        requests=functools.partial(
+            _chats, shortest=129
+        ),  # Stock compiles again for a prompt within the window.
     ),
     "beams": _chat(LLAMA_1B, num_beams=4),
     "lookup": _chat(LLAMA_1B, prompt_lookup_num_tokens=8),
-    "many-requests": Job(_model(LLAMA_1B), _batches_of_prompts(128, 32, 512, _NEW_TOKENS), stock_options={}),
+    "many-requests": Job(
+        _model(LLAMA_1B),
+        _batches_of_prompts(128, 32, 512, _NEW_TOKENS),
+        stock_options={},
+        contestants=("stock", "graphed", "fx_quant"),
+    ),
     "many-requests-8b": Job(
         _model(LLAMA_8B), _batches_of_prompts(512, 128, 128, 128), contestants=("fx_quant",)
     ),

@@ -42,6 +42,7 @@ _CONFIGS |= {
     for each in ("int4", "nvfp4", "nf4", "mxfp4")
 }
 _CONFIGS["nvfp4 on Blackwell"] = fx_quant.Config(recipe="nvfp4", target="sm100")
+_CONFIGS["8-bit KV cache alone"] = fx_quant.Config(recipe=None, kv_cache="8bit")
 _CONFIGS["8-bit attention alone"] = fx_quant.Config(recipe=None, attention="8bit")
 
 

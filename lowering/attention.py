@@ -84,7 +84,8 @@ class _Attention:
             "most_splits": MOST_SPLITS,
         }
         self.settings["padded"] = {name: _padded(each) for name, each in self.settings["widths"].items()}
-        if "KEY_SCALE" in self.inputs:
+        self.has_codes = "KEY_SCALE" in self.inputs
+        if self.has_codes:
             self._read_codes_in_pairs(needs_centre=bool(cap) or "SINKS" in self.inputs)
 
     def _read_codes_in_pairs(self, *, needs_centre: bool) -> None:
@@ -114,12 +115,18 @@ class _Attention:
         layout = self.layout(self.batch, self.queries, self.heads, self.value_width)
         return self.run("attention", tile, layout, also_writes=also_writes)
 
+    def _decoding_tile(self, rows: int) -> AttentionTile:
+        tile = tile_for(self.gpu, self.widest, rows, is_additive=self.is_additive)
+        # Codes take arithmetic between the loads, which small programs hide better than large ones.
+        return replace(tile, warps=2) if self.has_codes and tile.rows * self.widest <= 2048 else tile
+
     def decode(self) -> TensorBox:
         shared = self.queries * self.group
         most_rows = min(int(shared), _MOST_DECODED_ROWS) if shared.is_number else _DECODED_ROWS
-        tile = tile_for(self.gpu, self.widest, most_rows, is_additive=self.is_additive)
+        tile = self._decoding_tile(most_rows)
         row_tiles, rows = ceil_div(shared, tile.rows), self.batch * self.queries * self.heads
-        splits = sympy.Min(FloorDiv(2 * self.gpu.sms - 1, self.batch * self.kv_heads) + 1, MOST_SPLITS)
+        per_sm = 8 if self.has_codes else 2
+        splits = sympy.Min(FloorDiv(per_sm * self.gpu.sms - 1, self.batch * self.kv_heads) + 1, MOST_SPLITS)
         self.settings |= {"decodes": True, "splits": splits, "row_tiles": row_tiles}
         sinks = {"SINKS": self.inputs.pop("SINKS")} if "SINKS" in self.inputs else {}
         totals = template.allocate(self.layout(rows, splits, 2, dtype=torch.float32))
@@ -155,9 +162,11 @@ class _Attention:
     def _run_each(
         self, runs: TensorBox, rows: int | None, layout: ir.FixedLayout, **launch: Any
     ) -> TensorBox:
-        tile = tile_for(self.gpu, self.widest, rows and min(rows, _MOST_DECODED_ROWS), is_additive=False)
-        # A tile's page is loaded before its keys, so the same number of keys in flight takes more stages.
-        tile = replace(tile, stages=2 * tile.stages - 1)
+        tile = tile_for(self.gpu, self.widest, None, is_additive=False)
+        tile = self._decoding_tile(min(rows, _MOST_DECODED_ROWS)) if rows else tile
+        if self.has_codes or not rows:
+            # A tile's page is loaded before its keys, so as many tiles in flight take more stages.
+            tile = replace(tile, stages=2 * tile.stages - 1)
         self.inputs["RUNS"] = template.contiguous(runs)
         self.settings["row_tiles"] = row_tiles = ceil_div(rows or LONGEST_CHUNK * self.group, tile.rows)
         return self.run(

@@ -21,6 +21,7 @@ from fx_quant.ops.arguments import Operand
 # From this many rows on, decoding the operands once costs less than doing so in every tile.
 _DECODE_AHEAD_ROWS = 512
 _FEW_ROWS = 32
+_STEP_ROWS = 128  # In a step with more, the library is faster than a template that serves any size.
 _USUAL_ROWS = 4096  # Stands for a number of rows that only the call knows.
 # With a longer K, the library's faster main loop gains more than a fused epilogue saves.
 _LONGEST_FUSED_SUM = 12288
@@ -57,20 +58,27 @@ def scaled_mm(
     if V.graph.sizevars.statically_known_geq(problem.m, least_rows):
         many = for_many_rows(ANY_ROWS)
         return _whole(many, size) if large else lowering.view(_decoded_ahead(many), size)
-    if (
-        problem.m.is_number
-        or not problem.decodes
-        or V.graph.sizevars.statically_known_leq(problem.m, _FEW_ROWS)
-    ):
+    if _is_a_step_of_any_size(problem) and _suits_library(problem):
+        result = _by_range(
+            problem, _STEP_ROWS + 1, lambda rows: _library(replace(problem, rows=rows)).output_node()
+        )
+        return lowering.view(result, size)
+    if problem.m.is_number or not problem.decodes or problem.has_at_most(_FEW_ROWS):
         return _whole(problem, size)
     ahead = _choose if large else _decoded_ahead
     return lowering.view(_by_range(problem, least_rows, lambda rows: ahead(for_many_rows(rows))), size)
 
 
+def _is_a_step_of_any_size(problem: Problem) -> bool:
+    """Steps recur at a few sizes, so the library's work on the host for a new size is soon repaid."""
+    is_a_step = V.graph.current_node.meta.get(template.DEPENDENT_LAUNCH, False)
+    return is_a_step and not problem.m.is_number and not problem.has_at_most(_STEP_ROWS)
+
+
 def _by_range(problem: Problem, least_rows: int, ahead: Callable[[range], TensorBox]) -> TensorBox:
     """Kernels for each range of a symbolic batch size. Those for the other ranges get no programs.
 
-    From `least_rows` on, `ahead` converts the weight before its product. Few rows have their own kernel,
+    From `least_rows` on, `ahead` gives the product. Where the kernel decodes, few rows have their own,
     since beside larger tiles they would lose their occupancy.
     """
 
@@ -79,7 +87,11 @@ def _by_range(problem: Problem, least_rows: int, ahead: Callable[[range], Tensor
 
     if V.graph.sizevars.statically_known_lt(problem.m, least_rows):
         least_rows = sys.maxsize
-    few = interleaving.FEWEST_ROWS if interleaving.suits(problem) else _FEW_ROWS + 1
+    few = (
+        interleaving.fewest_rows(problem)
+        if interleaving.suits(problem)
+        else (_FEW_ROWS + 1) * problem.decodes
+    )
     result: Any = None
     for start, stop in reversed(list(itertools.pairwise(sorted({0, few, least_rows, sys.maxsize})))):
         some = replace(problem, rows=range(start, stop))
@@ -121,7 +133,7 @@ def _choose(problem: Problem) -> TensorBox:
     if not problem.m.is_number:
         return kernel(problem, _regimes(problem)).output_node()
     table, m = problem.table, int(problem.m)
-    if m >= interleaving.FEWEST_ROWS and interleaving.suits(problem):
+    if m >= interleaving.fewest_rows(problem) and interleaving.suits(problem):
         return interleaving.product(problem)
     if (config.max_autotune or config.max_autotune_gemm) and isinstance(problem.k, int):
         choices = [kernel(problem, [Regime(tile)]) for tile in table if m <= 64 * tile.m or tile.m >= 64]
@@ -137,8 +149,10 @@ def _choose(problem: Problem) -> TensorBox:
 def _regimes(problem: Problem) -> list[Regime]:
     """Measuring would favour whichever batch size came first, so the kernel picks at run time."""
     table = problem.table
-    if problem.rows.stop <= _FEW_ROWS + 1 or V.graph.sizevars.statically_known_leq(problem.m, _FEW_ROWS):
+    if problem.has_at_most(_FEW_ROWS):
         table = [tile for tile in table if tile.m <= min(_FEW_ROWS, problem.rows.stop - 1)] or table
+    elif problem.has_at_most(_STEP_ROWS) and not problem.decodes:
+        table = tiles.for_few_rows(table, problem.gpu)
     found = (tiles.decoding_regimes if problem.decodes else tiles.regimes)(table, problem.gpu, problem.n)
     return [each for each in found if (each.most_rows or sys.maxsize) >= problem.rows.start]
 
@@ -186,7 +200,8 @@ def _library(problem: Problem) -> Any:
     for name, side, rows in (("X_SCALE", problem.x, problem.m), ("WEIGHT_SCALE", problem.weight, problem.n)):
         if side.across is None:
             inputs[name] = template.contiguous(lowering.expand(problem.tensors[name], [rows, 1]))
-    return library.scaled_mm.bind(list(inputs.values()), problem.layout, fast_accum=bool(problem.fast_accum))
+    options = {"fast_accum": bool(problem.fast_accum), "least_rows": problem.rows.start}
+    return library.scaled_mm.bind(list(inputs.values()), problem.layout, **options)
 
 
 def _scaled_by_readers(problem: Problem) -> TensorBox:

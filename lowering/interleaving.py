@@ -9,13 +9,12 @@ from dataclasses import replace
 import sympy
 import torch
 
-from fx_quant._base.torch_api.inductor import TensorBox, V, ir
+from fx_quant._base.torch_api.inductor import TensorBox, ir
 from fx_quant.lowering import dequantize, template
 from fx_quant.lowering.operands import Side
 from fx_quant.lowering.problem import ANY_ROWS, Problem, kernel
 from fx_quant.lowering.tiles import Regime, Tile
 
-FEWEST_ROWS = 9
 _TILES = [
     Tile(16, 64, 256, warps=4, stages=4, residents=2, is_swapped=True, is_interleaved=True),
     Tile(32, 64, 256, warps=4, stages=4, residents=2, is_swapped=True, is_interleaved=True),
@@ -40,6 +39,11 @@ def suits(problem: Problem) -> bool:
     )
 
 
+def fewest_rows(problem: Problem) -> int:
+    """With fewer, the further launches cost more than they save. They save more on a quantized input."""
+    return 9 if problem.x.spec else 17
+
+
 def product(problem: Problem, into: TensorBox | None = None) -> TensorBox:
     """Where the output has too few tiles to fill the GPU, programs also share the sum along K."""
     regimes, device = _regimes(problem), problem.layout.device
@@ -50,7 +54,7 @@ def product(problem: Problem, into: TensorBox | None = None) -> TensorBox:
     problem = replace(problem, x=Side("x", None, int(x.get_size()[1])), inputs=operands | scales)
     dtype = x.get_dtype()
     # The shares' sums take memory, so they need a bound on the rows.
-    is_bounded = rows.is_number or problem.rows.stop < ANY_ROWS.stop or _has_at_most(problem, tile.m)
+    is_bounded = rows.is_number or problem.rows.stop < ANY_ROWS.stop or problem.has_at_most(tile.m)
     spare = tile.residents * problem.gpu.sms // tile.count(int(rows) if rows.is_number else 1, problem.n)
     shares = min(spare, problem.k // _SHORTEST_SHARE, _MOST_SHARES)
     if shares < 2 or not is_bounded:
@@ -63,14 +67,11 @@ def product(problem: Problem, into: TensorBox | None = None) -> TensorBox:
 
 
 def _regimes(problem: Problem) -> list[Regime]:
-    last = next((tile for tile in _TILES if _has_at_most(problem, tile.m)), _TILES[-1])
-    lower, weight = [] if problem.m.is_number else _TILES[: _TILES.index(last)], problem.weight
+    last = next((tile for tile in _TILES if problem.has_at_most(tile.m)), _TILES[-1])
+    lower = [] if problem.m.is_number else [tile for tile in _TILES if problem.rows.start <= tile.m < last.m]
+    weight = problem.weight
     scale_bytes = 1 if weight.has_byte_scales or weight.has_two_levels else 4
     # With more than a word of scales in each row of a step, an SM would hold only one such program.
     if last is _TILES[-1] and scale_bytes * last.k > 4 * (weight.along or last.k):
         last = replace(last, k=64, stages=5)
     return [*(Regime(tile, tile.m) for tile in lower), Regime(last)]
-
-
-def _has_at_most(problem: Problem, rows: int) -> bool:
-    return V.graph.sizevars.statically_known_leq(problem.m, rows)

@@ -28,9 +28,12 @@ def fx_quant_scaled_mm(
     bias: Tensor | None = None,
     *,
     fast_accum: bool,
+    least_rows: int = 0,
     out: Tensor,
 ) -> Tensor:
     """Takes the templates' operands, in their order, so that both can be measured on the same inputs."""
+    if len(x) < least_rows:  # A template fills `out` instead.
+        return out
     if x_scale.shape[1] == 1:
         scales = x_scale, weight_scale.view(1, -1)
     else:

@@ -92,6 +92,9 @@ class Problem:
         """Training has no decoding steps. The library then serves any size, and takes no time to compile."""
         return not self.is_static and not V.graph.is_inference and self.rows == ANY_ROWS
 
+    def has_at_most(self, rows: int) -> bool:
+        return self.rows.stop <= rows + 1 or V.graph.sizevars.statically_known_leq(self.m, rows)
+
     @property
     def decodes(self) -> bool:
         return self.method is DECODE

@@ -194,12 +194,24 @@ def regimes(tiles: list[Tile], gpu: Gpu, n: int) -> list[Regime]:
 
     if len(tiles) == 1:
         return [Regime(large)]
-    smallest = {tile.m: tile for tile in tiles if tile.m <= _DECODE_ROWS}
-    found = [Regime(sharing(tile), rows) for rows, tile in smallest.items()]
-    for middle in [tile for tile in tiles[:-1] if (tile.m, tile.n) == (64, 128)][:1]:
-        one_wave = large.residents * gpu.sms // middle.count(1, n)
-        found.append(Regime(sharing(middle), middle.m * max(one_wave, 1)))
+    # Each regime takes time to compile. Beside the persistent one, 32 rows also stand in for fewer.
+    rungs = {(32, 64), (64, 128)} | (set() if large.tma else {(_DECODE_ROWS, 64)})
+    found: list[Regime] = []
+    for tile in (each for each in tiles[:-1] if (each.m, each.n) in rungs):
+        one_wave = 1 if tile.m == _DECODE_ROWS else large.residents * gpu.sms // tile.count(1, n)
+        rows = tile.m * max(one_wave, 1)
+        found += [Regime(sharing(tile), rows)] if not found or rows > (found[-1].most_rows or 0) else []
     return [*found, Regime(large)]
+
+
+def for_few_rows(tiles: list[Tile], gpu: Gpu) -> list[Tile]:
+    """Up to 128 rows, two tiles of 64 are as fast as one that is persistent."""
+    lower = [tile for tile in tiles if tile.m <= 64 and tile.warps == tiles[-1].warps]
+    if not (lower and tiles[-1].tma):
+        return tiles
+    last, residents = lower[-1], tiles[-1].residents
+    stages = min(last.stages, gpu.shared_memory // residents // ((last.m + last.n) * last.k))
+    return [*lower[:-1], replace(last, stages=stages, residents=residents)]
 
 
 def decoding_regimes(tiles: list[Tile], gpu: Gpu, n: int) -> list[Regime]:

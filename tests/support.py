@@ -151,7 +151,11 @@ def on_the_gpu(model, *inputs, config=ALL, dynamic=None):
         # Freed at once, so the kernels' outputs start as NaN.
         torch.full((2**22,), -1, dtype=torch.int8, device="cuda")
         [torch.full((2**18,), -1, dtype=torch.int8, device="cuda") for _ in range(8)]
-        return tree_map_only(torch.Tensor, torch.Tensor.cpu, compiled(*map(_with_layout_on_gpu, inputs)))
+        return tree_map_only(
+            torch.Tensor,
+            torch.Tensor.cpu,
+            compiled(*tree_map_only(torch.Tensor, _with_layout_on_gpu, inputs)),
+        )
 
     return _checked(run, backend.report, model)
 

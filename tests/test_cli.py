@@ -212,6 +212,30 @@ def test_bench(run, folder, tmp_path, monkeypatch):
     assert set(found["generation"]["tokens_per_second"]) == {"bf16", "fx_quant"}
 
 
+@pytest.mark.gpu
+def test_bench_of_many_requests(run, folder, tmp_path):
+    Config(select="all", kv_cache="8bit").save(tmp_path / "all.toml")
+    status, out, err = run(
+        "bench", folder, "--config", tmp_path / "all.toml", "--requests", 5, "--length", 16
+    )
+    assert status == 0 and "for 5 requests of 8 new tokens after 2 to 8" in out and "100.0%" in out, err
+
+
+@pytest.mark.usefixtures("references_on_a_cpu")
+def test_bench_times_generate_batch_before_and_after_compiling(folder, monkeypatch):
+    model, served = transformers.AutoModelForCausalLM.from_pretrained(folder), []
+    small, plain = (
+        transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32),
+        model.generate_batch,
+    )
+    monkeypatch.setattr(
+        model, "generate_batch", lambda *given: served.append(type(model)) or plain(*given, small)
+    )
+    found = generation.race_requests(model, 3, 16, Config(select="all"))
+    assert served[1] is not served[2] and fx_quant.report(model).coverage == 1
+    assert generation.summary_of_requests(found).endswith("for 3 requests of 8 new tokens after 2 to 8")
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("references_on_a_cpu")
 def test_bench_times_stock_and_quantized_generation_of_a_fixed_length(folder, device, monkeypatch):

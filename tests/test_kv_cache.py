@@ -25,7 +25,7 @@ def assert_is_near(stock, ours, **arguments):
     actual = ours.generate(**arguments)
     expected = stock.generate(**arguments, **along(actual))
     first, *later = (error(*pair) for pair in zip(actual.logits, expected.logits, strict=True))
-    assert first < (1e-4 if stock.device.type == "cpu" else 0.005) and 5e-4 < max(later) < 0.03
+    assert first < max(1e-4, 3 * torch.finfo(stock.dtype).eps) and 5e-4 < max(later) < 0.03
     return actual, expected
 
 

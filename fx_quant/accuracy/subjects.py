@@ -41,7 +41,7 @@ class Configured:
         self._cached_in_8_bits = count()
         if not self._cached_in_8_bits:
             raise ValueError(
-                "kv_cache='8bit' cannot be measured: the model keeps no keys and values in a cache of transformers."
+                "kv_cache='8bit' cannot be measured: the model keeps no keys in a cache of transformers."
             )
         return output
 

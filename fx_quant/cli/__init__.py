@@ -82,6 +82,9 @@ def _parser() -> argparse.ArgumentParser:
         "--prompt-lookup-num-tokens", type=_positive, metavar="N", help="also time guesses from the prompt"
     )
     guessing.add_argument("--assistant-model", metavar="MODEL", help="also time guesses by this draft model")
+    guessing.add_argument(
+        "--requests", type=_positive, metavar="N", help="only time generate_batch, on N requests"
+    )
     budget = tune.add_mutually_exclusive_group()
     budget.add_argument("--max-kl", type=float, metavar="NATS", help="the budget for logits, per token")
     budget.add_argument("--min-sqnr", type=float, metavar="DB", help="the budget for any other output")

@@ -145,7 +145,9 @@ def bench(args: Namespace) -> Result:
     if device.type != "cuda":
         raise ValueError("bench needs an NVIDIA GPU. On a CPU, report previews the accuracy.")
     model = pretrained.Checkpoint(args.model).original(device, torch.bfloat16)
-    backend = fx_quant.backend(config)
+    if args.requests:
+        return _bench_requests(args, model, config)
+    backend = fx_quant.backend(replace(config, kv_cache="exact"))  # A plain call has no cache.
     shape = args.sequences or args.usual_sequences, pretrained.length_for(model, args.length)
     tokens = torch.randint(model.get_input_embeddings().num_embeddings, shape)
     guessing = _guessing(args, model, shape[1])
@@ -172,6 +174,22 @@ def bench(args: Namespace) -> Result:
         data["generation"] = generated
         summary += f"\n{generation.summary(generated)}"
     return Result(f"{summary_of(backend.report())}\n{summary}", data | _described(backend.report()))
+
+
+def _bench_requests(args: Namespace, model: Any, config: Config) -> Result:
+    length = pretrained.length_for(model, args.length)
+    if args.sequences or args.text or not model.can_generate() or length < 2:
+        raise ValueError(
+            "--requests needs a language model, a --length of 2 or more, and no --sequences or --text."
+        )
+    with torch.cuda.device(model.device):
+        found, gpu = (
+            generation.race_requests(model, args.requests, length, config),
+            torch.cuda.get_device_name(),
+        )
+    report = fx_quant.report(model)
+    summary = f"{summary_of(report)}\n{generation.summary_of_requests(found)}, on {gpu}"
+    return Result(summary, {"card": gpu, "requests": found} | _described(report))
 
 
 def _guessing(args: Namespace, model: Any, length: int) -> generation.Guessing | None:

@@ -1,4 +1,4 @@
-"""Timing `generate()`, as it is and after `fx_quant.compile`."""
+"""Timing `generate()` and `generate_batch`, as they are and after `fx_quant.compile`."""
 
 import copy
 import statistics
@@ -45,6 +45,43 @@ def race(model: Any, tokens: Tensor, config: Config, guessing: Guessing | None =
         "bf16_cache": cache,
         "tokens_per_second": {name: len(prompts) * new_tokens / each for name, each in seconds.items()},
     } | ({} if guessing is None else {"speculation": _speculation(ours, request, guessing)})
+
+
+def race_requests(model: Any, count: int, length: int, config: Config) -> dict[str, Any]:
+    """Greedy `generate_batch`, on new random prompts in each call, so that none finds its prefix cached."""
+    from transformers import GenerationConfig
+
+    new_tokens, vocabulary = new_tokens_in(length), model.get_input_embeddings().num_embeddings
+    lengths = torch.linspace(max((length - new_tokens) // 4, 1), length - new_tokens, count).long().tolist()
+    request = GenerationConfig(max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1)
+
+    def rate() -> float:
+        prompts, start = (
+            [torch.randint(vocabulary, (each,)).tolist() for each in lengths],
+            time.perf_counter(),
+        )
+        results = model.generate_batch(prompts, request).values()
+        if failure := next((each.error for each in results if each.error), None):
+            raise RuntimeError(f"generate_batch failed: {failure}")
+        return sum(len(each.generated_tokens) for each in results) / (time.perf_counter() - start)
+
+    rates = {"bf16": max(rate(), rate())}
+    fx_quant.compile(model, config)
+    rates["fx_quant"] = max(rate(), rate())
+    return {
+        "requests": count,
+        "prompts": [lengths[0], lengths[-1]],
+        "new_tokens": new_tokens,
+        "tokens_per_second": rates,
+    }
+
+
+def summary_of_requests(found: dict[str, Any]) -> str:
+    rates, (shortest, longest) = found["tokens_per_second"], found["prompts"]
+    return (
+        f"generate_batch(): {rates['fx_quant']:.0f} tokens a second against {rates['bf16']:.0f} in bf16, for "
+        f"{found['requests']} requests of {found['new_tokens']} new tokens after {shortest} to {longest}"
+    )
 
 
 def _speculation(model: Any, request: dict[str, Any], guessing: Guessing) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from fx_quant.model import encoder_layers
 Table = dict[str, Any]
 
 NOT_STORED = "{}='8bit' is not kept with compressed weights. Give the same config when you compile the model."
-# Marks on a module: it was part of a model when that was compressed; that config asked for 8 bits in this field.
+# Marks on a module: it was part of a model when that was compressed; that config gave a field "8bit".
 CONSIDERED = "_fx_quant_considered"
 WANTS_8_BITS = {field: f"_fx_quant_wants_8bit_{field}" for field in ("attention", "kv_cache")}
 WANTS_EXACT_PREFILL = "_fx_quant_wants_exact_prefill"

@@ -14,7 +14,7 @@ from fx_quant.ops.table import define, define_composite
 
 LONGEST_CHUNK = 128
 MOST_SPLITS = 16  # Of one query's keys.
-MOST_SHARES = 64  # Of all the queries whose keys are split.
+MOST_SHARES = 128  # Of all the queries whose keys are split.
 _SHORTEST_SHARE = 128
 _NO_GRADIENT = refuse_gradient("attention on a cache")
 
@@ -33,7 +33,7 @@ class Run(NamedTuple):
 def runs_of(counts: numpy.ndarray, lengths: numpy.ndarray) -> tuple[numpy.ndarray, numpy.ndarray]:
     """The `singles` and `chunks` of requests that have `counts` new tokens, and `lengths` with those."""
     tokens, is_single = counts.cumsum() - counts, (counts == 1) & (lengths > 0)
-    share = max(lengths[is_single].sum() // MOST_SHARES + 1, _SHORTEST_SHARE)
+    share = max(-(-lengths[is_single].sum() // MOST_SHARES), _SHORTEST_SHARE)
     splits = (lengths // share).clip(1, MOST_SPLITS) * is_single
     # Those that are split come first, so that few rows need memory for their partial sums.
     request, split = _numbered((-splits).argsort(kind="stable"), splits)

@@ -84,7 +84,7 @@ class Backend:
     def announce_no_cache(self) -> None:
         if self.config.kv_cache != "exact":
             self.ledger.announce(
-                "kv_cache='8bit' has no effect. It needs fx_quant.compile, on a model of transformers that generates."
+                "kv_cache='8bit' has no effect. It needs fx_quant.compile and transformers' generation."
             )
 
     def _expose_work(self) -> None:

@@ -214,8 +214,10 @@ class Compiler:
             if args and type(args[0]) is Tensor and args[0].requires_grad and not torch.is_grad_enabled():
                 args = args[0].detach(), *args[1:]  # Or the first block would need graphs of its own.
             if region.index is not None:
+                own = library_of(module)
                 for each in (*args, *kwargs.values()):
-                    varying += library_of(type(each)).focus(each, region.index, stack)
+                    for library in {own, library_of(type(each))}:
+                        varying += library.focus(each, region.index, stack)
                 stack.callback(setattr, call, "block", call.block)
                 call.block = module
             if region.linears:

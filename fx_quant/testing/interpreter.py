@@ -175,6 +175,8 @@ def _casting(cast: Callable[..., Any]) -> Callable[..., Any]:
 def _inline_asm(
     builder: Any, asm: str, constraints: str, values: list[Any], kinds: list[Any], *_: Any
 ) -> Any:
+    if asm.startswith(("griddepcontrol", "cp.async.bulk.prefetch")):  # These change only when things happen.
+        return types.SimpleNamespace(get_result=lambda _: builder.get_int32(0))
     operands = (value.data for value in values)
     outputs = zip(assembly.run(asm, *operands), (kind.scalar for kind in kinds), strict=True)
     results = [interpreter.TensorHandle(data.view(numpy_dtype(kind)), kind) for data, kind in outputs]

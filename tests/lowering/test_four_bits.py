@@ -98,13 +98,13 @@ def test_one_compile_serves_few_rows_and_many(kernels, recipe):
     config, x = everywhere(recipe), torch.randn(520, 256).bfloat16()
     run = kernels(model, x[:100], config=config, dynamic=True)
     expected = by_reference(model, config=config, dynamic=True)
-    for rows in (100, 3, 8, 9, 16, 32, 33, 128, 129, 511, 512):
+    for rows in (100, 3, 8, 9, 16, 17, 32, 33, 128, 129, 511, 512):
         assert error(run(x[:rows]), expected(x[:rows])) < 0.007
 
 
 @pytest.mark.parametrize(
     ("recipe", "dtype", "rows"),
-    [("int4", torch.half, 9), ("nvfp4", torch.bfloat16, None), ("mxfp4", torch.half, 33)],
+    [("int4", torch.half, 17), ("nvfp4", torch.bfloat16, None), ("mxfp4", torch.half, 33)],
     ids=str,
 )
 def test_programs_share_a_long_sum(kernels, recipe, dtype, rows):
@@ -207,6 +207,6 @@ def test_one_token_of_experts(kernels, spec):
 def test_the_kernels_for_any_batch_fit(recipe, target):
     model, x = one_linear(1024, 8192).bfloat16(), torch.randn(40, 1024).bfloat16()
     code = generated_code(model, x, config=everywhere(recipe), target=target, dynamic=True)
-    regimes = (1, 4) if target == "sm90" else (2, 3)
+    regimes = (1, 4) if (recipe, target) == ("mxfp4", "sm90") else (2, 3)
     for binary in binaries_of(code, *("+".join(["small_m"] * count) for count in regimes)):
         assert binary.shared_memory <= GPUS[target].shared_memory

@@ -9,8 +9,11 @@ import fx_quant
 from fx_quant import Config, Spec
 from fx_quant._base.gpus import GPUS
 from fx_quant.lowering import tiles
+from fx_quant.lowering.template import DEPENDENT_LAUNCH
 from fx_quant.numerics.methods import method_for
-from tests.support import error, everywhere, interpreted, rewrite
+from fx_quant.runtime import inductor
+from fx_quant.testing import generated_code
+from tests.support import by_reference, error, everywhere, interpreted, one_linear, rewrite
 
 ops = torch.ops.fx_quant
 TEMPLATES = Config(select="all", gemm="triton")
@@ -151,3 +154,18 @@ def test_one_kernel_serves_every_batch_size(kernels, first, epilogue):
         for m in (15, 16, 17, 33, 960, 961, 1000):
             inputs = operands(m, 32, n=2056)
             assert error(run(*inputs), product(*inputs) * (-1 if epilogue else 1), dim=-1) < 4e-3
+
+
+def test_a_step_of_any_size_leaves_many_rows_to_the_library(monkeypatch):
+    settings = inductor.settings
+    monkeypatch.setattr(
+        inductor, "settings", lambda *given: settings(*given[:2], given[2] | {DEPENDENT_LAUNCH: True})
+    )
+    model, x = one_linear(512, 256).bfloat16(), torch.randn(200, 512).bfloat16()
+    code, expected = generated_code(model, x, dynamic=True), by_reference(model, dynamic=True)
+    assert [each.variant for each in code.launches if each.kind == "scaled_mm"] == [
+        "cublaslt",
+        "small_m+small_m+plain",
+    ]
+    for rows in (3, 17, 128, 129, 200):
+        assert error(code.run(x[:rows]), expected(x[:rows])) < 0.004

@@ -73,7 +73,7 @@ def pack(layers: list[Any], index: int) -> None:
 
 
 def unpack(layer: Any) -> None:
-    if type(layer) is _packed():
+    if _is_packed(layer):
         held = {"keys": layer.keys, "values": layer.values}
         take_codes(layer)
         vars(layer).update(held)
@@ -81,14 +81,18 @@ def unpack(layer: Any) -> None:
 
 def take_codes(layer: Any) -> dict[str, Any]:
     """What `encoded` gave for a packed layer, which is left plain and empty. Any other layer has none."""
-    if type(layer) is not _packed():
+    if not _is_packed(layer):
         return {}
     layer.__class__ = DynamicLayer
     return {name: vars(layer).pop(name) for name in ADDED}
 
 
+def _is_packed(layer: Any) -> bool:
+    return type(layer) is _packed()
+
+
 @functools.cache
-def _packed() -> type:
+def _packed() -> Any:
     def assign(layer: Any, name: str, value: Any) -> None:
         if name in ("keys", "values"):
             unpack(layer)

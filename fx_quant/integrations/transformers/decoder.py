@@ -61,8 +61,8 @@ class Decoder:
         """`most` is the length that `cache` may reach. Callbacks are the caller's code between the steps."""
         self.model, self.cache, self._workspace, self._most = model, cache, workspace, most
         self.has_callbacks, self.copies_logits = has_callbacks, True
-        self._compiler: Any = in_place.compiler_of(model)
-        self._in_8_bits = self._compiler.backend.config.kv_cache == "8bit"
+        compiler: Any = in_place.compiler_of(model)
+        self._compiler, self._in_8_bits = compiler, compiler.backend.config.kv_cache == "8bit"
         self._mask_name = library_of(model).mask_argument(model)
         self._first: Any = None  # The first call. Its graphs and weights went through all checks.
         self._loans: list[Loan] = []

@@ -162,7 +162,11 @@ def is_sharded(model: Any) -> bool:
 
 
 def attention_of(model: Any) -> str:
-    return model.config.get_text_config(decoder=True)._attn_implementation
+    return attention_in(model.config.get_text_config(decoder=True))
+
+
+def attention_in(config: Any) -> str:
+    return config._attn_implementation
 
 
 def loops_over_experts(experts: Any) -> bool:

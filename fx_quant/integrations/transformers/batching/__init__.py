@@ -1,1 +1,1 @@
-"""transformers' continuous batching, with its own scheduler and block manager, on our blocks and attention."""
+"""transformers' continuous batching, with its own scheduler and pages, on our blocks and attention."""

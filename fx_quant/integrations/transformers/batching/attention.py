@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from fx_quant import ops
+from fx_quant.integrations.transformers import private
 from fx_quant.model.extensions import plain_class
 from fx_quant.numerics import kv_cache
 
@@ -43,7 +44,7 @@ class PagedStep:
 
     def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, options: Any) -> Tensor:
         layer = self.layers[module.layer_idx]
-        # No mask hides a NaN in a value from earlier queries, whose pages others may share. So its key takes it.
+        # A value's NaN would reach earlier queries, whose pages others may share. So its key takes it.
         spoilt = 0 * value if key.shape == value.shape else (0 * value).sum(3, keepdim=True)
         key, value = key + spoilt, value.nan_to_num(0.0, 0.0, 0.0)
         for new, centre, cache, scales in (
@@ -73,7 +74,7 @@ def switched_on(model: nn.Module) -> Iterator[None]:
     found = (vars(each).get("config") for each in model.modules() if "layer_idx" in vars(each))
     with _switching, contextlib.ExitStack() as undo:
         for config in {id(each): each for each in found if each is not None}.values():
-            name = config._attn_implementation
+            name = private.attention_in(config)
             AttentionInterface.register(f"{name}{_SUFFIX}", _attention)
             if name in AttentionMaskInterface():
                 AttentionMaskInterface.register(f"{name}{_SUFFIX}", AttentionMaskInterface()[name])
@@ -89,7 +90,7 @@ def own_function(module: Any) -> Any:
 
 
 def _own_name(module: Any) -> str:
-    return module.config._attn_implementation.removesuffix(_SUFFIX).removeprefix("paged|")
+    return private.attention_in(module.config).removesuffix(_SUFFIX).removeprefix("paged|")
 
 
 def _attention(

@@ -1,6 +1,7 @@
 """A step's inputs, which the host packs into one array. Their sizes are rounded up, so that steps repeat."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,7 +16,6 @@ from fx_quant.integrations.transformers.batching.pages import Group, Pages
 from fx_quant.ops.cached_attention import LONGEST_CHUNK, MOST_SHARES, Run, runs_of
 
 _FEWEST = 8  # Of any size, since Dynamo would compile again for a size of 1.
-_COARSEST = 128  # Tokens are rounded up to a multiple of this at most.
 
 
 @dataclass(slots=True)
@@ -35,11 +35,23 @@ class Sizes(NamedTuple):
     chunks: int
 
     @classmethod
-    def holding(cls, tokens: int, requests: int, chunks: int = 0) -> "Sizes":
-        tokens = _rounded(
-            tokens, min(max(_power(tokens) // 8, 2 * _FEWEST), _COARSEST) if tokens > _FEWEST else _FEWEST
+    def of(cls, requests: Sequence[Request]) -> "Sizes":
+        counts = [len(each.tokens) for each in requests]
+        return cls(sum(counts), len(counts), sum(-(-count // LONGEST_CHUNK) for count in counts if count > 1))
+
+    def rounded(self) -> "Sizes":
+        step = min(max(_power(self.tokens) // 8, 2 * _FEWEST), LONGEST_CHUNK)
+        tokens = -(-self.tokens // step) * step if self.tokens > _FEWEST else _FEWEST
+        # The padding is one more chunk.
+        return Sizes(
+            tokens,
+            min(_power(self.requests), max(tokens, self.requests)),
+            _power(max(self.chunks + 1, tokens // LONGEST_CHUNK * 2)),
         )
-        return cls(tokens, min(_power(requests), tokens), _power(max(chunks, tokens // LONGEST_CHUNK * 2)))
+
+    def can_hold(self, exact: "Sizes") -> bool:
+        chunks = exact.chunks + -(-(self.tokens - exact.tokens) // LONGEST_CHUNK)
+        return self.tokens >= exact.tokens and self.requests >= exact.requests and self.chunks >= chunks
 
     def shapes(self, groups: int) -> dict[str, tuple[int, ...]]:
         """In the order in which they are packed. The table of pages follows them."""
@@ -54,14 +66,12 @@ class Sizes(NamedTuple):
         return shapes
 
 
-def packed(requests: Sequence[Request], pages: Pages) -> tuple[Sizes, numpy.ndarray]:
+def packed(requests: Sequence[Request], sizes: Sizes, pages: Pages) -> numpy.ndarray:
     described = [(len(each.tokens), each.position, each.carried, each.wants_token) for each in requests]
     counts, firsts, carried, wants = numpy.array(described, numpy.int64).reshape(-1, 4).T
     total, ends = int(counts.sum()), counts.cumsum()
-    sizes = Sizes.holding(total, len(requests))
     # The padding is one more request, which has no keys.
     singles, chunks = runs_of(numpy.append(counts, sizes.tokens - total), numpy.append(firsts + counts, 0))
-    sizes = Sizes.holding(total, len(requests), len(chunks))
     owners = numpy.arange(len(requests)).repeat(counts)
     positions = numpy.arange(total) + (firsts - (ends - counts))[owners]
     tokens = numpy.fromiter(
@@ -74,13 +84,13 @@ def packed(requests: Sequence[Request], pages: Pages) -> tuple[Sizes, numpy.ndar
         written = numpy.full(sizes.tokens, group.spare)
         written[:total] = numpy.array(table, numpy.int64)[starts[owners] + positions // pages.size]
         parts += [written, starts]
-    lengths = [int(numpy.prod(shape)) for shape in sizes.shapes(len(pages.groups)).values()]
+    lengths = [math.prod(shape) for shape in sizes.shapes(len(pages.groups)).values()]
     array = numpy.zeros(sum(lengths) + len(table), numpy.int64)
     for start, part in zip(
         itertools.accumulate(lengths, initial=0), [*parts, numpy.array(table)], strict=True
     ):
         array[start : start + part.size] = part.ravel()
-    return sizes, array
+    return array
 
 
 def unpacked(memory: Tensor, sizes: Sizes, groups: int, table: int) -> dict[str, Tensor]:
@@ -107,7 +117,3 @@ def _add_pages(table: list[int], group: Group, requests: Sequence[Request], size
 
 def _power(count: int) -> int:
     return max(1 << (count - 1).bit_length(), _FEWEST)
-
-
-def _rounded(count: int, step: int) -> int:
-    return max(-(-count // step), 1) * step

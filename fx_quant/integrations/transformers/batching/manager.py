@@ -20,14 +20,17 @@ from fx_quant.runtime.python_state import PythonState
 
 _MOST_TOKENS = 8192  # In a step, unless the settings say otherwise.
 # The model is compiled already, and our attention needs neither padded keys nor a table of fixed width.
-_NOT_NEEDED = "varlen_compile_config", "decode_compile_config", "default_compile_level"
-_NOT_NEEDED += "q_padding_interval_size", "kv_padding_interval_size", "max_blocks_per_request"
+_NOT_NEEDED = ["varlen_compile_config", "decode_compile_config", "default_compile_level"]
+_NOT_NEEDED += ["q_padding_interval_size", "kv_padding_interval_size", "max_blocks_per_request"]
+# The manager's attributes that its processor takes.
+_SHARED = ["generation_config", "continuous_batching_config", "logit_processor", "distributed_helper"]
+_SHARED += ["input_queue", "cancel_queue", "output_router", "background_thread_status"]
 
 
 def manager_for(model: Any, generation_config: Any, settings: Any, hints: Any) -> Any:
     """None if transformers' own must serve."""
     compiler, config = in_place.compiler_of(model), generation_config or model.generation_config
-    if compiler is None or compiler.is_disabled() or hasattr(model, "_cached_continuous_batching_manager"):
+    if compiler is None or compiler.is_disabled() or hasattr(model, private.KEPT_MANAGER):
         return None
     try:
         with workspaces.lent(model.eval()) as workspace:
@@ -66,7 +69,7 @@ class Manager(continuous_api.ContinuousBatchingManager):
     def switch_to_cb_friendly_attn(self, *args: Any, **kwargs: Any) -> None:
         """Each step does that for itself."""
 
-    def _processor(self) -> Any:
+    def _get_batch_processor(self) -> Any:
         if self.batch_processor is not None:
             return self.batch_processor
         model, settings = self.model, self.continuous_batching_config
@@ -85,20 +88,12 @@ class Manager(continuous_api.ContinuousBatchingManager):
         queue = kind(pages.cache, settings.safety_margin, settings.max_requests_per_batch)
         queue.longest, queue.vocabulary = pages.longest, model.get_input_embeddings().weight.shape[0]
         self._use_prefix_sharing = pages.cache.use_prefix_sharing
-        names = (
-            "generation_config",
-            "continuous_batching_config",
-            "logit_processor",
-            "input_queue",
-            "cancel_queue",
-        )
-        names += "output_router", "background_thread_status", "distributed_helper"
-        given = {name: getattr(self, name) for name in names} | {
-            "cache": pages.cache,
-            "config": pages.cache.config,
-        }
+        given = {name: getattr(self, name) for name in _SHARED}
+        given |= {"cache": pages.cache, "config": pages.cache.config}
         given |= {"model_device": model.device, "model_dtype": model.dtype, "scheduler": queue}
         return Processor(steps, pages.longest, overlaps=self._overlaps, **given)
+
+    _create_batch_processor = _get_batch_processor  # Its name in older versions.
 
     def stop(
         self,
@@ -117,7 +112,7 @@ class Manager(continuous_api.ContinuousBatchingManager):
             if block:
                 self.join(time.perf_counter(), timeout)
             if keep_for_next_session:
-                self.model._cached_continuous_batching_manager = self
+                setattr(self.model, private.KEPT_MANAGER, self)
         if not self.is_running():
             self._release()
 
@@ -131,6 +126,3 @@ class Manager(continuous_api.ContinuousBatchingManager):
         """A later session gets a new cache: it may have other requests, and the model other weights."""
         self.batch_processor, self._hints, self.warmed_up = None, None, False
         self._lease.close()
-
-
-setattr(Manager, private.MAKE_PROCESSOR, Manager._processor)

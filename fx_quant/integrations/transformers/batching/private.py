@@ -18,7 +18,7 @@ from transformers.generation.continuous_batching import continuous_api
 
 _HAS_SECTORS = hasattr(caches, "CachePool")
 FAILS_CHILDREN = _HAS_SECTORS  # Whether the further sequences of a request fail with it.
-MAKE_PROCESSOR = "_get_batch_processor" if _HAS_SECTORS else "_create_batch_processor"
+KEPT_MANAGER = "_cached_continuous_batching_manager"
 
 
 class _Cache(caches.PagedAttentionCache):
@@ -99,6 +99,14 @@ def capacity(cache: Any) -> int:
 def most_tokens_read(cache: Any) -> int:
     """The scheduler keeps the earlier tokens of a step's requests below this."""
     return cache.max_tokens_read if _HAS_SECTORS else cache.num_pages
+
+
+def use_the_current_stream(offloader: Any) -> None:
+    offloader._compute_stream = None
+
+
+def starts_again(state: Any) -> bool:
+    return bool(state._true_initial_tokens)
 
 
 def is_pausing(manager: Any) -> bool:

@@ -49,7 +49,7 @@ class Processor(continuous_api.ContinuousBatchProcessor):
         super().__init__(**given)
         self.steps, self._longest, self._overlaps = steps, longest, overlaps
         self._exchange = self.inputs_and_outputs = self.model_runner = _Exchange()  # type: ignore[assignment]
-        self.offloading_manager._compute_stream = None  # All work goes to the thread's own stream.
+        private.use_the_current_stream(self.offloading_manager)
         self._running, self._ready = _Launched(), _Launched()
 
     def __del__(self) -> None:
@@ -171,7 +171,7 @@ def checking(plain: Any) -> Any:
         def add_waiting_request(self, state: Any) -> None:
             tokens: Sequence[int] = state.initial_tokens
             # A request that waits again may be one token over, and then fails when its turn comes.
-            if len(tokens) > self.longest + bool(state._true_initial_tokens):
+            if len(tokens) > self.longest + private.starts_again(state):
                 raise too_long(state, self.longest)
             if not tokens or min(tokens) < 0 or max(tokens) >= self.vocabulary:
                 raise ValueError(

@@ -23,6 +23,7 @@ from fx_quant.runtime.steps import Step
 
 # In a step with more tokens, the host launches the blocks sooner than the GPU runs them.
 _MOST_REPLAYED_TOKENS = 1024
+_MOST_BORROWED = 8
 
 
 class Steps:
@@ -37,10 +38,8 @@ class Steps:
         self._state: object = None
         self.must_check = True  # Whether the caller may have changed the model since the last step.
         requests, tokens = settings.max_requests_per_batch, settings.max_batch_tokens
-        largest, groups = (
-            Sizes.holding(tokens, requests, requests + tokens // inputs.LONGEST_CHUNK + 1),
-            len(pages.groups),
-        )
+        groups = len(pages.groups)
+        largest = Sizes(tokens, requests, requests + tokens // inputs.LONGEST_CHUNK).rounded()
         read = (private.most_tokens_read(pages.cache) + tokens) // pages.size + 3 * requests
         self._table = 1 << (groups * read).bit_length()
         size = sum(map(math.prod, largest.shapes(groups).values())) + self._table
@@ -53,16 +52,15 @@ class Steps:
 
     def run(self, requests: Sequence[Request]) -> tuple[Tensor, dict[str, Tensor]]:
         """The logits of each request that wants a token, with more rows after them, and the inputs."""
-        sizes, array = inputs.packed(requests, self._pages)
         self._follow_changes()
-        source = torch.from_numpy(array)
-        self._memory[: len(array)].copy_(
+        is_wanted = self._replays[all(len(each.tokens) == 1 for each in requests)]
+        sizes = self._sizes_for(Sizes.of(requests)) if is_wanted else Sizes.of(requests).rounded()
+        source = torch.from_numpy(inputs.packed(requests, sizes, self._pages))
+        self._memory[: len(source)].copy_(
             source.pin_memory() if self._memory.is_cuda else source, non_blocking=True
         )
-        is_wanted = self._replays[all(len(each.tokens) == 1 for each in requests)]
-        if sizes not in self._steps or not is_wanted:
+        if not (is_wanted and sizes in self._steps):
             given = inputs.unpacked(self._memory, sizes, len(self._pages.groups), self._table)
-            self._seen[sizes] += 1
             if not (is_wanted and self._seen[sizes] > 1 and sizes.tokens <= _MOST_REPLAYED_TOKENS):
                 return self._run(given, None), given
             step = Step(functools.partial(self._run, given), self._workspace.replays, self._model)
@@ -79,6 +77,15 @@ class Steps:
     def close(self) -> None:
         """The steps refer back to this object, which would otherwise keep the cache until a collection."""
         self._steps.clear()
+
+    def _sizes_for(self, exact: Sizes) -> Sizes:
+        """Until its own sizes recur often enough to repay a capture, a step borrows a larger graph."""
+        own = exact.rounded()
+        self._seen[own] += 1
+        others = (each for each in self._steps if each.can_hold(exact))
+        return (
+            min(others, default=own) if self._seen[own] <= _MOST_BORROWED and own not in self._steps else own
+        )
 
     def _follow_changes(self) -> None:
         pauses = self._pages.cache.pauses

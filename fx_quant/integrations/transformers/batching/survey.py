@@ -39,7 +39,7 @@ def cached_layers(model: Any) -> list[CachedLayer]:
     _check_settings(model, config)
     generator, device = torch.Generator().manual_seed(0), model.device
     tokens = torch.randint(config.vocab_size, (1, _TOKENS), generator=generator)
-    # Near and far, so that the keys' centre suits short requests and has little of what a rotary embedding turns.
+    # Near and far, so that the keys' centre suits short requests and has little of what rotates quickly.
     positions = (
         torch.logspace(0, 1, _TOKENS, base=min(longest_request(config), _FARTHEST)).round().long()[None] - 1
     )
@@ -100,8 +100,8 @@ class _Watcher:
         scale, sinks, cap = attention.formula(module, query, options)
         masking = self._allowed, *ops.mask_extents(self._allowed)
         result = ops.attention(query, key, value, *masking, scale, False, sinks, cap).to(value.dtype)
-        if (
-            "flash" not in module.config._attn_implementation
+        if "flash" not in private.attention_in(
+            module.config
         ):  # Those take no mask, and have no other formula.
             added = torch.zeros_like(self._allowed, dtype=torch.float32).masked_fill(
                 ~self._allowed, -torch.inf
