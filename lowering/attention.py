@@ -164,6 +164,8 @@ class _Attention:
     ) -> TensorBox:
         tile = tile_for(self.gpu, self.widest, None, is_additive=False)
         tile = self._decoding_tile(min(rows, _MOST_DECODED_ROWS)) if rows else tile
+        if tile.warps == 2:  # With the most programs, one warp each is faster still.
+            tile = replace(tile, keys=32, warps=1)
         if self.has_codes or not rows:
             # A tile's page is loaded before its keys, so as many tiles in flight take more stages.
             tile = replace(tile, stages=2 * tile.stages - 1)

@@ -42,6 +42,11 @@ LONGEST_STEP = 32  # In tokens of one sequence.
 # A region whose code takes its length for a constant gets a graph for this many lengths.
 _MOST_FIXED_LENGTHS = 2
 _NOT_COMPILED = object()
+# To time a kernel, Inductor copies all that it writes to, and a paged cache may fill the GPU.
+_WITHOUT_TIMING = dict.fromkeys(
+    ["max_autotune", "max_autotune_pointwise", "coordinate_descent_tuning"], False
+)
+_WITHOUT_TIMING |= {"triton.autotune_pointwise": False, "deterministic": True}
 
 log = logging.getLogger("fx_quant")
 
@@ -277,13 +282,14 @@ class Compiler:
     def _function(self, plain: Any, kind: Hashable, call: Call) -> Callable[..., Any]:
         """`plain`, compiled. Each kind has its own graphs, and its own recompile limit."""
         is_region = plain is _call_region
-        key = plain, kind, *call.settings.values(), None if is_region else call.kind
+        key = plain, kind, *call.settings.values(), call.is_packed, None if is_region else call.kind
         if key not in self._functions:
             options = dict(self.options)
             if call.kind is not None or is_region:
                 # Inductor's own CUDA graphs would overwrite the tensors that outlive a compiled call.
                 options.pop("mode", None)
                 ours = {"triton.cudagraphs": False, IS_REGION: is_region}
+                ours |= _WITHOUT_TIMING if call.is_packed else {}
                 options["options"] = {**call.settings, **self._settings, **ours}
             if call.settings:
                 options.pop("dynamic", None)  # The caller marks what varies.

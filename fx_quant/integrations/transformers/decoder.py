@@ -40,6 +40,7 @@ class Workspace:
         self.head: list[Tensor] = []  # The memory of a screened head.
         self.finished: Any = None  # An event that follows the last request's work.
         self.survey: Any = None  # What continuous batching found out, and the state of the model then.
+        self.has_batched = False  # Since that survey.
 
 
 @dataclass

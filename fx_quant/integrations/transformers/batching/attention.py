@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import operator
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -51,6 +52,8 @@ class PagedStep:
             (key, layer.centre, layer.keys, layer.key_scales),
             (value, None, layer.values, layer.value_scales),
         ):
+            for each in (cache,) if scales is None else (cache, scales):
+                operator.index(each.stride(0))  # As a symbol, it would hide the pages' alignment.
             if scales is not None:
                 new, new_scales = kv_cache.encode(new, centre)
                 scales[layer.written, :, self.slots] = new_scales[0].transpose(0, 1)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import time
+import weakref
 from typing import Any
 
 import torch
@@ -35,7 +36,10 @@ def manager_for(model: Any, generation_config: Any, settings: Any, hints: Any) -
     try:
         with workspaces.lent(model.eval()) as workspace:
             if workspace.survey is None or not workspace.survey[1].holds():
-                workspace.survey = survey.cached_layers(model), PythonState(model)
+                workspace.survey, workspace.has_batched = (
+                    (survey.cached_layers(model), PythonState(model)),
+                    False,
+                )
             layers = workspace.survey[0]
     except survey.Unsuited as reason:
         message = f"continuous batching runs on transformers' own attention, and slowly, because {reason}."
@@ -49,6 +53,7 @@ def manager_for(model: Any, generation_config: Any, settings: Any, hints: Any) -
 class Manager(continuous_api.ContinuousBatchingManager):
     def __init__(self, model: Any, config: Any, settings: Any, hints: Any, layers: list[Any]) -> None:
         self._layers, self._hints, self._lease = layers, hints, contextlib.ExitStack()
+        weakref.finalize(self, self._lease.close)  # If it is never stopped.
         self._replays = (True, True) if settings.use_cuda_graph is None else settings.cuda_graph_booleans
         self._overlaps, settings = settings.use_async_batching is not False, copy.copy(settings)
         for name in _NOT_NEEDED:

@@ -57,7 +57,7 @@ class Processor(continuous_api.ContinuousBatchProcessor):
 
     def warmup(self, model: Any) -> None:
         with torch.inference_mode(False), torch.no_grad():
-            self.steps.run([])
+            self.steps.warm_up()
 
     def prepare_next_batch(self) -> bool:
         if not self.scheduler.active_requests:  # A cancellation does not lift this.

@@ -24,6 +24,7 @@ from fx_quant.runtime.steps import Step
 # In a step with more tokens, the host launches the blocks sooner than the GPU runs them.
 _MOST_REPLAYED_TOKENS = 1024
 _MOST_BORROWED = 8
+_USUAL_TOKENS = 256
 
 
 class Steps:
@@ -40,6 +41,7 @@ class Steps:
         requests, tokens = settings.max_requests_per_batch, settings.max_batch_tokens
         groups = len(pages.groups)
         largest = Sizes(tokens, requests, requests + tokens // inputs.LONGEST_CHUNK).rounded()
+        self._usual = Sizes(min(tokens, _USUAL_TOKENS), min(requests, _USUAL_TOKENS), 0).rounded()
         read = (private.most_tokens_read(pages.cache) + tokens) // pages.size + 3 * requests
         self._table = 1 << (groups * read).bit_length()
         size = sum(map(math.prod, largest.shapes(groups).values())) + self._table
@@ -55,12 +57,9 @@ class Steps:
         self._follow_changes()
         is_wanted = self._replays[all(len(each.tokens) == 1 for each in requests)]
         sizes = self._sizes_for(Sizes.of(requests)) if is_wanted else Sizes.of(requests).rounded()
-        source = torch.from_numpy(inputs.packed(requests, sizes, self._pages))
-        self._memory[: len(source)].copy_(
-            source.pin_memory() if self._memory.is_cuda else source, non_blocking=True
-        )
+        self._load(requests, sizes)
         if not (is_wanted and sizes in self._steps):
-            given = inputs.unpacked(self._memory, sizes, len(self._pages.groups), self._table)
+            given = self._given(sizes)
             if not (is_wanted and self._seen[sizes] > 1 and sizes.tokens <= _MOST_REPLAYED_TOKENS):
                 return self._run(given, None), given
             step = Step(functools.partial(self._run, given), self._workspace.replays, self._model)
@@ -74,9 +73,25 @@ class Steps:
             obstacles.announce(self._model, step.obstacle, "Continuous batching")
         return logits, given
 
+    def warm_up(self) -> None:
+        """A step of padding compiles all that any step needs. Inductor suits its kernels to that size."""
+        if not self._workspace.has_batched:
+            self._load([], self._usual)
+            self._run(self._given(self._usual), None)
+            self._workspace.has_batched = True
+
     def close(self) -> None:
         """The steps refer back to this object, which would otherwise keep the cache until a collection."""
         self._steps.clear()
+
+    def _load(self, requests: Sequence[Request], sizes: Sizes) -> None:
+        source = torch.from_numpy(inputs.packed(requests, sizes, self._pages))
+        self._memory[: len(source)].copy_(
+            source.pin_memory() if self._memory.is_cuda else source, non_blocking=True
+        )
+
+    def _given(self, sizes: Sizes) -> dict[str, Tensor]:
+        return inputs.unpacked(self._memory, sizes, len(self._pages.groups), self._table)
 
     def _sizes_for(self, exact: Sizes) -> Sizes:
         """Until its own sizes recur often enough to repay a capture, a step borrows a larger graph."""
