@@ -215,7 +215,7 @@ def test_a_request_sees_the_weights_that_the_model_had_when_it_was_added(device)
         request(), continuous_batching_config=settings(num_blocks=50)
     ) as manager:
         for prompt in prompts(3, seed=1)[::2] * 2:
-            manager.add_request([random.randrange(3, 100), *prompt])
+            manager.add_request([*range(10, 30), *prompt])  # The prefix must be computed anew too.
             assert_is_stock(stock, [manager.get_result(timeout=200)], tolerance=0.6)
             for model in (stock, ours):
                 torch._foreach_neg_([model.model.layers[0].mlp.down_proj.weight.data])

@@ -36,10 +36,8 @@ def manager_for(model: Any, generation_config: Any, settings: Any, hints: Any) -
     try:
         with workspaces.lent(model.eval()) as workspace:
             if workspace.survey is None or not workspace.survey[1].holds():
-                workspace.survey, workspace.has_batched = (
-                    (survey.cached_layers(model), PythonState(model)),
-                    False,
-                )
+                workspace.survey = survey.cached_layers(model), PythonState(model)
+                workspace.has_batched = False
             layers = workspace.survey[0]
     except survey.Unsuited as reason:
         message = f"continuous batching runs on transformers' own attention, and slowly, because {reason}."

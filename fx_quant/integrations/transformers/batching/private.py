@@ -7,6 +7,7 @@ tensor, whose sectors they share out among the groups.
 import copy
 import inspect
 import math
+import secrets
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -22,11 +23,11 @@ KEPT_MANAGER = "_cached_continuous_batching_manager"
 
 
 class _Cache(caches.PagedAttentionCache):
-    pauses = 0
+    has_paused = False
 
     def restore_memory(self) -> bool:
         """Newer versions call this after each pause, in which the weights and the memory may have changed."""
-        self.pauses += 1
+        self.has_paused = True
         return super().restore_memory()
 
 
@@ -99,6 +100,19 @@ def capacity(cache: Any) -> int:
 def most_tokens_read(cache: Any) -> int:
     """The scheduler keeps the earlier tokens of a step's requests below this."""
     return cache.max_tokens_read if _HAS_SECTORS else cache.num_pages
+
+
+def forget_prefixes(cache: Any) -> None:
+    """Each complete block gets a hash that no prompt has, so it is freed as usual and never found."""
+    if _HAS_SECTORS:
+        for ledger in (each.ledger for each in cache.cache_allocators.values()):
+            ledger.block_to_hash = {block: secrets.randbits(64) for block in ledger.block_to_hash}
+            ledger.hash_to_block = {name: block for block, name in ledger.block_to_hash.items()}
+    else:
+        blocks = cache._block_manager
+        blocks._hash_to_id = {secrets.randbits(64): block for block in blocks._hash_to_id.values()}
+        for name, block in blocks._hash_to_id.items():
+            blocks._id_to_block[block].hash = name
 
 
 def use_the_current_stream(offloader: Any) -> None:

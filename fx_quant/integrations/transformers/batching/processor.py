@@ -1,6 +1,7 @@
 """Stands between transformers' scheduler and the steps. The host schedules one while the last still runs."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,6 +49,7 @@ class Processor(continuous_api.ContinuousBatchProcessor):
     def __init__(self, steps: Steps, longest: int, *, overlaps: bool, **given: Any) -> None:
         super().__init__(**given)
         self.steps, self._longest, self._overlaps = steps, longest, overlaps
+        self._cache, self._scheduler = given["cache"], given["scheduler"]
         self._exchange = self.inputs_and_outputs = self.model_runner = _Exchange()  # type: ignore[assignment]
         private.use_the_current_stream(self.offloading_manager)
         self._running, self._ready = _Launched(), _Launched()
@@ -59,10 +61,15 @@ class Processor(continuous_api.ContinuousBatchProcessor):
         with torch.inference_mode(False), torch.no_grad():
             self.steps.warm_up()
 
-    def prepare_next_batch(self) -> bool:
-        if not self.scheduler.active_requests:  # A cancellation does not lift this.
-            self.scheduler.block_new_requests = False
-        return super().prepare_next_batch()
+    def _update_tp_group_state(self) -> bool:
+        """transformers takes in new requests and cancellations here, and pauses."""
+        is_stopping, cache, scheduler = super()._update_tp_group_state(), self._cache, self._scheduler
+        if scheduler.has_arrivals or cache.has_paused:
+            self.steps.expect_changes(is_idle=not scheduler.active_requests, has_paused=cache.has_paused)
+            scheduler.has_arrivals = cache.has_paused = False
+        if not scheduler.active_requests:  # A cancellation does not lift this.
+            scheduler.block_new_requests = False
+        return is_stopping
 
     def _handle_request_error(self, error: Exception, state: Any) -> None:
         children = () if private.FAILS_CHILDREN else range(state.num_children)
@@ -81,24 +88,14 @@ class Processor(continuous_api.ContinuousBatchProcessor):
             if is_too_long:
                 self._fail(state, too_long(state, self._longest))
                 continue
-            requests.append(
-                Request(
-                    state.request_id,
-                    state.tokens_to_process,
-                    state.position_offset,
-                    carried,
-                    future.has_new_token,
-                )
-            )
+            tokens, position = state.tokens_to_process, state.position_offset
+            requests.append(Request(state.request_id, tokens, position, carried, future.has_new_token))
             state.position_offset += future.query_length
             launched.futures.append(future)
             if future.has_new_token:
-                launched.rows[id(state)], state.tokens_to_process = (
-                    len(launched.rows),
-                    state.tokens_to_process[-1:],
-                )
+                launched.rows[id(state)] = len(launched.rows)
+                state.tokens_to_process = tokens[-1:]  # A stand-in for the next, which is carried.
         if requests:
-            self.steps.must_check |= self.scheduler.take_arrivals()  # type: ignore[attr-defined]
             with torch.inference_mode(False), torch.no_grad():
                 self._choose(launched, *self.steps.run(requests))
         self._ready, self._running = (self._running, launched) if self._overlaps else (launched, _Launched())
@@ -122,9 +119,8 @@ class Processor(continuous_api.ContinuousBatchProcessor):
                 tokens = (weights / torch.empty_like(weights).exponential_()).argmax(-1)
             figures = weights.gather(1, tokens[:, None])[:, 0].log()
         self.steps.chosen[1 : count + 1] = tokens
-        launched.results = torch.stack([tokens.double(), figures.double()]).to(
-            "cpu", non_blocking=scores.is_cuda
-        )
+        results = torch.stack([tokens.double(), figures.double()])
+        launched.results = results.to("cpu", non_blocking=scores.is_cuda)
         launched.done = torch.cuda.current_stream(scores.device).record_event() if scores.is_cuda else None
 
     def update_batch(self) -> None:
@@ -138,10 +134,8 @@ class Processor(continuous_api.ContinuousBatchProcessor):
                 continue
             if future.has_new_token:
                 token, figure = found[ready.rows[id(state)]]
-                if figure - figure:
-                    self._fail(
-                        state, RuntimeError(f"The logits of request {state.request_id} are not finite.")
-                    )
+                if not math.isfinite(figure):
+                    self._fail(state, RuntimeError(f"The logits of {state.request_id} are not finite."))
                     continue
                 tokens.append(int(token))
                 logprobs.append(figure)
@@ -166,7 +160,7 @@ def checking(plain: Any) -> Any:
 
     class Checking(plain):
         longest = vocabulary = 0
-        _has_arrivals = False
+        has_arrivals = False
 
         def add_waiting_request(self, state: Any) -> None:
             tokens: Sequence[int] = state.initial_tokens
@@ -177,11 +171,7 @@ def checking(plain: Any) -> Any:
                 raise ValueError(
                     f"Request {state.request_id} needs a prompt of tokens from 0 to {self.vocabulary - 1}."
                 )
-            self._has_arrivals = True
+            self.has_arrivals = True
             super().add_waiting_request(state)
-
-        def take_arrivals(self) -> bool:
-            found, self._has_arrivals = self._has_arrivals, False
-            return found
 
     return Checking

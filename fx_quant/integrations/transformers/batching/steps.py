@@ -18,6 +18,7 @@ from fx_quant.integrations.transformers.batching.pages import Pages
 from fx_quant.integrations.transformers.decoder import Workspace, step_settings
 from fx_quant.runtime import in_place
 from fx_quant.runtime.cache import watch
+from fx_quant.runtime.python_state import PythonState
 from fx_quant.runtime.replay import Trace
 from fx_quant.runtime.steps import Step
 
@@ -36,8 +37,9 @@ class Steps:
         self._compiler: Any = in_place.compiler_of(model)
         self._steps: dict[Sizes, tuple[Step, dict[str, Tensor]]] = {}
         self._seen, self._checked_steps, self._checked = Counter[Sizes](), set[Sizes](), set[Any]()
-        self._state: object = None
-        self.must_check = True  # Whether the caller may have changed the model since the last step.
+        self._changes = watch.counts.changes
+        self._must_check = True  # Whether the caller may have changed the weights since they were compared.
+        self._state: PythonState | None = None  # Of the model, when the cached prefixes were computed.
         requests, tokens = settings.max_requests_per_batch, settings.max_batch_tokens
         groups = len(pages.groups)
         largest = Sizes(tokens, requests, requests + tokens // inputs.LONGEST_CHUNK).rounded()
@@ -54,7 +56,24 @@ class Steps:
 
     def run(self, requests: Sequence[Request]) -> tuple[Tensor, dict[str, Tensor]]:
         """The logits of each request that wants a token, with more rows after them, and the inputs."""
-        self._follow_changes()
+        self._compare_weights()
+        try:
+            return self._run_or_replay(requests)
+        finally:
+            self._state = self._state or PythonState(self._model)
+
+    def expect_changes(self, *, is_idle: bool, has_paused: bool) -> None:
+        """Before new requests are scheduled, so that none takes a prefix that other weights computed."""
+        self._must_check = True
+        if has_paused:  # The cache may have moved.
+            self._pages.view_memory()
+            self._steps.clear()
+        if is_idle or has_paused:  # Otherwise this can wait until the GPU has finished its step anyway.
+            self._compare_weights()
+        if self._state is not None and not self._state.holds():
+            self._forget_prefixes()
+
+    def _run_or_replay(self, requests: Sequence[Request]) -> tuple[Tensor, dict[str, Tensor]]:
         is_wanted = self._replays[all(len(each.tokens) == 1 for each in requests)]
         sizes = self._sizes_for(Sizes.of(requests)) if is_wanted else Sizes.of(requests).rounded()
         self._load(requests, sizes)
@@ -86,9 +105,8 @@ class Steps:
 
     def _load(self, requests: Sequence[Request], sizes: Sizes) -> None:
         source = torch.from_numpy(inputs.packed(requests, sizes, self._pages))
-        self._memory[: len(source)].copy_(
-            source.pin_memory() if self._memory.is_cuda else source, non_blocking=True
-        )
+        source = source.pin_memory() if self._memory.is_cuda else source
+        self._memory[: len(source)].copy_(source, non_blocking=True)
 
     def _given(self, sizes: Sizes) -> dict[str, Tensor]:
         return inputs.unpacked(self._memory, sizes, len(self._pages.groups), self._table)
@@ -97,32 +115,29 @@ class Steps:
         """Until its own sizes recur often enough to repay a capture, a step borrows a larger graph."""
         own = exact.rounded()
         self._seen[own] += 1
-        others = (each for each in self._steps if each.can_hold(exact))
-        return (
-            min(others, default=own) if self._seen[own] <= _MOST_BORROWED and own not in self._steps else own
-        )
+        if own in self._steps or self._seen[own] > _MOST_BORROWED:
+            return own
+        return min((each for each in self._steps if each.can_hold(exact)), default=own)
 
-    def _follow_changes(self) -> None:
-        pauses = self._pages.cache.pauses
-        if self.must_check or (watch.counts.changes, pauses) != self._state:
-            self.must_check, self._checked_steps, self._checked = (
-                False,
-                set(),
-                self._compiler.check(self._model),
-            )
-            if (watch.counts.changes, pauses) != self._state:
-                self._pages.view_memory()
+    def _compare_weights(self) -> None:
+        if self._must_check or watch.counts.changes != self._changes:
+            self._must_check, self._checked_steps = False, set()
+            self._checked = self._compiler.check(self._model)
+            if watch.counts.changes != self._changes:
+                self._changes = watch.counts.changes
                 self._steps.clear()
-            self._state = watch.counts.changes, pauses
+                self._forget_prefixes()
+
+    def _forget_prefixes(self) -> None:
+        private.forget_prefixes(self._pages.cache)
+        self._state = None
 
     def _run(self, given: dict[str, Tensor], trace: Trace | None) -> Tensor:
         layers = [
             replace(layer, starts=given[f"starts {group}"], written=given[f"written {group}"])
             for group, layer in self._pages.layers
         ]
-        paged = attention.PagedStep(
-            layers, *(given[name] for name in ("slots", "singles", "chunks", "pages"))
-        )
+        paged = attention.PagedStep(layers, given["slots"], given["singles"], given["chunks"], given["pages"])
         settings = step_settings(self._model.device)
         call = self._compiler.new_call(
             self._model, kind=Steps, settings=settings, trace=trace, checked=self._checked, is_packed=True
@@ -142,10 +157,8 @@ def _step(model: Any, given: dict[str, Tensor], chosen: Tensor, mask: Tensor, pa
     """With `out`, which all graphs share, none keeps logits of its own."""
     tokens, carried, rows = given["tokens"], given["carried"], given["rows"]
     tokens.copy_(torch.where(carried > 0, chosen[carried], tokens))
-    options = {attention.ARGUMENT: paged, "use_cache": False}
+    options = {attention.ARGUMENT: paged, "attention_mask": mask, "use_cache": False}
     options |= {"logits_to_keep": rows} if private.keeps_some_logits(model) else {}
-    logits = model(input_ids=tokens, position_ids=given["positions"], attention_mask=mask, **options).logits[
-        0
-    ]
+    logits = model(input_ids=tokens, position_ids=given["positions"], **options).logits[0]
     logits = logits if "logits_to_keep" in options else logits[rows]
     return logits if out is None else out[: len(logits)].copy_(logits)
