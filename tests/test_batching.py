@@ -180,6 +180,41 @@ def test_a_bad_request_fails_alone_and_leaves_nothing_in_its_pages(kv_cache, dev
     assert ("KV cache" in str(fx_quant.report(ours))) == (kv_cache == "8bit")
 
 
+def test_a_malformed_or_duplicate_request_fails_alone():
+    stock, ours = twins()
+    options = settings(num_blocks=60, per_request_processors=True)
+    manager = ours.init_continuous_batching(request(do_sample=True, top_k=1, temperature=0.5), options)
+    manager.add_request([3, 4, 5], "good", top_k=2**40, temperature=1.0)
+    bad = {
+        "good": {},
+        "float": {"input_ids": [3.5]},
+        "text": {"max_new_tokens": "3"},
+        "cold": {"temperature": 0.0},
+    }
+    for name, given in bad.items():
+        manager.add_request(**{"input_ids": [6, 7], "request_id": name} | given)
+    manager.start()
+    *failed, good = (manager.get_result(timeout=60) for _ in range(5))
+    manager.stop()
+    causes = "has not finished", "prompt of tokens", "whole number", "positive temperature"
+    assert all(cause in each.error for cause, each in zip(causes, failed, strict=True))
+    assert_is_stock(stock, [good], is_greedy=False)
+
+
+def test_a_request_cannot_pass_a_window_that_the_model_ignores():
+    stock, ours = twins()
+    ours.config.sliding_window = 16
+    short, long = batch(ours, [[3, 4], [5] * 12])
+    assert_is_stock(stock, [short])
+    assert "allow 16 tokens" in long.error
+
+
+def test_a_job_after_a_persistent_one_has_its_own_settings():
+    stock, ours = twins()
+    ours.generate_batch([[3]], request(2, do_sample=True), settings(), persistent_manager=True)
+    assert_is_stock(stock, batch(copy.deepcopy(ours), prompts(2)) + batch(ours, prompts(2)))
+
+
 def test_a_nan_does_not_reach_back_into_a_prefix_that_others_share(device):
     stock, ours = twins(device=device)
     ours.get_input_embeddings().weight.data[2], prefix = torch.nan, list(range(10, 26))

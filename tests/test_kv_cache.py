@@ -9,7 +9,7 @@ from fx_quant.cli import pretrained, text
 from fx_quant.integrations.transformers import coded_layers, kv_cache
 from tests import families
 from tests.support import error, one_linear
-from tests.test_batching import assert_is_stock, batch, prompts, twins
+from tests.test_batching import assert_is_stock, batch, prompts, request, settings, twins
 from tests.test_generate import along
 
 pytestmark = [
@@ -99,6 +99,26 @@ def test_a_large_bias_in_the_keys_costs_nothing(device):
         layer.self_attn.k_proj.bias.data.view(4, 2, 8)[:, :, -1] = 100 if device == "cpu" else 30
     assert_is_near(stock, ours, **families.tiny_request(stock))
     assert_is_stock(stock, batch(ours, prompts(3)), tolerance=0.2)
+
+
+def test_the_centre_follows_new_weights_between_jobs_and_in_a_running_manager():
+    stock, ours = twins("Qwen2", CONFIG)
+
+    def set_bias(size, through_data):
+        for layer in (*stock.model.layers, *ours.model.layers):
+            bias = layer.self_attn.k_proj.bias
+            (bias.data if through_data else bias.detach()).view(4, 2, 8)[:, :, -1] = size
+
+    for _ in range(2):
+        batch(ours, prompts(1), 2)
+    set_bias(100, through_data=True)
+    with ours.continuous_batching_context_manager(
+        request(), continuous_batching_config=settings(num_blocks=60)
+    ) as manager:
+        for prompt in prompts(2):
+            manager.add_request(prompt)
+            assert_is_stock(stock, [manager.get_result(timeout=60)], tolerance=0.2)
+            set_bias(-100, through_data=False)
 
 
 @pytest.mark.version_dependent

@@ -11,9 +11,9 @@ from transformers import ContinuousBatchingConfig
 from transformers.generation.continuous_batching import continuous_api, scheduler
 
 from fx_quant.integrations.transformers import obstacles, workspaces
-from fx_quant.integrations.transformers.batching import private, survey
+from fx_quant.integrations.transformers.batching import admission, private, survey
 from fx_quant.integrations.transformers.batching.pages import Pages
-from fx_quant.integrations.transformers.batching.processor import Processor, checking
+from fx_quant.integrations.transformers.batching.processor import Processor
 from fx_quant.integrations.transformers.batching.steps import Steps
 from fx_quant.model import reporting
 from fx_quant.runtime import in_place
@@ -31,26 +31,31 @@ _SHARED += ["input_queue", "cancel_queue", "output_router", "background_thread_s
 def manager_for(model: Any, generation_config: Any, settings: Any, hints: Any) -> Any:
     """None if transformers' own must serve."""
     compiler, config = in_place.compiler_of(model), generation_config or model.generation_config
-    if compiler is None or compiler.is_disabled() or hasattr(model, private.KEPT_MANAGER):
+    if compiler is None or compiler.is_disabled():
         return None
     try:
-        with workspaces.lent(model.eval()) as workspace:
-            if workspace.survey is None or not workspace.survey[1].holds():
-                workspace.survey = survey.cached_layers(model), PythonState(model)
-                workspace.has_batched = False
-            layers = workspace.survey[0]
+        _surveyed(model.eval())
     except survey.Unsuited as reason:
-        message = f"continuous batching runs on transformers' own attention, and slowly, because {reason}."
+        message = f"continuous batching is left to transformers, which is slow or may fail, because {reason}."
         compiler.backend.ledger.announce(message)
         obstacles.announce_exact_cache(model, str(reason))
         return None
     settings = settings or getattr(config, "continuous_batching_config", None) or ContinuousBatchingConfig()
-    return Manager(model, config, settings, hints, layers)
+    model.destroy_cached_continuous_batching_manager()  # From before the model was compiled.
+    return Manager(model, config, settings, hints)
+
+
+def _surveyed(model: Any) -> list[survey.CachedLayer]:
+    with workspaces.lent(model) as workspace:
+        if workspace.survey is None or not workspace.survey[1].holds():
+            workspace.survey = survey.cached_layers(model), PythonState(model)
+            workspace.has_batched = False
+        return workspace.survey[0]
 
 
 class Manager(continuous_api.ContinuousBatchingManager):
-    def __init__(self, model: Any, config: Any, settings: Any, hints: Any, layers: list[Any]) -> None:
-        self._layers, self._hints, self._lease = layers, hints, contextlib.ExitStack()
+    def __init__(self, model: Any, config: Any, settings: Any, hints: Any) -> None:
+        self._hints, self._lease = hints, contextlib.ExitStack()
         weakref.finalize(self, self._lease.close)  # If it is never stopped.
         self._replays = (True, True) if settings.use_cuda_graph is None else settings.cuda_graph_booleans
         self._overlaps, settings = settings.use_async_batching is not False, copy.copy(settings)
@@ -77,17 +82,17 @@ class Manager(continuous_api.ContinuousBatchingManager):
             return self.batch_processor
         model, settings = self.model, self.continuous_batching_config
         compiler: Any = in_place.compiler_of(model)
-        in_8_bits = compiler.backend.config.kv_cache == "8bit"
+        in_8_bits, layers = compiler.backend.config.kv_cache == "8bit", _surveyed(model)
         with torch.inference_mode(False):
-            pages = Pages(self, self._layers, self._hints, in_8_bits=in_8_bits)
+            pages = Pages(self, layers, self._hints, in_8_bits=in_8_bits)
             steps = Steps(
                 model, pages, self._lease.enter_context(workspaces.lent(model)), settings, self._replays
             )
         self._lease.callback(steps.close)
-        reporting.remember_cache(model, len(self._layers) if in_8_bits else 0)
+        reporting.remember_cache(model, len(layers) if in_8_bits else 0)
         if settings.scheduler_type not in scheduler.SCHEDULER_MAPPING:
             raise ValueError(f"scheduler_type must be one of {list(scheduler.SCHEDULER_MAPPING)}.")
-        kind = checking(scheduler.SCHEDULER_MAPPING[settings.scheduler_type])
+        kind = admission.checking(scheduler.SCHEDULER_MAPPING[settings.scheduler_type])
         queue = kind(pages.cache, settings.safety_margin, settings.max_requests_per_batch)
         queue.longest, queue.vocabulary = pages.longest, model.get_input_embeddings().weight.shape[0]
         self._use_prefix_sharing = pages.cache.use_prefix_sharing
@@ -98,6 +103,11 @@ class Manager(continuous_api.ContinuousBatchingManager):
 
     _create_batch_processor = _get_batch_processor  # Its name in older versions.
 
+    def start(self) -> None:
+        if not self.is_running():
+            self.warmup()  # In this thread, where the caller sees the progress and any error.
+        super().start()
+
     def stop(
         self,
         block: bool = True,
@@ -105,7 +115,7 @@ class Manager(continuous_api.ContinuousBatchingManager):
         keep_for_next_session: bool = False,
         hard_stop: bool = False,
     ) -> None:
-        """As transformers' own, but the cache is freed without collecting garbage."""
+        """It frees the cache without collecting garbage. The model keeps all that a next session can use."""
         if private.is_pausing(self):
             raise RuntimeError("The manager cannot stop from inside a pause. Leave the pause first.")
         if self._generation_thread is not None:
@@ -114,8 +124,6 @@ class Manager(continuous_api.ContinuousBatchingManager):
             private.wake(self)
             if block:
                 self.join(time.perf_counter(), timeout)
-            if keep_for_next_session:
-                setattr(self.model, private.KEPT_MANAGER, self)
         if not self.is_running():
             self._release()
 

@@ -13,7 +13,7 @@ from fx_quant._base.torch_api import dynamo
 from fx_quant._base.torch_api.tensors import alias_at, contiguous_strides
 from fx_quant.integrations.transformers.batching import private
 from fx_quant.integrations.transformers.batching.attention import LayerPages
-from fx_quant.integrations.transformers.batching.survey import CachedLayer, longest_request
+from fx_quant.integrations.transformers.batching.survey import CachedLayer, cached_layers
 from fx_quant.runtime.cache import entries
 
 _ALIGNMENT = 16
@@ -39,7 +39,7 @@ class Pages:
         self._row = max(self._row_bytes(layer, width) for layer in layers for width in layer.widths)
         is_bounded = hints is not None and hints.num_requests and hints.max_generated_length
         wanted = hints.max_prompt_length + hints.max_generated_length if is_bounded else sys.maxsize
-        limit = longest_request(model.config.get_text_config())
+        limit = min(layer.longest for layer in layers)
         self._ring = self._ring_for(min(wanted, limit), settings.max_batch_tokens)
         rings = [bool(layer.window and self._ring) for layer in layers]
         if not private.has_a_size(settings):
@@ -55,7 +55,14 @@ class Pages:
             Group(tables, spare, self._ring if is_ring else 0)
             for tables, spare, is_ring in private.groups(self.cache)
         ]
+        self._centres = [layer.centre.clone() for layer in layers]
+        self.find_centres(model)
         self.view_memory()
+
+    def find_centres(self, model: Any) -> None:
+        """While no page is in use. Not every write to a weight shows, so each session starts with this."""
+        for centre, layer in zip(self._centres, cached_layers(model), strict=True) if self._in_8_bits else ():
+            centre.copy_(layer.centre)
 
     def view_memory(self) -> None:
         """Sets `layers`, each with the number of its group."""
@@ -90,7 +97,7 @@ class Pages:
             scales = [
                 part(memory, _aligned(layer.heads * width), 1, torch.float32) for memory, width in pairs
             ]
-            found = replace(found, key_scales=scales[0], value_scales=scales[1], centre=layer.centre)
+            found = replace(found, key_scales=scales[0], value_scales=scales[1], centre=self._centres[index])
         return group, found
 
 

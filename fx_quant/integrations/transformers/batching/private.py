@@ -19,7 +19,6 @@ from transformers.generation.continuous_batching import continuous_api
 
 _HAS_SECTORS = hasattr(caches, "CachePool")
 FAILS_CHILDREN = _HAS_SECTORS  # Whether the further sequences of a request fail with it.
-KEPT_MANAGER = "_cached_continuous_batching_manager"
 
 
 class _Cache(caches.PagedAttentionCache):
@@ -117,10 +116,6 @@ def forget_prefixes(cache: Any) -> None:
 
 def use_the_current_stream(offloader: Any) -> None:
     offloader._compute_stream = None
-
-
-def starts_again(state: Any) -> bool:
-    return bool(state._true_initial_tokens)
 
 
 def is_pausing(manager: Any) -> bool:

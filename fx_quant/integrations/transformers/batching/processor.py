@@ -1,8 +1,6 @@
 """Stands between transformers' scheduler and the steps. The host schedules one while the last still runs."""
 
-import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.generation.continuous_batching import continuous_api
 
-from fx_quant.integrations.transformers.batching import private
+from fx_quant.integrations.transformers.batching import admission, private
 from fx_quant.integrations.transformers.batching.inputs import Request
 from fx_quant.integrations.transformers.batching.steps import Steps
 
@@ -63,9 +61,13 @@ class Processor(continuous_api.ContinuousBatchProcessor):
 
     def _update_tp_group_state(self) -> bool:
         """transformers takes in new requests and cancellations here, and pauses."""
-        is_stopping, cache, scheduler = super()._update_tp_group_state(), self._cache, self._scheduler
+        cache, scheduler = self._cache, self._scheduler
+        scheduler.is_admitting = True
+        is_stopping = super()._update_tp_group_state()
+        scheduler.is_admitting = False
         if scheduler.has_arrivals or cache.has_paused:
-            self.steps.expect_changes(is_idle=not scheduler.active_requests, has_paused=cache.has_paused)
+            with torch.inference_mode(False):
+                self.steps.expect_changes(is_idle=not scheduler.active_requests, has_paused=cache.has_paused)
             scheduler.has_arrivals = cache.has_paused = False
         if not scheduler.active_requests:  # A cancellation does not lift this.
             scheduler.block_new_requests = False
@@ -86,7 +88,7 @@ class Processor(continuous_api.ContinuousBatchProcessor):
             if carried >= 0 and (is_too_long or len(state.generated_tokens) + 1 == state.max_new_tokens):
                 continue
             if is_too_long:
-                self._fail(state, too_long(state, self._longest))
+                self._fail(state, admission.too_long(state, self._longest))
                 continue
             tokens, position = state.tokens_to_process, state.position_offset
             requests.append(Request(state.request_id, tokens, position, carried, future.has_new_token))
@@ -146,32 +148,3 @@ class Processor(continuous_api.ContinuousBatchProcessor):
     def _fail(self, state: Any, error: Exception) -> None:
         self._handle_request_error(error, state)
         self.scheduler.finish_request(state.request_id)
-
-
-def too_long(state: Any, longest: int) -> ValueError:
-    return ValueError(
-        f"Request {state.request_id} is too long: the cache and the model's positions allow {longest} tokens."
-    )
-
-
-@functools.cache
-def checking(plain: Any) -> Any:
-    """A scheduler that refuses a request which would end the others."""
-
-    class Checking(plain):
-        longest = vocabulary = 0
-        has_arrivals = False
-
-        def add_waiting_request(self, state: Any) -> None:
-            tokens: Sequence[int] = state.initial_tokens
-            # A request that waits again may be one token over, and then fails when its turn comes.
-            if len(tokens) > self.longest + private.starts_again(state):
-                raise too_long(state, self.longest)
-            if not tokens or min(tokens) < 0 or max(tokens) >= self.vocabulary:
-                raise ValueError(
-                    f"Request {state.request_id} needs a prompt of tokens from 0 to {self.vocabulary - 1}."
-                )
-            self.has_arrivals = True
-            super().add_waiting_request(state)
-
-    return Checking

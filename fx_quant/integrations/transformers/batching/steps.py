@@ -40,6 +40,7 @@ class Steps:
         self._changes = watch.counts.changes
         self._must_check = True  # Whether the caller may have changed the weights since they were compared.
         self._state: PythonState | None = None  # Of the model, when the cached prefixes were computed.
+        self._has_old_centres = False
         requests, tokens = settings.max_requests_per_batch, settings.max_batch_tokens
         groups = len(pages.groups)
         largest = Sizes(tokens, requests, requests + tokens // inputs.LONGEST_CHUNK).rounded()
@@ -72,6 +73,10 @@ class Steps:
             self._compare_weights()
         if self._state is not None and not self._state.holds():
             self._forget_prefixes()
+        if is_idle and self._has_old_centres:
+            private.forget_prefixes(self._pages.cache)
+            self._pages.find_centres(self._model)
+            self._has_old_centres = False
 
     def _run_or_replay(self, requests: Sequence[Request]) -> tuple[Tensor, dict[str, Tensor]]:
         is_wanted = self._replays[all(len(each.tokens) == 1 for each in requests)]
@@ -97,7 +102,7 @@ class Steps:
         if not self._workspace.has_batched:
             self._load([], self._usual)
             self._run(self._given(self._usual), None)
-            self._workspace.has_batched = True
+            self._workspace.has_batched, self._changes = True, watch.counts.changes
 
     def close(self) -> None:
         """The steps refer back to this object, which would otherwise keep the cache until a collection."""
@@ -130,7 +135,7 @@ class Steps:
 
     def _forget_prefixes(self) -> None:
         private.forget_prefixes(self._pages.cache)
-        self._state = None
+        self._state, self._has_old_centres = None, True
 
     def _run(self, given: dict[str, Tensor], trace: Trace | None) -> Tensor:
         layers = [

@@ -1,6 +1,7 @@
 """One short eager call, which shows what a model's layers cache, and whether pages can serve them."""
 
 import functools
+import inspect
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from fx_quant import ops
 from fx_quant.integrations.transformers import private
 from fx_quant.integrations.transformers.batching import attention
+from fx_quant.model.extensions import plain_class
 from fx_quant.model.libraries import offloaders_of
 from fx_quant.numerics import kv_cache
 from fx_quant.runtime import calls
@@ -31,6 +33,7 @@ class CachedLayer:
     widths: tuple[int, int]  # Of a key and of a value.
     dtype: torch.dtype
     window: int  # 0 for none.
+    longest: int  # Of a request.
     centre: Tensor
 
 
@@ -41,7 +44,7 @@ def cached_layers(model: Any) -> list[CachedLayer]:
     tokens = torch.randint(config.vocab_size, (1, _TOKENS), generator=generator)
     # Near and far, so that the keys' centre suits short requests and has little of what rotates quickly.
     positions = (
-        torch.logspace(0, 1, _TOKENS, base=min(longest_request(config), _FARTHEST)).round().long()[None] - 1
+        torch.logspace(0, 1, _TOKENS, base=min(_longest_request(config), _FARTHEST)).round().long()[None] - 1
     )
     tokens[0, _TWINS], positions[0, _TWINS] = tokens[0, 0].item(), 0
     watcher = _Watcher(config, torch.ones(1, 1, 1, 1, dtype=model.dtype, device=device))
@@ -56,7 +59,7 @@ def cached_layers(model: Any) -> list[CachedLayer]:
     return [watcher.found[index] for index in sorted(watcher.found)]
 
 
-def longest_request(config: Any) -> int:
+def _longest_request(config: Any) -> int:
     """A table of positions ends, and some rotary embeddings change with the longest request in a step."""
     rotary, table = getattr(config, "rope_parameters", None), getattr(config, "max_position_embeddings", None)
     if rotary and "'longrope'" in str(rotary):
@@ -113,9 +116,12 @@ class _Watcher:
                 raise Unsuited("its attention has a formula of its own")
         kinds, window = getattr(self._config, "layer_types", None), getattr(self._config, "sliding_window", 0)
         window = (window or 0) if not kinds or kinds[index] == "sliding_attention" else 0
-        self.found[int(index)] = CachedLayer(
-            key.shape[1], widths, value.dtype, window, kv_cache.centre_of(key)
-        )
+        # transformers' cache heeds even a window that the masks ignore. Beyond it, no one result is right.
+        names = vars(inspect.getmodule(plain_class(module)))
+        is_masked = options.get("sliding_window") or "create_sliding_window_causal_mask" in names
+        longest = min(_longest_request(self._config), window if window and not is_masked else sys.maxsize)
+        centre = kv_cache.centre_of(key)
+        self.found[int(index)] = CachedLayer(key.shape[1], widths, value.dtype, window, longest, centre)
         return result
 
 
