@@ -1,8 +1,11 @@
+import numpy
 import pytest
 import torch
 
 import fx_quant
 from fx_quant import Spec
+from fx_quant.numerics import kv_cache
+from fx_quant.ops.cached_attention import runs_of
 from fx_quant.ops.table import OPS
 from tests.support import error, round_rows
 
@@ -55,9 +58,15 @@ def test_opcheck(name, grad, device):
     heads, mask = torch.randn(3, 2, 2, 5, 16, device=device), torch.rand(2, 1, 5, 5, device=device) < 0.7
     attended = *(each.clone() for each in heads), mask, *ops.mask_extents(mask), 0.25, False, None, 0.0
     sides = [part for rows in (8, 4) for part in ops.quantize(torch.randn(rows, 256, device=device))]
+    centre = kv_cache.centre_of(heads[1, :1])
+    coded = *kv_cache.encode(heads[1], centre), centre, *kv_cache.encode(heads[2])
+    listed = *runs_of(numpy.array([1, 4]), numpy.array([3, 5])), [0, 1], [1, 0]
+    listed = [torch.tensor(each, dtype=torch.int32, device=device) for each in listed]
     arguments = {
         "attention": (*(random(2, 2, 5, 16) for _ in range(3)), *attended[3:]),
-        # The next nine have no gradient.
+        # The next eleven have no gradient.
+        "attention_on_codes": (heads[0].clone(), *coded, *attended[3:]),
+        "paged_attention": (heads[0, :1].clone(), *coded, *listed, 0, 0.25),
         "side_by_side": (list(heads.unbind()),),
         "attention_forward": attended,
         "attention_backward": (heads[0].transpose(1, 2), *ops.attention_forward(*attended), *attended),
