@@ -19,7 +19,8 @@ _TILES = [
     Tile(16, 64, 256, warps=4, stages=4, residents=2, is_swapped=True, is_interleaved=True),
     Tile(32, 64, 256, warps=4, stages=4, residents=2, is_swapped=True, is_interleaved=True),
     Tile(64, 128, 128, warps=4, stages=3, residents=2, is_swapped=True, is_interleaved=True),
-    Tile(128, 128, 128, warps=4, stages=3, residents=2, is_swapped=True, is_interleaved=True),
+    # With a longer step, the decoded weight would not fit in registers beside the sums.
+    Tile(128, 128, 64, warps=4, stages=5, residents=2, is_swapped=True, is_interleaved=True),
 ]
 _JOINING_TILE = Tile(4, 256, 0, warps=4, stages=1)
 _MOST_SHARES, _SHORTEST_SHARE = 8, 1024
@@ -69,9 +70,4 @@ def product(problem: Problem, into: TensorBox | None = None) -> TensorBox:
 def _regimes(problem: Problem) -> list[Regime]:
     last = next((tile for tile in _TILES if problem.has_at_most(tile.m)), _TILES[-1])
     lower = [] if problem.m.is_number else [tile for tile in _TILES if problem.rows.start <= tile.m < last.m]
-    weight = problem.weight
-    scale_bytes = 1 if weight.has_byte_scales or weight.has_two_levels else 4
-    # With more than a word of scales in each row of a step, an SM would hold only one such program.
-    if last is _TILES[-1] and scale_bytes * last.k > 4 * (weight.along or last.k):
-        last = replace(last, k=64, stages=5)
     return [*(Regime(tile, tile.m) for tile in lower), Regime(last)]

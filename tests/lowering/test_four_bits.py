@@ -210,3 +210,4 @@ def test_the_kernels_for_any_batch_fit(recipe, target):
     regimes = (1, 4) if (recipe, target) == ("mxfp4", "sm90") else (2, 3)
     for binary in binaries_of(code, *("+".join(["small_m"] * count) for count in regimes)):
         assert binary.shared_memory <= GPUS[target].shared_memory
+        assert binary.spilled == 0 or target != "sm90"
