@@ -19,6 +19,9 @@ from benchmarks.workloads import QWEN3_30B_A3B
 _NEW_TOKENS = 48
 _LENGTHS = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS, "pad_token_id": 0}
 _STATIC = {"cache_implementation": "static", "max_cache_len": 1024}
+# Room for all requests, in steps of the default size. Left alone, stock takes the other runs' memory too.
+_PAGES = {"num_blocks": 512, "max_batch_tokens": 8192}
+_FASTER_BATCHING = {"graphed": {"use_cuda_graph": True}, "compiled": {"default_compile_level": 1}}
 
 # Each item is one request. Calling it serves the request, and gives the number of tokens that count.
 Requests = Iterator[Callable[[], int]]
@@ -47,8 +50,8 @@ class Job:
             fx_quant.compile(model, progress=False)
         elif variant == "unquantized":
             fx_quant.compile(model, fx_quant.Config(recipe=None), progress=False)
-        elif variant == "graphed":  # transformers' continuous batching, from its own CUDA graphs.
-            return self.requests(model, {"use_cuda_graph": True})
+        elif variant in _FASTER_BATCHING:
+            return self.requests(model, _PAGES | _FASTER_BATCHING[variant])
         elif self.stock_options is None:
             if variant == "torchao":
                 variants.convert_for_training(model.model)
@@ -241,8 +244,8 @@ JOBS = {
     "many-requests": Job(
         _model(LLAMA_1B),
         _batches_of_prompts(128, 32, 512, _NEW_TOKENS),
-        stock_options={},
-        contestants=("stock", "graphed", "fx_quant"),
+        stock_options=_PAGES,
+        contestants=("stock", *_FASTER_BATCHING, "fx_quant"),
     ),
     "many-requests-8b": Job(
         _model(LLAMA_8B), _batches_of_prompts(512, 128, 128, 128), contestants=("fx_quant",)

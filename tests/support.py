@@ -298,6 +298,7 @@ class Recording(TorchDispatchMode):
         finally:
             for tensor, before in reversed(self.written):  # A capture does no work.
                 tensor.copy_(before)
+            del self.ops, self.written  # A spare recorder holds no tensors.
 
         @torch.no_grad()
         def replay():

@@ -279,6 +279,16 @@ def test_later_jobs_compile_nothing_and_free_their_cache(device, monkeypatch):
     assert ours.config._attn_implementation == "sdpa" and fx_quant.report(ours).coverage == 1
 
 
+def test_a_model_that_has_served_a_job_is_freed(device):
+    _, ours = twins(config=ALL, device=device)
+    assert not any(each.error for each in batch(ours, prompts(4), 12))
+    assert fx_quant.report(ours).coverage == 1
+    weights = [weakref.ref(each) for each in ours.parameters()]
+    del ours
+    gc.collect()
+    assert not any(each() is not None for each in weights)
+
+
 def test_a_model_whose_tokens_meet_elsewhere_is_not_served():
     _, ours = twins(config=Config(recipe=None, strict=True))
     ours.model.layers[1].register_forward_hook(lambda module, args, output: output + output.roll(1, 1))

@@ -22,8 +22,10 @@ from tests.support import (
     error,
     everywhere,
     mlp,
+    one_linear,
     reference,
     rewrite,
+    rewritten,
     tiny_lm,
 )
 
@@ -209,6 +211,23 @@ def test_a_package_runs_without_fx_quant(build, tmp_path):
         [(inputs, model(**inputs)) for inputs in (text(3, 12, "cuda"), text(16, 40, "cuda"))], paths[1]
     )
     subprocess.run([sys.executable, "-c", _WITHOUT_US, *paths], check=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["int4", "mxfp4"])
+@torch.no_grad()
+def test_one_4_bit_package_serves_every_range_of_rows(recipe, tmp_path):
+    config = everywhere(recipe)
+    model, x = (
+        compress(one_linear(2048, 512).cuda().bfloat16(), config),
+        torch.randn(300, 2048).cuda().bfloat16(),
+    )
+    program = export(model, (x[:4].clone(),), config=config, dynamic_shapes=BATCH)
+    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+    package = torch._inductor.aoti_load_package(path)
+    for rows in (2, 12, 40, 128, 129, 300):
+        expected, backend = rewrite(model, x[:rows], config=config, dynamic=False)
+        assert rewritten(backend.report()) == ["fc"] and error(package(x[:rows]), expected) < 0.01
 
 
 @pytest.mark.parametrize("strict", [False, True])
