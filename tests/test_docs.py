@@ -89,6 +89,7 @@ def test_the_readme_runs():
     names = {"__name__": "manual"}
     exec("".join(blocks("README.md")), names)
     assert names["tokens"].shape == (1, 11) and "scaled_mm" in str(names["program"])
+    assert [each.error for each in names["results"].values()] == [None, None]
     assert rewritten(fx_quant.report(names["pipeline"].transformer))
 
 
