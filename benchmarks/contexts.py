@@ -1,6 +1,5 @@
 """Decoding with the 8-bit KV cache, beside the same model with its 16-bit one."""
 
-import copy
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -8,29 +7,25 @@ from typing import Any
 import torch
 
 import fx_quant
-from benchmarks.generation import LLAMA_8B, Case
+from benchmarks.generation import LLAMA_8B, Case, sharing_weights
 from benchmarks.output import Row
 from benchmarks.timing import timed
 
-CASES = (1, 512, 5), (8, 16_000, 1)  # Sequences, their tokens, and the rounds to take the best of.
+_CASES = (1, 512, 5), (8, 16_000, 1)  # Sequences, their tokens, and the rounds to take the best of.
 _CACHES = "exact", "8bit"
 _SHORT, _LONG = 16, 272
 
 
 def race() -> Iterator[Row]:
     model = Case(LLAMA_8B).model()
-    models = {cache: compiled(model, cache) for cache in _CACHES}
-    for case in CASES:
-        yield from compared(models, *case)
+    models = {cache: sharing_weights(model) for cache in _CACHES}
+    for cache, twin in models.items():
+        fx_quant.compile(twin, fx_quant.Config(kv_cache=cache), progress=False)
+    for case in _CASES:
+        yield from _compared(models, *case)
 
 
-def compiled(model: Any, cache: str) -> Any:
-    twin = copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers())})
-    fx_quant.compile(twin, fx_quant.Config(kv_cache=cache), progress=False)
-    return twin
-
-
-def compared(models: dict[str, Any], sequences: int, tokens: int, rounds: int) -> Iterator[Row]:
+def _compared(models: dict[str, Any], sequences: int, tokens: int, rounds: int) -> Iterator[Row]:
     """A step's time is a long run less a short one, so that the prompt's is left out."""
     prompts, rows = torch.randint(1, 1000, (sequences, tokens), device="cuda"), {}
     for cache, model in models.items():

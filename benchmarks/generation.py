@@ -131,9 +131,12 @@ def _time_by_kernel(name: str, call: Generate) -> Iterator[Row]:
             yield {"case": name, "kernel": kernel, **step}
 
 
+def sharing_weights(model: Any) -> Any:
+    return copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers())})
+
+
 def _variant(name: str, model: Any, inputs: dict[str, Any]) -> Generate:
-    shared = {id(each): each for each in (*model.parameters(), *model.buffers())}
-    twin, options = copy.deepcopy(model, shared), {}
+    twin, options = sharing_weights(model), {}
     if name == "stock":
         length = inputs["input_ids"].shape[1] + _LONG
         options = {"cache_implementation": "static", "max_cache_len": 1 << length.bit_length()}

@@ -235,9 +235,8 @@ JOBS = {
     "gpt-oss-20b": replace(
         _chat(transformers.GptOssConfig(num_hidden_layers=24, num_local_experts=32)),
         compression=_AS_GPT_OSS,
-        requests=functools.partial(
-            _chats, shortest=129
-        ),  # Stock compiles again for a prompt within the window.
+        # Stock compiles again for a prompt within the window.
+        requests=functools.partial(_chats, shortest=129),
     ),
     "beams": _chat(LLAMA_1B, num_beams=4),
     "lookup": _chat(LLAMA_1B, prompt_lookup_num_tokens=8),

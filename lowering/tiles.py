@@ -189,8 +189,7 @@ def regimes(tiles: list[Tile], gpu: Gpu, n: int) -> list[Regime]:
 
     def sharing(tile: Tile) -> Tile:
         """They are one kernel, so each takes the largest one's warps and its share of shared memory."""
-        room = gpu.shared_memory // large.residents // ((tile.m + tile.n) * tile.k)
-        return replace(tile, warps=large.warps, stages=min(tile.stages, room))
+        return replace(tile, warps=large.warps, stages=min(tile.stages, _room(tile, gpu, large.residents)))
 
     if len(tiles) == 1:
         return [Regime(large)]
@@ -210,7 +209,7 @@ def for_few_rows(tiles: list[Tile], gpu: Gpu) -> list[Tile]:
     if not (lower and tiles[-1].tma):
         return tiles
     last, residents = lower[-1], tiles[-1].residents
-    stages = min(last.stages, gpu.shared_memory // residents // ((last.m + last.n) * last.k))
+    stages = min(last.stages, _room(last, gpu, residents))
     return [*lower[:-1], replace(last, stages=stages, residents=residents)]
 
 
@@ -251,10 +250,13 @@ def grouped_regimes(tiles: list[Tile], gpu: Gpu, experts: int, m: int | None) ->
 
 
 def _for_warps(tile: Tile, warps: int, gpu: Gpu) -> Tile:
-    n = max(tile.n, 16 * warps) if warps > tile.warps else tile.n
-    return replace(
-        tile, n=n, warps=warps, stages=min(tile.stages, gpu.shared_memory // ((tile.m + n) * tile.k) - 1)
-    )
+    tile = replace(tile, n=max(tile.n, 16 * warps) if warps > tile.warps else tile.n, warps=warps)
+    return replace(tile, stages=min(tile.stages, _room(tile, gpu) - 1))
+
+
+def _room(tile: Tile, gpu: Gpu, residents: int = 1) -> int:
+    """The stages of 8-bit operands that fit in one program's share of shared memory."""
+    return gpu.shared_memory // residents // ((tile.m + tile.n) * tile.k)
 
 
 @dataclass(frozen=True)

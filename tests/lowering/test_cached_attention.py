@@ -90,7 +90,7 @@ def test_runs_cover_each_token_once_and_split_few():
         assert (singles[MOST_SHARES:, -1] == 1).all()
 
 
-def on_codes(queries, sinks=None):
+def on_codes(queries):
     def function(query, key, key_scale, centre, value, value_scale, mask):
         key, value = (
             ops.from_cache(key, key_scale, centre, query.dtype),

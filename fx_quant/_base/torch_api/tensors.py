@@ -99,16 +99,20 @@ def alias_at(
 ) -> Tensor:
     """A tensor that begins `start` bytes into `memory`, and that the compiler takes for no view of it."""
     start += int(memory.storage_offset()) * memory.itemsize
-    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    storage = memory.untyped_storage()[start : start + (last + 1) * dtype.itemsize]
+    storage = memory.untyped_storage()[start : start + _span(shape, strides) * dtype.itemsize]
     return torch.empty(0, dtype=dtype, device=memory.device).set_(storage, 0, shape, strides)
 
 
 def extent(tensor: Tensor) -> tuple[int, int]:
     """The address of the tensor's first byte, and the number of bytes up to its last."""
     tensor = local_shard(tensor)
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return first_address(tensor), (last + 1) * tensor.itemsize if tensor.numel() else 0
+    span = _span(tensor.shape, tensor.stride()) if tensor.numel() else 0
+    return first_address(tensor), span * tensor.itemsize
+
+
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The elements from the first to the last, gaps included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def is_in_a_checkpoint() -> bool:

@@ -119,7 +119,6 @@ class RoundingCache(DynamicCache):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if can_encode(key_states, value_states):
             centre, self.rounded = kv_cache.centre_of(key_states), self.rounded + 1
-            parts = parts_of(key_states, value_states, centre)
-            key_states = ops.from_cache(parts[0], parts[2], centre, key_states.dtype)
-            value_states = ops.from_cache(parts[1], parts[3], None, value_states.dtype)
+            key_states = ops.from_cache(*kv_cache.encode(key_states, centre), centre, key_states.dtype)
+            value_states = ops.from_cache(*kv_cache.encode(value_states), None, value_states.dtype)
         return super().update(key_states, value_states, *args, **kwargs)
