@@ -257,6 +257,39 @@ def test_a_request_sees_the_weights_that_the_model_had_when_it_was_added(device)
     assert fx_quant.report(ours).coverage == 1
 
 
+def swap_two_tokens(model):
+    table = model.get_input_embeddings().weight.data
+    table[[10, 11]] = table[[11, 10]]
+
+
+UNREPORTED_WRITES = {
+    "a weight": lambda model: model.model.layers[0].self_attn.v_proj.weight.data.neg_(),
+    "two rows": swap_two_tokens,
+    "a buffer": lambda model: model.model.rotary_emb.inv_freq.mul_(3),
+}
+
+
+@pytest.mark.parametrize("write", UNREPORTED_WRITES)
+def test_a_prefix_is_shared_until_an_unquantized_tensor_changes(write, device, monkeypatch):
+    stock, ours = twins(device=device)
+    starts, run = [], Steps.run
+    monkeypatch.setattr(Steps, "run", lambda *given: starts.append(given[1][0].position) or run(*given))
+    with ours.continuous_batching_context_manager(
+        request(3), continuous_batching_config=settings(num_blocks=50)
+    ) as manager:
+
+        def shared_tokens():
+            starts.clear()
+            manager.add_request([*range(10, 19)])
+            assert_is_stock(stock, [manager.get_result(timeout=200)], new=3)
+            return starts[0]
+
+        assert [shared_tokens(), shared_tokens()] == [0, 8]
+        for model in (stock, ours):
+            UNREPORTED_WRITES[write](model)
+        assert [shared_tokens(), shared_tokens()] == [0, 8]
+
+
 def test_later_jobs_compile_nothing_and_free_their_cache(device, monkeypatch):
     _, ours = twins(config=ALL, device=device)
     caches, make = [], private.paged_cache

@@ -18,6 +18,7 @@ from fx_quant.integrations.transformers.batching.pages import Pages
 from fx_quant.integrations.transformers.decoder import Workspace, step_settings
 from fx_quant.runtime import in_place
 from fx_quant.runtime.cache import watch
+from fx_quant.runtime.cache.digests import digest_of_unwatched
 from fx_quant.runtime.python_state import PythonState
 from fx_quant.runtime.replay import Trace
 from fx_quant.runtime.steps import Step
@@ -40,6 +41,7 @@ class Steps:
         self._changes = watch.counts.changes
         self._must_check = True  # Whether the caller may have changed the weights since they were compared.
         self._state: PythonState | None = None  # Of the model, when the cached prefixes were computed.
+        self._digest = b""  # Of its other tensors, when no request last ran.
         self._has_old_centres = False
         requests, tokens = settings.max_requests_per_batch, settings.max_batch_tokens
         groups = len(pages.groups)
@@ -65,13 +67,14 @@ class Steps:
 
     def expect_changes(self, *, is_idle: bool, has_paused: bool) -> None:
         """Before new requests are scheduled, so that none takes a prefix that other weights computed."""
-        self._must_check = True
+        self._must_check, digest = True, self._digest
         if has_paused:  # The cache may have moved.
             self._pages.view_memory()
             self._steps.clear()
         if is_idle or has_paused:  # Otherwise this can wait until the GPU has finished its step anyway.
             self._compare_weights()
-        if self._state is not None and not self._state.holds():
+            self._digest = digest_of_unwatched(self._model)
+        if self._state is not None and not (self._digest == digest and self._state.holds()):
             self._forget_prefixes()
         if is_idle and self._has_old_centres:
             private.forget_prefixes(self._pages.cache)
