@@ -115,15 +115,15 @@ class _Attention:
         layout = self.layout(self.batch, self.queries, self.heads, self.value_width)
         return self.run("attention", tile, layout, also_writes=also_writes)
 
-    def _decoding_tile(self, rows: int) -> AttentionTile:
+    def _decoding_tile(self, rows: int, **for_codes: int) -> AttentionTile:
         tile = tile_for(self.gpu, self.widest, rows, is_additive=self.is_additive)
         # Codes take arithmetic between the loads, which small programs hide better than large ones.
-        return replace(tile, warps=2) if self.has_codes and tile.rows * self.widest <= 2048 else tile
+        return replace(tile, **for_codes) if self.has_codes and tile.rows * self.widest <= 2048 else tile
 
     def decode(self) -> TensorBox:
         shared = self.queries * self.group
         most_rows = min(int(shared), _MOST_DECODED_ROWS) if shared.is_number else _DECODED_ROWS
-        tile = self._decoding_tile(most_rows)
+        tile = self._decoding_tile(most_rows, warps=2)
         row_tiles, rows = ceil_div(shared, tile.rows), self.batch * self.queries * self.heads
         per_sm = 8 if self.has_codes else 2
         splits = sympy.Min(FloorDiv(per_sm * self.gpu.sms - 1, self.batch * self.kv_heads) + 1, MOST_SPLITS)
@@ -163,9 +163,8 @@ class _Attention:
         self, runs: TensorBox, rows: int | None, layout: ir.FixedLayout, **launch: Any
     ) -> TensorBox:
         tile = tile_for(self.gpu, self.widest, None, is_additive=False)
-        tile = self._decoding_tile(min(rows, _MOST_DECODED_ROWS)) if rows else tile
-        if tile.warps == 2:  # With the most programs, one warp each is faster still.
-            tile = replace(tile, keys=32, warps=1)
+        if rows:  # With the most programs, one warp each is faster still.
+            tile = self._decoding_tile(min(rows, _MOST_DECODED_ROWS), keys=32, warps=1)
         if self.has_codes or not rows:
             # A tile's page is loaded before its keys, so as many tiles in flight take more stages.
             tile = replace(tile, stages=2 * tile.stages - 1)
