@@ -16,3 +16,19 @@ for index, weight in enumerate(weights):
     weight[len(weight) // 2 :] *= 1.001
     kernels["compare"][3,](table, differs, 32, 32)
     assert differs.tolist() == [each <= index for each in range(3)]
+
+
+def hash_of(tensor):
+    sums = torch.empty(4, dtype=torch.int64)
+    kernels["hash_whole"][1, 4](torch.tensor([tensor.data_ptr(), tensor.nbytes]), sums, 4, 64)
+    return sums.sum().item()
+
+
+weight = torch.randn(1 + 64 * 32).bfloat16()[1:].view(64, 32)  # It starts and ends inside a word.
+seen = [hash_of(weight)]
+assert hash_of(weight) == seen[0]
+for part in (weight[0, :1], weight[-1, -1:], weight[:, 0], weight[:, 1]):
+    part.neg_()
+    seen.append(hash_of(weight))
+weight[[3, 19]] = weight[[19, 3]]
+assert len({*seen, hash_of(weight)}) == 6

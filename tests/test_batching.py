@@ -257,6 +257,20 @@ def test_a_request_sees_the_weights_that_the_model_had_when_it_was_added(device)
     assert fx_quant.report(ours).coverage == 1
 
 
+@pytest.fixture
+def starts(monkeypatch):
+    """Where each request's first step starts, which is after the tokens that it shares."""
+    found, run = {}, Steps.run
+
+    def noting(steps, requests):
+        for each in requests:
+            found.setdefault(each.name, each.position)
+        return run(steps, requests)
+
+    monkeypatch.setattr(Steps, "run", noting)
+    return found
+
+
 def swap_two_tokens(model):
     table = model.get_input_embeddings().weight.data
     table[[10, 11]] = table[[11, 10]]
@@ -265,29 +279,78 @@ def swap_two_tokens(model):
 UNREPORTED_WRITES = {
     "a weight": lambda model: model.model.layers[0].self_attn.v_proj.weight.data.neg_(),
     "two rows": swap_two_tokens,
+    "strides": lambda model: setattr(
+        weight := model.model.layers[0].self_attn.o_proj.weight, "data", weight.T
+    ),
     "a buffer": lambda model: model.model.rotary_emb.inv_freq.mul_(3),
 }
 
 
 @pytest.mark.parametrize("write", UNREPORTED_WRITES)
-def test_a_prefix_is_shared_until_an_unquantized_tensor_changes(write, device, monkeypatch):
+def test_a_prefix_is_shared_until_an_unquantized_tensor_changes(write, device, starts):
     stock, ours = twins(device=device)
-    starts, run = [], Steps.run
-    monkeypatch.setattr(Steps, "run", lambda *given: starts.append(given[1][0].position) or run(*given))
     with ours.continuous_batching_context_manager(
         request(3), continuous_batching_config=settings(num_blocks=50)
     ) as manager:
 
         def shared_tokens():
-            starts.clear()
-            manager.add_request([*range(10, 19)])
+            name = manager.add_request([*range(10, 19)])
             assert_is_stock(stock, [manager.get_result(timeout=200)], new=3)
-            return starts[0]
+            return starts[name]
 
         assert [shared_tokens(), shared_tokens()] == [0, 8]
         for model in (stock, ours):
             UNREPORTED_WRITES[write](model)
         assert [shared_tokens(), shared_tokens()] == [0, 8]
+
+
+def test_loading_only_compressed_weights_ends_the_sharing(device, starts):
+    model, other = (fx_quant.compress(twins(device=device)[0], ALL) for _ in range(2))
+    fx_quant.compile(model, ALL, progress=False)
+    scales = {name: 2 * each for name, each in other.state_dict().items() if name.endswith("storage.scale")}
+    with model.continuous_batching_context_manager(
+        request(3), continuous_batching_config=settings(num_blocks=50)
+    ) as manager:
+        for update in ({}, {}, scales, {}):
+            model.load_state_dict(update, strict=False)
+            manager.add_request([*range(10, 19)])
+            assert manager.get_result(timeout=200).error is None
+    assert list(starts.values()) == [0, 8, 0, 8] and fx_quant.report(model).coverage == 1
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_no_request_takes_the_pages_of_one_that_ran_before_an_update(is_cancelled, starts, monkeypatch):
+    (stock, ours), prompt, run = twins(), [*range(10, 70)], Steps.run
+
+    def updating(steps, requests):
+        """After the first step, whose pages are not yet listed for sharing."""
+        result = run(steps, requests)
+        if requests[0].position == 0 and list(starts) == ["old"]:
+            if is_cancelled:
+                manager.cancel_request("old")
+            for model in (stock, ours):
+                weight = model.model.layers[0].self_attn.v_proj.weight
+                (weight.data if is_cancelled else weight).neg_()
+            manager.add_request(prompt[:-3], "new")
+        return result
+
+    monkeypatch.setattr(Steps, "run", updating)
+    with ours.continuous_batching_context_manager(
+        request(3), continuous_batching_config=settings(num_blocks=50, use_async_batching=not is_cancelled)
+    ) as manager:
+        manager.add_request(prompt, "old")
+        results = [manager.get_result(timeout=200) for _ in range(2 - is_cancelled)]
+    assert starts["new"] == 0
+    assert_is_stock(stock, [each for each in results if each.request_id == "new"], new=3)
+
+
+def test_a_model_may_hold_tensors_with_no_plain_memory():
+    stock, ours = twins()
+    odd = torch.empty(3, device="meta"), torch.nn.UninitializedBuffer(), torch.eye(3).to_sparse_csr()
+    for index, buffer in enumerate(odd):
+        ours.model.register_buffer(f"unused{index}", buffer)
+    ours.unused = torch.nn.UninitializedParameter()
+    assert_is_stock(stock, batch(ours, prompts(2)))
 
 
 def test_later_jobs_compile_nothing_and_free_their_cache(device, monkeypatch):

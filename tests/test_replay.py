@@ -98,6 +98,16 @@ def test_a_change_between_requests_or_by_a_callback_is_followed(caplog, monkeypa
     assert_same(fast(model, caplog, **inputs), lambda: own_loop(model, **inputs))
 
 
+def test_a_weight_that_becomes_another_view_of_its_memory_is_followed(caplog, device):
+    model = build(device=device, num_hidden_layers=1)
+    fx_quant.compile(model, ALL)
+    inputs = prompt(model, 1) | WITH_OUTPUTS | {"max_new_tokens": 9, "min_new_tokens": 9}
+    for table in torch.randn(3, *model.lm_head.weight.shape, device=device):
+        model.model.embed_tokens.weight.data = table
+        result = fast(model, caplog, **inputs)
+    assert_same(result, functools.partial(own_loop, model, **inputs))
+
+
 @dataclasses.dataclass(slots=True)
 class Slotted:
     gain: float = 1.0

@@ -341,6 +341,6 @@ def test_a_weight_that_the_graph_reads_is_not_marked_where_a_capture_would_raise
     assert not torch._C._is_cow_tensor(model.head.weight) and len(refreshes) == 1
 
 
-def test_the_sampling_kernels_see_a_dense_update():
+def test_a_sample_shows_a_dense_update_and_a_hash_any_update():
     script = Path(__file__).with_name("sample_in_the_interpreter.py")
     subprocess.run([sys.executable, script], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)

@@ -120,7 +120,7 @@ class Names:
                 self.matrices.append((owner, storage.data))
                 self.storages[owner.parameter] = storage
             for attribute, tensor in [*own_parameters(module).items(), *own_buffers(module).items()]:
-                if tensor is None:
+                if tensor is None or nn.parameter.is_lazy(tensor):
                     continue
                 role = HEAD if id(tensor) in tables else role_of(name)
                 traits = _is_linear(modules[name], attribute, tensor), is_fsdp_managed(module)
@@ -137,7 +137,7 @@ class Names:
             id(p): p
             for module in self.modules.values()
             for p in own_parameters(module).values()
-            if p is not None
+            if not (p is None or nn.parameter.is_lazy(p))
         }
         stored = (math.prod(storage.packing.shape) for storage in set(self.storages.values()))
         return sum(parameter.numel() for parameter in held.values()) + sum(stored)

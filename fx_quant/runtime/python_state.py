@@ -15,7 +15,7 @@ from typing import Any
 import numpy
 from torch import Tensor, nn
 
-from fx_quant._base.torch_api.tensors import has_own_dispatch, is_marked, storage_address, version_of
+from fx_quant._base.torch_api.tensors import has_own_memory, is_marked, storage_address, version_of
 from fx_quant.model.libraries import LIBRARIES
 from fx_quant.runtime.cache.watch import picker
 
@@ -170,10 +170,13 @@ def _is_same(first: Any, second: Any) -> bool:
     return first is second or (type(first) is type(second) and type(first) in _PLAIN and first == second)
 
 
-def _identity(tensor: Tensor) -> tuple[int, object]:
-    """A step reads a quantized copy of a parameter, which a write leaves behind."""
-    return id(tensor), (version_of(tensor), is_marked(tensor)) if type(tensor) is nn.Parameter else None
+def _identity(tensor: Tensor) -> tuple[int, object, object]:
+    # A step reads a quantized copy of a parameter, which a write leaves behind.
+    writes = (version_of(tensor), is_marked(tensor)) if type(tensor) is nn.Parameter else None
+    # Assigning to `.data` can make it another view of the same memory.
+    view = has_own_memory(tensor) and (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+    return id(tensor), writes, view
 
 
 def _address(tensor: Tensor) -> int:
-    return 0 if has_own_dispatch(tensor) or tensor.is_sparse else storage_address(tensor)
+    return storage_address(tensor) if has_own_memory(tensor) else 0

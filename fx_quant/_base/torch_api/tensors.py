@@ -52,6 +52,12 @@ def has_own_dispatch(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def has_own_memory(tensor: Tensor) -> bool:
+    """Whether its values lie in its storage, as those of a sparse, meta or lazy tensor do not."""
+    is_absent = has_own_dispatch(tensor) or tensor.is_meta or torch.nn.parameter.is_lazy(tensor)
+    return not is_absent and tensor.layout == torch.strided
+
+
 def holders_of(tensor: Tensor) -> int:
     """A count that rises while anything else holds the tensor or an alias of it, as autograd does."""
     return tensor._use_count() + torch._C._storage_Use_Count(storage_id(tensor))  # type: ignore[attr-defined]

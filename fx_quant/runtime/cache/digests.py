@@ -1,31 +1,32 @@
-"""Noticing a change in the tensors that the weight cache does not watch, for whoever keeps their results."""
+"""Noticing any change in a model's tensors, for whoever keeps results that were computed from them."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from fx_quant._base.torch_api.tensors import has_own_dispatch, is_marked
-from fx_quant.model.storage import Storage
+from fx_quant._base.torch_api.tensors import extent, has_own_memory, is_marked
+from fx_quant.runtime.cache.watch import checksum
 
-# A prime, so that swapping two rows of a weight changes the sums.
-_WORDS = 1021
+_PARTS, _WORDS = 256, 2048
 
 
-def digest_of_unwatched(model: nn.Module) -> bytes:
-    """Reads all their bytes, and waits for the GPU. A write to a compressed weight shows in its module."""
-    storages = dict.fromkeys(
-        tensor.untyped_storage()
-        for module in model.modules()
-        if not isinstance(module, Storage)
-        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
-        if not (has_own_dispatch(tensor) or tensor.is_sparse or is_marked(tensor))
+def digest_of(model: nn.Module) -> object:
+    """Reads all that the weight cache does not watch, and waits for the GPU."""
+    tensors = filter(has_own_memory, (*model.parameters(), *model.buffers()))
+    read = [each for each in tensors if not is_marked(each) or each.nbytes != each.untyped_storage().nbytes()]
+    gpus = {each.device for each in read if each.is_cuda}
+    return (
+        [checksum(each) for each in read if each.is_cpu],
+        {gpu: _hashes([each for each in read if each.device == gpu]) for gpu in gpus},
     )
-    parts = [part for storage in storages for part in _folded(storage)]
-    by_device = ([part for part in parts if part.device == each] for each in {part.device for part in parts})
-    return b"".join(torch.cat(each).cpu().numpy().tobytes() for each in by_device)
 
 
-def _folded(storage: torch.UntypedStorage) -> tuple[Tensor, Tensor]:
-    """The sums of its columns, when laid out in rows of `_WORDS`, and the bytes that are left over."""
-    memory = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-    end = len(memory) - len(memory) % (8 * _WORDS)
-    return memory[:end].view(torch.int64).view(-1, _WORDS).sum(0).view(torch.uint8), memory[end:]
+def _hashes(tensors: Sequence[Tensor]) -> list[int]:
+    from fx_quant.runtime.cache import sampling  # Triton is not installed everywhere.
+
+    with torch.cuda.device(tensors[0].device):
+        table = torch.tensor(list(map(extent, tensors)), device="cuda")
+        sums = table.new_empty(len(tensors), _PARTS)
+        sampling.hash_whole[len(tensors), _PARTS](table, sums, _PARTS, _WORDS)
+    return sums.sum(1).tolist()

@@ -112,7 +112,7 @@ def entry_for(preparation: Preparation, weights: Sequence[Tensor], slots: Sequen
 
 
 def has_a_copy(weight: Tensor) -> bool:
-    return not weight.is_sparse and Entry in map(type, list(watch.memory_of(weight).when_freed))
+    return weight.layout == torch.strided and Entry in map(type, list(watch.memory_of(weight).when_freed))
 
 
 def entries_of(model: nn.Module | None) -> list[Entry]:

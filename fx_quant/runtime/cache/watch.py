@@ -164,6 +164,6 @@ def _count_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             local = local_shard(parameter)
-            is_plain = type(local) in (Tensor, torch.nn.Parameter) and not local.is_sparse
+            is_plain = type(local) in (Tensor, torch.nn.Parameter) and local.layout == torch.strided
             if parameter.grad is not None and is_plain and (memory := _memories.get(local.untyped_storage())):
                 memory.count_write()

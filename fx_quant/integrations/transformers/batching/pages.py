@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fx_quant._base.torch_api import dynamo
-from fx_quant._base.torch_api.tensors import alias_at, contiguous_strides
+from fx_quant._base.torch_api.tensors import alias_at, contiguous_strides, has_own_memory
 from fx_quant.integrations.transformers.batching import private
 from fx_quant.integrations.transformers.batching.attention import LayerPages
 from fx_quant.integrations.transformers.batching.survey import CachedLayer, cached_layers
@@ -110,6 +110,7 @@ def _spare_memory(model: Any, settings: Any) -> float:
     step = _PER_LOGIT * settings.max_requests_per_batch * config.vocab_size
     step += _PER_CHANNEL * settings.max_batch_tokens * config.hidden_size
     # The first step also makes the quantized copies of the weights.
-    copies = 0 if entries.entries_of(model) else sum(each.numel() for each in model.parameters())
+    weights = () if entries.entries_of(model) else filter(has_own_memory, model.parameters())
+    copies = sum(each.numel() for each in weights)
     free = private.free_memory() * settings.max_memory_percent
     return max(free - step - copies, free / 4) * 0.95  # transformers counts a few more bytes for each token.

@@ -12,6 +12,9 @@ from fx_quant.integrations.transformers.batching import admission, private
 from fx_quant.integrations.transformers.batching.inputs import Request
 from fx_quant.integrations.transformers.batching.steps import Steps
 
+# On a request's state, which its forks copy: how often the model had been updated when it started.
+_UPDATES = "fx_quant_updates"
+
 
 @dataclass
 class _Launched:
@@ -66,8 +69,9 @@ class Processor(continuous_api.ContinuousBatchProcessor):
         is_stopping = super()._update_tp_group_state()
         scheduler.is_admitting = False
         if scheduler.has_arrivals or cache.has_paused:
+            is_idle = all(map(scheduler.request_is_cancelled, scheduler.active_requests))
             with torch.inference_mode(False):
-                self.steps.expect_changes(is_idle=not scheduler.active_requests, has_paused=cache.has_paused)
+                self.steps.expect_changes(is_idle=is_idle, has_paused=cache.has_paused)
             scheduler.has_arrivals = cache.has_paused = False
         if not scheduler.active_requests:  # A cancellation does not lift this.
             scheduler.block_new_requests = False
@@ -93,6 +97,7 @@ class Processor(continuous_api.ContinuousBatchProcessor):
             tokens, position = state.tokens_to_process, state.position_offset
             requests.append(Request(state.request_id, tokens, position, carried, future.has_new_token))
             state.position_offset += future.query_length
+            vars(state).setdefault(_UPDATES, self.steps.updates)
             launched.futures.append(future)
             if future.has_new_token:
                 launched.rows[id(state)] = len(launched.rows)
@@ -141,6 +146,8 @@ class Processor(continuous_api.ContinuousBatchProcessor):
                     continue
                 tokens.append(int(token))
                 logprobs.append(figure)
+            if vars(state)[_UPDATES] != self.steps.updates:
+                future.complete_blocks = 0  # So that no later request takes its pages.
             futures.append(future)
         self._exchange.results = futures, tokens, logprobs if self.return_logprobs else None
         super().update_batch()

@@ -18,7 +18,7 @@ from fx_quant.integrations.transformers.batching.pages import Pages
 from fx_quant.integrations.transformers.decoder import Workspace, step_settings
 from fx_quant.runtime import in_place
 from fx_quant.runtime.cache import watch
-from fx_quant.runtime.cache.digests import digest_of_unwatched
+from fx_quant.runtime.cache.digests import digest_of
 from fx_quant.runtime.python_state import PythonState
 from fx_quant.runtime.replay import Trace
 from fx_quant.runtime.steps import Step
@@ -41,7 +41,8 @@ class Steps:
         self._changes = watch.counts.changes
         self._must_check = True  # Whether the caller may have changed the weights since they were compared.
         self._state: PythonState | None = None  # Of the model, when the cached prefixes were computed.
-        self._digest = b""  # Of its other tensors, when no request last ran.
+        self._digest: object = None  # Of its tensors, when the GPU was last idle.
+        self.updates = 0  # Of the model. Each one outdates the pages of the requests that have started.
         self._has_old_centres = False
         requests, tokens = settings.max_requests_per_batch, settings.max_batch_tokens
         groups = len(pages.groups)
@@ -73,7 +74,7 @@ class Steps:
             self._steps.clear()
         if is_idle or has_paused:  # Otherwise this can wait until the GPU has finished its step anyway.
             self._compare_weights()
-            self._digest = digest_of_unwatched(self._model)
+            self._digest = digest_of(self._model)
         if self._state is not None and not (self._digest == digest and self._state.holds()):
             self._forget_prefixes()
         if is_idle and self._has_old_centres:
@@ -138,7 +139,7 @@ class Steps:
 
     def _forget_prefixes(self) -> None:
         private.forget_prefixes(self._pages.cache)
-        self._state, self._has_old_centres = None, True
+        self._state, self._has_old_centres, self.updates = None, True, self.updates + 1
 
     def _run(self, given: dict[str, Tensor], trace: Trace | None) -> Tensor:
         layers = [
