@@ -173,6 +173,16 @@ def test_in_16_bits_on_our_attention(family, caplog):
     assert error(torch.stack(actual.logits), torch.stack(expected.logits)) < 0.12
 
 
+@pytest.mark.gpu
+def test_a_long_first_prompt_is_replayed(caplog):
+    model = build(device="cuda", num_hidden_layers=2).bfloat16()
+    fx_quant.compile(model, ALL)
+    inputs = prompt(model, length=9000) | WITH_OUTPUTS | {"max_new_tokens": 6, "min_new_tokens": 6}
+    actual = fast(model, caplog, **inputs)
+    expected = own_loop(model, **inputs, **along(actual))
+    assert error(*(torch.stack(each.logits) for each in (actual, expected))) < 0.12
+
+
 class Counting(transformers.LogitsProcessor, transformers.StoppingCriteria):
     """Stops each row at its own length, and keeps what it was shown."""
 

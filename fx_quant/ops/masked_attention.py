@@ -28,9 +28,10 @@ def mask_extents(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         is_far_below = values < values.amax(-1, keepdim=True) - _BEYOND_ANY_SCORE
         counts = ~(is_far_below | (values == -math.inf))
         unchanged = counts & (values == 0)
-    keys = torch.arange(mask.shape[-1], dtype=torch.int32, device=mask.device)
+    # In 64 bits, since torch 2.11 cannot compile a split reduction of int32 places along a symbolic length.
+    keys = torch.arange(mask.shape[-1], device=mask.device)
     first = torch.where(counts, keys, torch.iinfo(torch.int32).max).amin(-1)
-    return first, torch.where(counts, keys + 1, 0).amax(-1), unchanged.sum(-1, dtype=torch.int32)
+    return first.int(), torch.where(counts, keys + 1, 0).amax(-1).int(), unchanged.sum(-1, dtype=torch.int32)
 
 
 def _forward(ctx: Any, run: Callable[..., Tensor], **given: Any) -> Tensor:

@@ -182,6 +182,21 @@ def test_the_kernels_fit(target, queries, width):
 
 
 @pytest.mark.usefixtures("few_processors")
+@pytest.mark.version_dependent
+def test_the_extents_of_a_few_long_rows_of_varying_length():
+    """As in a step whose first context is long. Inductor then splits each row in parts."""
+
+    def extents(mask):
+        return ops.mask_extents(mask)
+
+    mask = torch.zeros(8, 1, 1, 16384, dtype=torch.bool)
+    mask[..., 9000:12000:2] = True
+    with allowing_bare_ops(extents):
+        code = generated_code(extents, mask, dynamic=True)
+    assert len(code.compile()) > 1
+    assert [each.unique().tolist() for each in code.run()] == [[9000], [11999], [1500]]
+
+
 def test_heads_that_are_reordered_before_they_are_repeated_keep_that_order():
     def forward(query, key, value, mask, order):
         repeated = (each[:, order].expand(2, 2, 2, 64, 32).reshape(2, 4, 64, 32) for each in (key, value))
