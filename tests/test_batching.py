@@ -276,12 +276,15 @@ def swap_two_tokens(model):
     table[[10, 11]] = table[[11, 10]]
 
 
+def take_the_second_table(model):
+    table = model.get_input_embeddings().weight
+    table.data = table.data.as_strided(table.shape, table.stride(), table.numel())
+
+
 UNREPORTED_WRITES = {
     "a weight": lambda model: model.model.layers[0].self_attn.v_proj.weight.data.neg_(),
     "two rows": swap_two_tokens,
-    "strides": lambda model: setattr(
-        weight := model.model.layers[0].self_attn.o_proj.weight, "data", weight.T
-    ),
+    "another view": take_the_second_table,
     "a buffer": lambda model: model.model.rotary_emb.inv_freq.mul_(3),
 }
 
@@ -289,6 +292,8 @@ UNREPORTED_WRITES = {
 @pytest.mark.parametrize("write", UNREPORTED_WRITES)
 def test_a_prefix_is_shared_until_an_unquantized_tensor_changes(write, device, starts):
     stock, ours = twins(device=device)
+    for table in (model.get_input_embeddings().weight for model in (stock, ours)):
+        table.data = torch.stack([table.data, table.data.flip(0)])[0]
     with ours.continuous_batching_context_manager(
         request(3), continuous_batching_config=settings(num_blocks=50)
     ) as manager:

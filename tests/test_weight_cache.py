@@ -105,6 +105,17 @@ def test_follows_each_update(device):
         assert_follows(update, model, torch.compile(model, backend=backend), x)
 
 
+@pytest.mark.version_dependent
+@torch.no_grad()
+def test_follows_a_weight_that_is_transposed_in_its_own_memory(device):
+    model, x = siblings().to(device), torch.randn(4, 32, device=device)
+    compiled = torch.compile(model, backend=fx_quant.backend(ALL))
+    for _ in range(3):
+        compiled(x)
+    model.a.weight.data = model.a.weight.data.T
+    assert_is_fp8(compiled(x), model, x)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "update",

@@ -84,7 +84,7 @@ def stamp(weight: Tensor) -> tuple[Any, ...]:
 class Snapshot:
     """Tells, in a few C calls a weight, that a call brings the same weights and that none has changed.
 
-    Shapes, strides and dtypes are left out, as Dynamo's guards hold them.
+    It holds shapes and strides too: torch 2.11 skips a parameter's guards when only its `.data` is replaced.
     """
 
     def __init__(self, args: Sequence[Any], weights: Sequence[int], copied: Sequence[int]) -> None:
@@ -116,6 +116,8 @@ class Snapshot:
             list(map(Tensor.data_ptr, self._others(args))),
             list(map(storage_address, self._copied(args))),
             list(map(Tensor.storage_offset, self._in_buffers(args))),
+            list(map(Tensor.size, self._copied(args))),
+            list(map(Tensor.stride, self._copied(args))),
             list(map(read_version, self._versioned(args))),
             list(map(is_marked, self._copied(args))),
             list(map(checksum, self._on_cpu(args))),
