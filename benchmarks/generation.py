@@ -155,8 +155,8 @@ def _timed(
     best = {name: [float("inf")] * 3 for name in calls}
     for _ in range(_ROUNDS):
         for name in random.sample(list(calls), len(calls)):
-            # To the weight cache, another variant's reads of the shared weights look like writes.
-            calls[name](max_new_tokens=1)
+            # Another variant's reads of the shared weights look like writes, after which steps are captured.
+            calls[name](max_new_tokens=_SHORT, **options)
             times = [_seconds(calls[name], tokens, **options) for tokens in lengths[name]]
             best[name] = list(map(min, best[name], times))
     rates = {name: (lengths[name][2] - _SHORT) / (long - short) for name, (_, short, long) in best.items()}

@@ -68,13 +68,14 @@ def packages(name: str, select: str) -> Iterator[Row]:
                 "package": functools.partial(package, batch),
             }
             expected, actual = (call().float() for call in calls.values())
-            times = race(calls)
+            exact, times = model(batch).float(), race(calls)
             yield {
                 "workload": name,
                 "select": select,
                 "batch": len(batch),
                 "over compiled": times["compiled"] / times["package"],
-                "difference": ((actual - expected).norm() / expected.norm()).item(),
+                "error": ((actual - exact).norm() / exact.norm()).item(),
+                "compiled error": ((expected - exact).norm() / exact.norm()).item(),
                 "MB": sizes["fx_quant"] / 1e6,
                 "bf16 MB": sizes["bf16"] / 1e6,
                 "ratio without embeddings": f"{(sizes['fx_quant'] - tables) / (sizes['bf16'] - tables):.3f}",
