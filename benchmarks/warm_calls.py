@@ -1,4 +1,4 @@
-"""What a warm call spends in fx_quant's own code. Needs no GPU, and runs on earlier releases too."""
+"""What a warm call spends in fx_quant's own code. Needs no GPU."""
 
 import statistics
 import time
@@ -46,7 +46,7 @@ def _time(model: nn.Module, config: fx_quant.Config, device: str) -> float:
     """Inductor's part is replaced by a function that returns at once, and Dynamo's is not timed."""
     x, times = torch.randn(1, _WIDTH, device=device), []
     ours = fx_quant.backend(config, model=model)
-    vars(ours).update(dict.fromkeys(["compile_graph", "_compile"], lambda *_: lambda *args: (x,)))
+    vars(ours)["compile_graph"] = lambda gm, inputs, patches: lambda *args: (x,)
 
     def timed(gm: GraphModule, inputs: list[Any]) -> Any:
         run = ours(gm, inputs)
