@@ -32,3 +32,6 @@ for part in (weight[0, :1], weight[-1, -1:], weight[:, 0], weight[:, 1]):
     seen.append(hash_of(weight))
 weight[[3, 19]] = weight[[19, 3]]
 assert len({*seen, hash_of(weight)}) == 6
+
+words = torch.arange(64, dtype=torch.int32)  # All in one part, so that only their places differ.
+assert hash_of(words) != hash_of(words.flip(0))

@@ -310,9 +310,9 @@ def test_a_prefix_is_shared_until_an_unquantized_tensor_changes(write, device, s
 
 
 def test_loading_only_compressed_weights_ends_the_sharing(device, starts):
-    model, other = (fx_quant.compress(twins(device=device)[0], ALL) for _ in range(2))
+    model = fx_quant.compress(twins(device=device)[0], ALL)
     fx_quant.compile(model, ALL, progress=False)
-    scales = {name: 2 * each for name, each in other.state_dict().items() if name.endswith("storage.scale")}
+    scales = {name: 2 * each for name, each in model.state_dict().items() if name.endswith("storage.scale")}
     with model.continuous_batching_context_manager(
         request(3), continuous_batching_config=settings(num_blocks=50)
     ) as manager:

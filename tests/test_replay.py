@@ -21,6 +21,7 @@ from fx_quant import Config, Rule
 from fx_quant._base.torch_api.tensors import is_marked
 from fx_quant.runtime import in_place, replay
 from fx_quant.runtime.cache import watch
+from fx_quant.runtime.python_state import PythonState
 from fx_quant.runtime.replay import Deviation, Replays, Trace
 from tests.support import ALL, Module
 from tests.test_blocks import side_by_side, stack
@@ -106,6 +107,17 @@ def test_a_weight_that_becomes_another_view_of_its_memory_is_followed(caplog, de
         model.model.embed_tokens.weight.data = table
         result = fast(model, caplog, **inputs)
     assert_same(result, functools.partial(own_loop, model, **inputs))
+
+
+def test_the_python_state_tells_views_of_one_memory_apart():
+    """The stand-in for a CUDA graph reads a weight's new view by itself, so a CPU shows this only here."""
+    layer, bank = nn.Linear(4, 4), torch.randn(2, 4, 4)
+    for view in (bank[1], bank[0].T, bank[0, :2]):
+        layer.weight.data = bank[0]
+        state = PythonState(layer)
+        assert state.holds()
+        layer.weight.data = view
+        assert not state.holds()
 
 
 @dataclasses.dataclass(slots=True)

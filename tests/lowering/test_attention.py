@@ -181,7 +181,6 @@ def test_the_kernels_fit(target, queries, width):
     assert target == "sm89" or all(each.spilled <= (32 if width == 64 else 0) for each in binaries)
 
 
-@pytest.mark.usefixtures("few_processors")
 @pytest.mark.version_dependent
 def test_the_extents_of_a_few_long_rows_of_varying_length():
     """As in a step whose first context is long. Inductor then splits each row in parts."""
@@ -197,6 +196,7 @@ def test_the_extents_of_a_few_long_rows_of_varying_length():
     assert [each.unique().tolist() for each in code.run()] == [[9000], [11999], [1500]]
 
 
+@pytest.mark.usefixtures("few_processors")
 def test_heads_that_are_reordered_before_they_are_repeated_keep_that_order():
     def forward(query, key, value, mask, order):
         repeated = (each[:, order].expand(2, 2, 2, 64, 32).reshape(2, 4, 64, 32) for each in (key, value))
