@@ -9,7 +9,7 @@ import torch
 
 from fx_quant._base.gpus import Gpu
 from fx_quant._base.torch_api.inductor import FloorDiv, TensorBox, V, ir, lowering
-from fx_quant.lowering import template
+from fx_quant.lowering import inlining, template
 from fx_quant.lowering.operands import ceil_div
 from fx_quant.ops.cached_attention import LONGEST_CHUNK, MOST_SHARES, MOST_SPLITS
 
@@ -52,13 +52,17 @@ def backward_tiles(gpu: Gpu, width: int) -> tuple[AttentionTile, AttentionTile]:
 class _Attention:
     """What the kernels of one call share."""
 
-    def __init__(self, scale: float, is_causal: bool, cap: float, **given: TensorBox | None) -> None:
+    def __init__(
+        self, scale: float, is_causal: bool, cap: float, *, inlines_query: bool = False, **given: Any
+    ) -> None:
+        query = given["query"]
+        inlined = [inlining.Input(given.pop("query"), inlining.CONCATENATION)] if inlines_query else []
         self.inputs = {
             name.upper(): realized(tensor, is_operand=name in _OPERANDS)
             for name, tensor in given.items()
             if tensor is not None
         }
-        query, key, value = (self.inputs[name] for name in ("QUERY", "KEY", "VALUE"))
+        key, value = self.inputs["KEY"], self.inputs["VALUE"]
         self.device, self.dtype = query.get_device_or_error(), query.get_dtype()
         self.gpu, self.keys = template.gpu(self.device), key.get_size()[2]
         self.batch, heads, self.queries, width = query.get_size()
@@ -82,7 +86,11 @@ class _Attention:
             "page_size": 0,
             "window": 0,
             "most_splits": MOST_SPLITS,
+            "inlined": inlined,
+            "column_rank": 2,
+            "dtype": self.dtype,
         }
+        self.inputs |= inlining.buffers_of(inlined)
         self.settings["padded"] = {name: _padded(each) for name, each in self.settings["widths"].items()}
         self.has_codes = "KEY_SCALE" in self.inputs
         if self.has_codes:
@@ -97,7 +105,7 @@ class _Attention:
         keys, values = _padded(widths["KEY"]), _padded(widths["VALUE"])
         self.settings["padded"] = {"KEY": keys, "VALUE": values, "RESULT": 2 * values}
         self.settings["padded"] |= dict.fromkeys(["QUERY", "CENTRE"], 2 * keys)
-        self.settings |= {"dtype": self.dtype, "bfloat16": torch.bfloat16, "needs_centre": needs_centre}
+        self.settings |= {"bfloat16": torch.bfloat16, "needs_centre": needs_centre}
 
     def layout(self, *sizes: Any, dtype: torch.dtype | None = None) -> ir.FixedLayout:
         return ir.FixedLayout(self.device, dtype or self.dtype, sympy.sympify(list(sizes)))
@@ -123,7 +131,10 @@ class _Attention:
     def decode(self) -> TensorBox:
         shared = self.queries * self.group
         most_rows = min(int(shared), _MOST_DECODED_ROWS) if shared.is_number else _DECODED_ROWS
-        tile = self._decoding_tile(most_rows, warps=2)
+        has_an_sm_each = V.graph.sizevars.statically_known_leq(
+            self.batch * self.kv_heads * MOST_SPLITS, self.gpu.sms
+        )
+        tile = self._decoding_tile(most_rows, warps=4 if has_an_sm_each else 2)
         row_tiles, rows = ceil_div(shared, tile.rows), self.batch * self.queries * self.heads
         per_sm = 8 if self.has_codes else 2
         splits = sympy.Min(FloorDiv(per_sm * self.gpu.sms - 1, self.batch * self.kv_heads) + 1, MOST_SPLITS)
@@ -181,8 +192,9 @@ def paged_attention(singles: TensorBox, chunks: TensorBox, window: int, **given:
 
 
 def attention(**given: Any) -> TensorBox:
-    call = _Attention(**given)
-    decodes = V.graph.sizevars.statically_known_leq(call.queries, _MOST_DECODED_QUERIES)
+    decodes = V.graph.sizevars.statically_known_leq(given["query"].get_size()[2], _MOST_DECODED_QUERIES)
+    # Inductor turns the query in the launch that writes a 16-bit cache, but not in one that finds scales.
+    call = _Attention(inlines_query=decodes and "key_scale" in given, **given)
     return call.decode() if decodes else call.prefill()
 
 

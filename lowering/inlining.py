@@ -20,6 +20,8 @@ _INLINABLE_OPS = frozenset(
     "expm1 log log1p sin cos tanh erf sigmoid relu maximum minimum where lt le gt ge eq ne isnan isinf "
     "logical_and logical_or logical_not bitwise_and bitwise_or floor ceil round sign".split()
 )
+# A concatenation as pointwise work. Its loads are not vectorized, so it suits only a small input.
+CONCATENATION = frozenset(["masked", "index_expr"])
 
 _aten = torch.ops.aten
 _VIEWS = _aten.reshape.default, _aten.split_with_sizes.default, _aten.slice.Tensor, operator.getitem
@@ -28,8 +30,8 @@ _VIEWS = _aten.reshape.default, _aten.split_with_sizes.default, _aten.slice.Tens
 class Input:
     """An input that a kernel reads row by row: any view of any buffers, with any pointwise work on them."""
 
-    def __init__(self, tensor: ir.TensorBox) -> None:
-        if not _INLINABLE_OPS.issuperset(_inspect(tensor).used_ops):
+    def __init__(self, tensor: ir.TensorBox, also_inlines: frozenset[str] = frozenset()) -> None:
+        if not (_INLINABLE_OPS | also_inlines).issuperset(_inspect(tensor).used_ops):
             tensor = ir.ExternKernel.realize_input(tensor)  # type: ignore[assignment]
         self.size = tensor.get_size()
         self.load = tensor.make_loader()

@@ -244,15 +244,28 @@ def _axis_index(sizes: Sequence[sympy.Expr], axis: int) -> sympy.Expr:
 class _MaskedLoads(WrapperHandler):
     def __init__(self, kernel: _Kernel, ranges: dict[sympy.Symbol, sympy.Expr], mask: str | None) -> None:
         super().__init__(V.ops)
-        self._kernel, self._ranges, self._mask = kernel, ranges, mask
+        self._kernel, self._ranges, self._masks = kernel, ranges, [mask] if mask else []
+        self._conditions: list[str] = []  # Of the parts of concatenations that are being read.
+
+    def index_expr(self, index: sympy.Expr, dtype: torch.dtype) -> Any:
+        line = f"({self._kernel.expression(index)} + 0 * column).to({triton_type(dtype)})"
+        return self._kernel.cse.generate(self._kernel.compute, line, dtype=dtype, shape=("CHUNK",))
+
+    def masked(self, condition: Any, body: Callable[[], Any], other: float) -> Any:
+        self._conditions.append(str(condition))
+        found = body().value
+        self._conditions.pop()
+        return self.where(condition, found, self.constant(other, found.dtype))
 
     def load(self, name: str, index: sympy.Expr) -> Any:
         index = V.graph.sizevars.simplify_with_ranges(index, self._ranges)
-        is_vector = _COLUMN in index.free_symbols
-        mask = f", {self._mask}, other=0.0" if self._mask and is_vector else ""
+        is_vector = _COLUMN in index.free_symbols or bool(self._conditions)
+        masks = " & ".join(self._masks + self._conditions)
+        mask = f", {masks}, other=0.0" if masks and is_vector else ""
         line = self._kernel.args.input(name)
         if not V.graph.is_unspec_arg(name):  # Inductor passes a scalar on the CPU by value.
-            line = f"tl.load({line} + ({self._kernel.expression(index)}){mask})"
+            spread = " + 0 * column" if self._conditions else ""
+            line = f"tl.load({line} + ({self._kernel.expression(index)}){spread}{mask})"
         dtype = V.graph.get_dtype(name)
         if dtype in (torch.float16, torch.bfloat16):
             line, dtype = f"{line}.to(tl.float32)", torch.float32

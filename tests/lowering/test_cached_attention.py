@@ -90,7 +90,7 @@ def test_runs_cover_each_token_once_and_split_few():
         assert (singles[MOST_SHARES:, -1] == 1).all()
 
 
-def on_codes(queries):
+def on_codes(queries, batch=2, width=64):
     def function(query, key, key_scale, centre, value, value_scale, mask):
         key, value = (
             ops.from_cache(key, key_scale, centre, query.dtype),
@@ -99,8 +99,12 @@ def on_codes(queries):
         key, value = (each.repeat_interleave(2, 1) for each in (key, value))
         return F.scaled_dot_product_attention(query, key, value, mask)
 
-    query, (key, value) = torch.randn(2, 4, queries, 64).bfloat16(), torch.randn(2, 2, 2, 200, 64)
-    centre, mask = torch.randn(2, 2, 1, 64), torch.arange(200) < torch.tensor([70, 199])[:, None, None, None]
+    query, (key, value) = (
+        torch.randn(batch, 4, queries, width).bfloat16(),
+        torch.randn(2, batch, 2, 200, width),
+    )
+    centre, lengths = torch.randn(batch, 2, 1, width), torch.tensor([70, 199])[:batch]
+    mask = torch.arange(200) < lengths[:, None, None, None]
     mask[0, ..., 5] = False
     return function, (query, *kv_cache.encode(key, centre), centre, *kv_cache.encode(value), mask)
 
@@ -110,6 +114,39 @@ def test_attention_reads_an_8_bit_cache_as_it_is(kernels, queries):
     function, inputs = on_codes(queries)
     with allowing_bare_ops(function):
         assert "+codes" in generated_code(function, *inputs).snapshot(bodies=False)
+    assert error(kernels(function, *inputs)(*inputs), function(*inputs)) < 0.007
+
+
+def turned(x, table):
+    return x * table + torch.cat([-x[..., 12:], x[..., :12]], -1) * (1 - table)
+
+
+QUERIES = {
+    "rotary": lambda x, table: turned(x[..., :24], table).repeat(1, 1, 1, 2),
+    "partly rotary": lambda x, table: torch.cat([turned(x[..., :24], table), x[..., 24:]], -1),
+    "a number for each token": lambda x, table: torch.cat(
+        [table[:, :1].expand(*x.shape[:3], 8).exp(), x[..., 8:] + 1], -1
+    ),
+    "joined heads": lambda x, table: torch.cat([x[:, 1:].sin(), 2 * x[:, :1]], 1),
+    "places": lambda x, table: x * (torch.arange(48, device=x.device) % 3),
+}
+
+
+@pytest.mark.version_dependent
+@pytest.mark.parametrize(
+    ("name", "batch", "queries"), [("rotary", 1, 1), *((name, 2, 3) for name in list(QUERIES)[1:])]
+)
+def test_decoding_on_codes_computes_its_own_query(kernels, name, batch, queries):
+    attend, (query, *cache) = on_codes(queries, batch, width=48)
+    inputs = query.transpose(1, 2).contiguous(), torch.rand(queries, 24).bfloat16(), *cache
+
+    def function(x, table, *cache):
+        return attend(QUERIES[name](x.transpose(1, 2), table), *cache)
+
+    with allowing_bare_ops(function):
+        first = generated_code(function, *inputs).launches[0]
+    # Inductor writes that concatenation out itself, and the kernel reads the result.
+    assert first.kind == ("pointwise" if name == "partly rotary" else "reduction")
     assert error(kernels(function, *inputs)(*inputs), function(*inputs)) < 0.007
 
 
