@@ -38,6 +38,10 @@ class Transformers(Library):
         )
 
     def compiled_members(self, plain: type[nn.Module]) -> dict[str, Any]:
+        if hasattr(plain, "active_peft_config") and hasattr(plain, "generate"):
+            from fx_quant.integrations.transformers.batching import refusals
+
+            return refusals.members_of_a_wrapper(plain)
         if not hasattr(plain, "get_compiled_call"):
             return {}
         from fx_quant.integrations.transformers import generation

@@ -134,6 +134,11 @@ def counts_from_the_end(model: Any) -> bool:
     return any(getattr(each, "alora_invocation_tokens", None) for each in configs)
 
 
+def scales_by_place(model: Any) -> bool:
+    """Llama 4's layers with no rotary embedding count from the length of the cache."""
+    return any(vars(each).get("attn_temperature_tuning") and not each.use_rope for each in model.modules())
+
+
 def prepares_as_usual(model: Any) -> bool:
     methods = (
         (getattr(getattr(model, name), "__func__", None), getattr(GenerationMixin, name))

@@ -39,9 +39,11 @@ def _check(state: Any, longest: int, vocabulary: int) -> None:
     are_tokens = (
         tokens.ndim == 1 and tokens.dtype.kind in "iu" and 0 <= tokens.min() <= tokens.max() < vocabulary
     )
+    is_whole = isinstance(new := state.max_new_tokens, int | numpy.integer | None)
     needs = {
         f"a prompt of tokens from 0 to {vocabulary - 1}": are_tokens,
-        "a whole number for max_new_tokens": isinstance(state.max_new_tokens, int | numpy.integer | None),
+        "a whole number for max_new_tokens": is_whole,
+        "room for new tokens within max_new_tokens or max_length": not is_whole or new is None or new >= 0,
         "a positive temperature": options.get("temperature", 1) > 0,
     }
     if missing := next((need for need, is_met in needs.items() if not is_met), None):

@@ -11,7 +11,7 @@ from transformers import ContinuousBatchingConfig
 from transformers.generation.continuous_batching import continuous_api, scheduler
 
 from fx_quant.integrations.transformers import obstacles, workspaces
-from fx_quant.integrations.transformers.batching import admission, private, survey
+from fx_quant.integrations.transformers.batching import admission, private, refusals, survey
 from fx_quant.integrations.transformers.batching.pages import Pages
 from fx_quant.integrations.transformers.batching.processor import Processor
 from fx_quant.integrations.transformers.batching.steps import Steps
@@ -33,6 +33,7 @@ def manager_for(model: Any, generation_config: Any, settings: Any, hints: Any) -
     compiler, config = in_place.compiler_of(model), generation_config or model.generation_config
     if compiler is None or compiler.is_disabled():
         return None
+    refusals.check(model, config)
     try:
         _surveyed(model.eval())
     except survey.Unsuited as reason:
@@ -73,6 +74,15 @@ class Manager(continuous_api.ContinuousBatchingManager):
             None,
             None,
         )
+
+    def add_request(
+        self, input_ids: Any, request_id: Any = None, max_new_tokens: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """transformers' own takes no notice of `max_length`."""
+        config = self.generation_config
+        if max_new_tokens is None and config.max_new_tokens is None and config.max_length is not None:
+            max_new_tokens = config.max_length - len(input_ids)
+        return super().add_request(input_ids, request_id, max_new_tokens, *args, **kwargs)
 
     def switch_to_cb_friendly_attn(self, *args: Any, **kwargs: Any) -> None:
         """Each step does that for itself."""

@@ -62,7 +62,7 @@ def cached_layers(model: Any) -> list[CachedLayer]:
 def _longest_request(config: Any) -> int:
     """A table of positions ends, and some rotary embeddings change with the longest request in a step."""
     rotary, table = getattr(config, "rope_parameters", None), getattr(config, "max_position_embeddings", None)
-    if rotary and "'longrope'" in str(rotary):
+    if rotary and ("'longrope'" in str(rotary) or "long_mscale" in rotary):
         return min(private.rotary_switches(config), default=table or sys.maxsize)
     return table if table and (not rotary or "'dynamic'" in str(rotary)) else sys.maxsize
 
