@@ -10,7 +10,7 @@ from fx_quant._base.gpus import GPUS
 from fx_quant.numerics import kv_cache
 from fx_quant.ops.cached_attention import MOST_SHARES, Run, runs_of
 from fx_quant.testing import generated_code
-from tests.support import allowing_bare_ops, binaries_of, error
+from tests.support import allowing_bare_ops, binaries_of, error, interpreted
 
 # New tokens and all tokens of each request. The last is padding.
 MIXED = (1, 700), (140, 150), (1, 1), (0, 5), (3, 70), (1, 90), (4, 0)
@@ -144,10 +144,21 @@ def test_decoding_on_codes_computes_its_own_query(kernels, name, batch, queries)
         return attend(QUERIES[name](x.transpose(1, 2), table), *cache)
 
     with allowing_bare_ops(function):
-        first = generated_code(function, *inputs).launches[0]
-    # Inductor writes that concatenation out itself, and the kernel reads the result.
-    assert first.kind == ("pointwise" if name == "partly rotary" else "reduction")
+        kinds = [each.kind for each in generated_code(function, *inputs).launches]
+    # Inductor writes one concatenation out itself, and a remainder cannot be inlined.
+    assert ("pointwise" in kinds[: kinds.index("attention")]) == (name in ("partly rotary", "places"))
     assert error(kernels(function, *inputs)(*inputs), function(*inputs)) < 0.007
+
+
+def test_parts_of_the_query_may_be_one_number_or_a_ramp():
+    attend, (query, *cache) = on_codes(1)
+
+    def function(x, number, *cache):
+        ramp = (torch.arange(56) / 56).to(x.dtype)
+        return attend(torch.cat([number.expand(2, 4, 1, 8).sin(), x[..., 8:] + ramp], -1), *cache)
+
+    inputs = query, torch.ones(1).bfloat16(), *cache
+    assert error(interpreted(function, *inputs)(*inputs), function(*inputs)) < 0.007
 
 
 @pytest.mark.slow
